@@ -1,0 +1,3 @@
+"""Fused attention."""
+
+from .api import attention

@@ -1,0 +1,15 @@
+"""Everything that touches llvmlite or Numba's internals. docs/architecture.md describes the dialect."""
+
+from . import numpy_compat  # isort: skip  (must precede anything that makes numba-cuda compile)
+from .assembly import Asm, compute_capability, instruction, special_register
+from .build import Binary, build, flatten, toolchain_versions
+from .cache import cache_folder
+from .elements import convert
+from .functions import foreign_function, rebind
+from .loops import static_range
+from .native import native
+from .pointers import PointerArgument, declare_pointer_functions
+from .registers import declare_register_functions, register_shape
+from .routines import device_function
+from .structs import static, struct
+from .user_functions import UserFunction

@@ -1,0 +1,140 @@
+"""From a `cuda.jit` kernel and its arguments to a cubin, for any architecture and with no GPU."""
+
+import ctypes
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from cuda.bindings import nvjitlink, nvvm
+from numba.cuda import compiler, dispatcher, types
+from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.cudadrv.nvvm import set_launch_bounds
+from numba.cuda.np.numpy_support import from_dtype
+
+from .cache import Entry, cached
+from .functions import fingerprint
+from .pipeline import compile_function
+from .pointers import PointerArgument, PointerType
+from .structs import Struct, is_static
+from .values import Static
+
+_C_TYPES = {dtype: np.ctypeslib.as_ctypes_type(dtype) for dtype in map(np.dtype, "?bBhHiIlLfd")}
+
+
+@dataclass(frozen=True)
+class Binary:
+    entry: str
+    ptx: str
+    registers: int
+    local_bytes: int  # per thread: arrays that did not stay in registers, and spills
+    cubin: bytes
+
+
+def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:
+    """Append the kernel parameters that carry `value`, and return a hashable stand-in for its type."""
+    if isinstance(value, PointerArgument):
+        values.append(value.address)
+        c_types.append(ctypes.c_void_p)
+        return PointerArgument, value.dtype
+    if isinstance(value, np.generic):
+        parts = (value.real, value.imag) if isinstance(value, np.complexfloating) else (value,)
+        values.extend(part.item() for part in parts)
+        c_types.extend(_C_TYPES[part.dtype] for part in parts)
+        return np.generic, value.dtype
+    if is_static(value):
+        return Static, value
+    items = value if isinstance(value, tuple) else [getattr(value, name) for name in value.__slots__]
+    return type(value), tuple([flatten(item, values, c_types) for item in items])
+
+
+def _numba_type(key: Any) -> Any:
+    kind, detail = key
+    if kind is PointerArgument:
+        return PointerType(detail, "global")
+    if kind is np.generic:
+        return from_dtype(detail)
+    if kind is Static:
+        return Static(detail)
+    items = tuple(map(_numba_type, detail))
+    return types.Tuple(items) if kind is tuple else Struct(kind, items)
+
+
+def build(kernel: Any, key: Any, threads: int, blocks_per_sm: int, source_arch: int, target_arch: int) -> Binary:
+    """Compile for arguments whose `flatten` gave `key`.
+
+    The PTX uses the instructions of `source_arch`; the cubin runs on `target_arch`, which may be newer.
+    """
+    kinds = tuple(_numba_type(key))
+
+    def make() -> Entry:
+        entry, library = _lower(kernel, kinds, threads, blocks_per_sm)
+        # The "a" targets unlock instructions that only this very architecture has.
+        suffix = "a" if source_arch == target_arch == 90 else ""
+        with global_compiler_lock:
+            ptx = library.get_asm_str(cc=(*divmod(source_arch, 10), suffix))
+        cubin, report = _assemble(ptx, f"sm_{target_arch}{suffix}")
+        registers, stack = (int(re.findall(rf"(\d+) {what}", report)[0]) for what in ("registers", "bytes stack"))
+        return {"entry": entry, "ptx": ptx, "registers": registers, "local_bytes": stack}, cubin
+
+    identity = (fingerprint(kernel), list(map(str, kinds)), threads, blocks_per_sm, source_arch, target_arch)
+    facts, cubin = cached(kernel.__name__, (identity, toolchain_versions()), make)
+    return Binary(**facts, cubin=cubin)
+
+
+@cache
+def toolchain_versions() -> dict[str, str]:
+    """Raises RuntimeError where the CUDA compiler is not installed."""
+    try:
+        return {"NVVM": "{}.{}".format(*nvvm.version()), "nvJitLink": "{}.{}".format(*nvjitlink.version())}
+    except RuntimeError as error:
+        raise RuntimeError(
+            "the CUDA compiler (NVVM and nvJitLink) is missing; install numba_kernels with the extra cu12 or cu13"
+        ) from error
+
+
+@cache
+def _lower(kernel: Any, kinds: tuple[Any, ...], threads: int, blocks_per_sm: int) -> tuple[str, Any]:
+    with global_compiler_lock, _no_device_needed():
+        result = compile_function(kernel.py_func, kinds, inline=False)
+        entry = result.fndesc.llvm_func_name
+        function = result.library.get_function(entry)
+        compiler.kernel_fixup(function, debug=False)
+        set_launch_bounds(function, (threads, blocks_per_sm))
+    return entry, result.library
+
+
+@contextmanager
+def _no_device_needed() -> Iterator[None]:
+    """Numba asks for the current device when it compiles one of its own helpers, such as `np.minimum`."""
+    original = dispatcher.get_current_device
+    dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=(7, 5))
+    try:
+        yield
+    finally:
+        dispatcher.get_current_device = original
+
+
+def _assemble(ptx: str, arch: str) -> tuple[bytes, str]:
+    # A cubin loads on any driver of the same major version; PTX from a newer toolkit would not.
+    options = [f"-arch={arch}", "-Xptxas=-v", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+    try:
+        try:
+            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), "kernel")
+            nvjitlink.complete(linker)
+        except nvjitlink.nvJitLinkError as error:
+            raise RuntimeError(f"cannot assemble for {arch}: {_fetch(linker, 'error_log').decode()}") from error
+        return _fetch(linker, "linked_cubin"), _fetch(linker, "info_log").decode()
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def _fetch(linker: int, what: str) -> bytes:
+    buffer = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
+    getattr(nvjitlink, f"get_{what}")(linker, buffer)
+    return bytes(buffer)

@@ -1,0 +1,67 @@
+"""Compiled code on disk.
+
+An entry is a checksum, a line of JSON and machine code, so loading one runs nothing. Writers rename a
+finished file into place, so readers and other writers never see half of one. An entry that is missing,
+damaged or unwritable only costs a compilation.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numba_cuda
+import numpy as np
+
+Entry = tuple[dict[str, Any], bytes]
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("NUMBA_KERNELS_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "numba_kernels"
+
+
+@cache
+def _environment() -> str:
+    """Our own source, since a kernel inlines much of it, and the versions of what compiles it."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    versions = [module.__version__ for module in (llvmlite, numba, numba_cuda, np)]
+    return repr((digest.hexdigest(), sys.version_info[:2], versions))
+
+
+def cached(name: str, key: Any, make: Callable[[], Entry]) -> Entry:
+    """The entry for `key`: read from disk, or else made and stored."""
+    digest = hashlib.sha256(repr((_environment(), key)).encode()).digest()
+    path = cache_folder() / f"{name}-{digest.hex()[:32]}.bin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:32] == hashlib.sha256(digest + stored[32:]).digest():
+            header, _, code = stored[32:].partition(b"\n")
+            return json.loads(header), code
+    facts, code = make()
+    body = json.dumps(facts).encode() + b"\n" + code
+    with contextlib.suppress(OSError):
+        _write(path, hashlib.sha256(digest + body).digest() + body)
+    return facts, code
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(content)
+        os.replace(temporary, path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)

@@ -1,0 +1,122 @@
+"""The one way in which our functions enter Numba: a Python function plus a rule that types and emits it.
+
+The Python function stays an ordinary one. Its body is what the simulator runs.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from llvmlite import ir
+from numba.cuda import types
+from numba.cuda.core.errors import TypingError
+from numba.cuda.core.imputils import lower_constant
+from numba.cuda.descriptor import cuda_target
+from numba.cuda.datamodel import models
+from numba.cuda.extending import register_model
+from numba.cuda.typing import signature
+from numba.cuda.typing.typeof import typeof_impl
+
+F = TypeVar("F", bound=Callable[..., Any])
+Emit = Callable[..., Any]  # (context, builder, *values) -> value, or None for no result
+Rule = Callable[..., tuple[Any, Emit]]  # (*argument types) -> result type, emit
+
+i8, i16, i32, i64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+f32, f64 = ir.FloatType(), ir.DoubleType()
+
+
+class UserFunctionError(TypeError):
+    """A caller's function does not compile. Passes through Numba, which would bury it in a traceback."""
+
+
+class Builtin(types.Callable, types.Dummy):
+    """The Numba type of such a function."""
+
+    def __init__(self, function: Callable[..., Any], rule: Rule) -> None:
+        self.function, self.rule = function, rule
+        self.typed: dict[tuple[Any, ...], Any] = {}
+        super().__init__(function.__qualname__)
+
+    @property
+    def key(self) -> Any:
+        return self.function
+
+    def get_call_type(self, context: Any, args: Any, kws: dict[str, Any]) -> Any:
+        parameters = inspect.signature(self.function)
+        try:
+            bound = parameters.bind(*args, **kws)
+        except TypeError as error:
+            raise TypingError(f"{self.name}: {error}") from None
+        if bound.args not in self.typed:
+            try:
+                result, emit = self.rule(*bound.args)
+            except UserFunctionError:
+                raise
+            except (TypeError, ValueError) as error:
+                raise TypingError(f"{self.name}: {error}") from None
+
+            def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+                value = emit(context, builder, *values)
+                return context.get_dummy_value() if value is None else value
+
+            cuda_target.target_context.insert_func_defn([(lower, (self, bound.args), bound.args)])
+            self.typed[bound.args] = signature(result, *bound.args)
+        typed = self.typed[bound.args]
+        if kws:  # Numba needs the names to put keyword arguments in order
+            given = [parameters.parameters[name] for name in bound.arguments]
+            return typed.replace(pysig=parameters.replace(parameters=given))
+        return typed
+
+    def get_call_signatures(self) -> tuple[list[Any], bool]:
+        return [], True
+
+    def get_impl_key(self, typed: Any) -> Any:
+        return self, typed.args
+
+
+class Method(types.Callable):
+    """A builtin bound to the value of type `this`, which it carries along."""
+
+    def __init__(self, builtin: Builtin, this: Any) -> None:
+        self.builtin, self.receiver = builtin, this
+        super().__init__(f"{builtin.name} of {this}")
+
+    @property
+    def key(self) -> Any:
+        return self.builtin, self.receiver
+
+    def get_call_type(self, context: Any, args: Any, kws: dict[str, Any]) -> Any:
+        if kws:
+            raise TypingError(f"{self.builtin.name} takes no keyword arguments in a kernel")
+        typed = self.builtin.get_call_type(context, (self.receiver, *args), {})
+        return signature(typed.return_type, *args, recvr=self.receiver)
+
+    def get_call_signatures(self) -> tuple[list[Any], bool]:
+        return [], True
+
+    def get_impl_key(self, typed: Any) -> Any:
+        return self.builtin.get_impl_key(typed)
+
+
+register_model(Builtin)(models.OpaqueModel)
+register_model(Method)(lambda manager, method: manager.lookup(method.receiver))
+lower_constant(Builtin)(lambda context, builder, kind, value: context.get_dummy_value())
+
+
+@typeof_impl.register(type(lambda: None))
+@typeof_impl.register(type)
+def _type_of_builtin(value: Any, purpose: Any, fallback: Any = typeof_impl.dispatch(type)) -> Any:
+    if "_builtin" in vars(value):
+        return value._builtin
+    return (fallback if isinstance(value, type) else typeof_impl.dispatch(object))(value, purpose)
+
+
+def builtin(rule: Rule, constants: tuple[str, ...] = ()) -> Callable[[F], F]:
+    """Make a function callable in kernels. The parameters in `constants` are evaluated at compile time."""
+
+    def declare(function: Any) -> Any:
+        function._builtin = Builtin(function, rule)
+        function._constants = constants
+        return function
+
+    return declare

@@ -1,0 +1,65 @@
+"""Loops for the CPU backend: compiled by Numba, kept in our disk cache, and called without the GIL."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from .cache import Entry, cached
+from .elements import check_storable
+from .functions import rebind
+from .user_functions import UserFunction
+
+
+def native(make_loop: Callable[..., Any], constants: tuple[Any, ...], *args: Any) -> Callable[[int, int], None]:
+    """Compile `make_loop(*constants)`, a function of `(start, stop, *args)`, and bind `args`.
+
+    `args` are integers, and contiguous arrays, which the loop sees as bare pointers.
+    """
+    dtypes = tuple(arg.dtype if isinstance(arg, np.ndarray) else None for arg in args)
+    loop, _ = _load(make_loop, constants, dtypes)
+    return lambda start, stop: loop(start, stop, *(a.ctypes.data if isinstance(a, np.ndarray) else a for a in args))
+
+
+def _jitted(function: Any) -> Any:
+    return numba.njit(function, error_model="numpy")
+
+
+def _compile_user_function(user: UserFunction) -> Any:
+    jitted = rebind(user.function, wrap=_jitted)
+    try:
+        jitted.compile(tuple(map(numba.from_dtype, user.dtypes)))
+        check_storable(jitted.nopython_signatures[0].return_type, user.result)
+    except Exception as error:
+        raise user.blame(error) from None
+    return jitted
+
+
+@cache
+def _load(make_loop: Any, constants: tuple[Any, ...], dtypes: tuple[Any, ...]) -> tuple[Any, Any]:
+    host = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+
+    def machine() -> Any:
+        return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(*host, opt=3, jit=True)
+
+    def make() -> Entry:
+        ready = [_compile_user_function(c) if isinstance(c, UserFunction) else c for c in constants]
+        kinds = [numba.int64 if d is None else numba.types.CPointer(numba.from_dtype(d)) for d in dtypes]
+        typed = numba.void(numba.int64, numba.int64, *kinds)
+        compiled = numba.cfunc(typed, error_model="numpy")(make_loop(*ready))
+        return {"entry": compiled.native_name}, machine().emit_object(llvm.parse_assembly(compiled.inspect_llvm()))
+
+    with global_compiler_lock:
+        facts, code = cached(make_loop.__name__, (make_loop.__module__, constants, dtypes, host), make)
+        cpu_target.target_context  # noqa: B018  (publishes the helpers that compiled code may call)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine())
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+    parameters = [ctypes.c_int64 if dtype is None else ctypes.c_void_p for dtype in (None, None, *dtypes)]
+    return ctypes.CFUNCTYPE(None, *parameters)(engine.get_function_address(facts["entry"])), engine

@@ -1,0 +1,83 @@
+"""numba-cuda's compiler with constant folding and NumPy's arithmetic, usable with no GPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numba.cuda import compiler, utils
+from numba.cuda.core.callconv import CUDACallConv
+from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.core.compiler_machinery import FunctionPass, register_pass
+from numba.cuda.core.typed_passes import BaseNativeLowering, NopythonTypeInference
+from numba.cuda.core.untyped_passes import IRProcessing
+from numba.cuda.descriptor import cuda_target
+from numba.cuda.flags import CUDAFlags
+
+from .arithmetic import NumPyLower, NumPyTyping
+from .constants import fold_constants
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _FoldConstants(FunctionPass):
+    _name = "numba_kernels_fold_constants"
+
+    def __init__(self) -> None:
+        FunctionPass.__init__(self)
+
+    def run_pass(self, state: Any) -> bool:
+        fold_constants(state)
+        return True
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _InferTypes(NopythonTypeInference):
+    _name = "numba_kernels_infer_types"
+
+    def run_pass(self, state: Any) -> Any:
+        ordinary, state.typingctx = state.typingctx, NumPyTyping(state.typingctx)
+        try:
+            return super().run_pass(state)
+        finally:
+            state.typingctx = ordinary
+
+
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _Lower(BaseNativeLowering):
+    _name = "numba_kernels_lower"
+    lowering_class = NumPyLower
+
+
+class _Compiler(compiler.CUDACompiler):
+    def define_pipelines(self) -> list[Any]:
+        (manager,) = super().define_pipelines()
+        ours = {NopythonTypeInference: _InferTypes, compiler.CUDANativeLowering: _Lower}
+        manager.passes = [(ours.get(step, step), text) for step, text in manager.passes]
+        manager.add_pass_after(_FoldConstants, IRProcessing)
+        manager.finalize()
+        return [manager]
+
+
+@global_compiler_lock
+def compile_function(function: Callable[..., Any], argument_types: tuple[Any, ...], inline: bool) -> Any:
+    """Compile to NVVM IR, which is the same for every architecture."""
+    flags = CUDAFlags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model = "numpy"
+    flags.forceinline = inline
+    flags.nvvm_options = {"opt": 3}
+    flags.compute_capability = (7, 5)
+    target = cuda_target.target_context
+    with utils.numba_target_override():
+        result = compiler.compile_extra(
+            cuda_target.typing_context,
+            target,
+            function,
+            argument_types,
+            None,
+            flags,
+            {},
+            pipeline_class=_Compiler,
+            call_conv=CUDACallConv(target),
+            abi_info={},
+        )
+    result.library.finalize()
+    return result

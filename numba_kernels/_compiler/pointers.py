@@ -1,0 +1,124 @@
+"""Typed pointers to global and shared memory: `p[i]`, `p[i] = x` and `p + n`.
+
+Unlike Numba's arrays they are one kernel parameter, do not wrap negative indices, and are 32 bits wide in
+shared memory. `ptx.Pointer` is their meaning in Python.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.cuda import types
+from numba.cuda.datamodel import models
+from numba.cuda.extending import lower_builtin, register_model
+from numba.cuda.typing import signature
+from numba.cuda.typing.templates import AbstractTemplate, infer_global
+
+from .. import _dtypes
+from .callables import Emit, builtin, i8, i32, i64
+from .elements import check_storable, from_storage, register_type, storage_type, to_storage
+from .structs import declare_attributes
+from .values import Named, Static, value_of
+
+_GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
+
+
+@dataclass(slots=True)
+class PointerArgument:
+    """A device address on its way into a kernel."""
+
+    address: int
+    dtype: np.dtype
+
+
+class PointerType(Named):
+    def __init__(self, dtype: np.dtype, space: str) -> None:
+        self.dtype, self.space = dtype, space
+        super().__init__(f"{space} {dtype}*")
+
+    def attribute(self, name: str) -> Any:
+        return Static(self.dtype) if name == "dtype" else None
+
+
+@register_model(PointerType)
+def _model(manager: Any, kind: PointerType) -> Any:
+    return models.PrimitiveModel(manager, kind, i32 if kind.space == "shared" else i8.as_pointer(_GLOBAL))
+
+
+declare_attributes(PointerType, PointerType.attribute)
+
+
+def declare_operator(op: Any, kind: type, result_of: Any, arity: int) -> Any:
+    """Type `op` for a first operand of class `kind`; returns the decorator for its lowering."""
+
+    @infer_global(op)
+    class Template(AbstractTemplate):
+        prefer_literal = True
+
+        def generic(self, args: Any, kws: Any) -> Any:
+            return signature(result_of(*args), *args) if args and isinstance(args[0], kind) else None
+
+    return lower_builtin(op, kind, *[types.Any] * (arity - 1))
+
+
+def _indexed(pointer: PointerType, index: Any) -> PointerType:
+    if not isinstance(index, types.Integer):
+        raise TypeError(f"a pointer's offset is {index}; expected an integer")
+    return pointer
+
+
+def _stored(pointer: PointerType, index: Any, value: Any) -> Any:
+    check_storable(value, _indexed(pointer, index).dtype)
+    return types.none
+
+
+@declare_operator(operator.add, PointerType, _indexed, 2)
+@declare_operator(operator.iadd, PointerType, _indexed, 2)
+def _advance(context: Any, builder: Any, typed: Any, values: Any) -> Any:
+    pointer, index = typed.args[:2]
+    if pointer.space == "shared":
+        steps = context.cast(builder, values[1], index, types.int32)
+        return builder.add(values[0], builder.mul(steps, i32(pointer.dtype.itemsize)))
+    steps = context.cast(builder, values[1], index, types.int64)
+    return builder.gep(values[0], [builder.mul(steps, i64(pointer.dtype.itemsize))])
+
+
+def _element(context: Any, builder: Any, typed: Any, values: Any) -> Any:
+    pointer, address = typed.args[0], _advance(context, builder, typed, values)
+    stored = storage_type(context, pointer.dtype)
+    if pointer.space == "shared":
+        return builder.inttoptr(address, stored.as_pointer(_SHARED))
+    return builder.bitcast(address, stored.as_pointer(_GLOBAL))
+
+
+@declare_operator(operator.getitem, PointerType, lambda *args: register_type(_indexed(*args).dtype), 2)
+def _load(context: Any, builder: Any, typed: Any, values: Any) -> Any:
+    dtype = typed.args[0].dtype
+    bits = builder.load(_element(context, builder, typed, values), align=dtype.alignment)
+    return from_storage(context, builder, dtype, bits)
+
+
+@declare_operator(operator.setitem, PointerType, _stored, 3)
+def _store(context: Any, builder: Any, typed: Any, values: Any) -> Any:
+    dtype = typed.args[0].dtype
+    bits = to_storage(context, builder, dtype, values[2], typed.args[2])
+    builder.store(bits, _element(context, builder, typed, values), align=dtype.alignment)
+    return context.get_dummy_value()
+
+
+def _shared_memory(dtype: Any, byte_offset: Any) -> tuple[Any, Emit]:
+    def emit(context: Any, builder: Any, _: Any, offset: Any) -> Any:
+        start = builder.module.globals.get("shared_memory")
+        if start is None:
+            start = ir.GlobalVariable(builder.module, ir.ArrayType(i8, 0), "shared_memory", _SHARED)
+            start.linkage, start.align = "external", 128
+        return builder.add(builder.ptrtoint(start, i32), context.cast(builder, offset, byte_offset, types.int32))
+
+    return PointerType(_dtypes.parse(value_of(dtype, "dtype")), "shared"), emit
+
+
+def declare_pointer_functions(shared_memory: Any) -> None:
+    """Give the Python meaning of `shared_memory(dtype, byte_offset)` its compiled form."""
+    builtin(_shared_memory, constants=("dtype",))(shared_memory)

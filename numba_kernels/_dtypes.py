@@ -1,0 +1,66 @@
+"""The element types, and how they combine."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+bool_ = np.dtype(np.bool_)
+int8 = np.dtype(np.int8)
+uint8 = np.dtype(np.uint8)
+int32 = np.dtype(np.int32)
+int64 = np.dtype(np.int64)
+float8_e4m3 = np.dtype(ml_dtypes.float8_e4m3fn)
+float8_e5m2 = np.dtype(ml_dtypes.float8_e5m2)
+float16 = np.dtype(np.float16)
+bfloat16 = np.dtype(ml_dtypes.bfloat16)
+float32 = np.dtype(np.float32)
+float64 = np.dtype(np.float64)
+complex64 = np.dtype(np.complex64)
+complex128 = np.dtype(np.complex128)
+
+FLOAT8 = (float8_e4m3, float8_e5m2)
+HALVES = (float16, bfloat16)
+NARROW_FLOATS = frozenset(FLOAT8 + HALVES)
+INTEGERS = tuple(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
+BY_NAME = {
+    dtype.name: dtype for dtype in (bool_, *INTEGERS, *FLOAT8, *HALVES, float32, float64, complex64, complex128)
+}
+
+
+def parse(value: Any) -> np.dtype:
+    """The dtype meant by a name, or by a NumPy, Numba or PyTorch type."""
+    name = str(value).removeprefix("torch.")
+    if name not in BY_NAME and value is not None:
+        try:
+            name = np.dtype(value).name
+        except (TypeError, ValueError):
+            name = ""
+    if name not in BY_NAME:
+        raise TypeError(f"{value!r} is not an element type; expected one of {', '.join(BY_NAME)}")
+    return BY_NAME[name]
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """The type in which arithmetic on `dtype` is done: narrow floats are only a storage format."""
+    return float32 if dtype in NARROW_FLOATS else dtype
+
+
+def promote(first: np.dtype, second: np.dtype) -> np.dtype:
+    """NumPy's promotion, extended to the narrow floats that NumPy does not order."""
+    if first == second:
+        return first
+    if first in FLOAT8 or second in FLOAT8:
+        other = second if first in FLOAT8 else first
+        return bfloat16 if other in FLOAT8 else other if other in HALVES else promote(bfloat16, other)
+    if bfloat16 in (first, second):
+        other = second if first == bfloat16 else first
+        return bfloat16 if other.itemsize == 1 else np.promote_types(float32, other)
+    return np.promote_types(first, second)
+
+
+def round_to_tf32(values: Any) -> Any:
+    """float32 values rounded to 10 bits of mantissa, ties away from zero, as `cvt.rna.tf32` does."""
+    values = np.asarray(values, np.float32)
+    rounded = ((values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
+    return np.where(np.isnan(values), np.float32(np.nan), rounded)

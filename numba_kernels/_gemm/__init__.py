@@ -1,0 +1,3 @@
+"""The dense product."""
+
+from .api import matmul

@@ -1,0 +1,182 @@
+"""One call of an operation: where it runs, its operands there, its scratch memory and its launches."""
+
+import math
+from types import TracebackType
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import build, flatten
+from . import driver, simulation, tracing
+from .copy_kernel import strided_copy
+from .libraries import NUMPY, Library, stream_handle
+from .settings import current_architecture, current_backend
+from .tensor import Shape, Tensor, merge_axes, packed_strides
+
+_EACH = 128  # threads in a block of an element-wise kernel
+
+
+class Call:
+    """A context around one call. The first of `operands` decides the result's library and the stream.
+
+    "Here" is where the backend computes: the GPU for "cuda", the host for "cpu" and "sim".
+    """
+
+    def __init__(self, stream: Any, *operands: Tensor | None) -> None:
+        self.backend = current_backend()
+        self.operands = [tensor for tensor in operands if tensor is not None]
+        on_device = [tensor for tensor in self.operands if tensor.device is not None]
+        ordinals = sorted({tensor.device for tensor in on_device if tensor.device is not None})
+        if len(ordinals) > 1:
+            raise ValueError(f"the arrays are on GPUs {ordinals}; expected them all on one")
+        self.result_on_device = bool(on_device)
+        self.library: Library = next((t.library for t in on_device or self.operands if t.library), NUMPY)
+
+        theirs = [tensor for tensor in on_device if tensor.stream is not None]
+        if stream is not None:  # the caller has taken charge of the libraries' current streams
+            theirs = [tensor for tensor in theirs if not tensor.library.has_current_stream]
+        streams = [tensor.stream or 0 for tensor in theirs]
+        self.stream = stream_handle(stream) if stream is not None else streams[0] if streams else 0
+        self._other_streams = set(streams) - {self.stream}
+
+        self.gpu: Any = None
+        if ordinals or self.backend == "cuda":
+            self.gpu = driver.device(ordinals[0] if ordinals else driver.current_ordinal())
+        self.here: int | None = self.gpu.ordinal if self.backend == "cuda" else None
+        self.arch = current_architecture(self.gpu.architecture) if self.backend == "cuda" else current_architecture()
+        self._scratch: list[int] = []
+        # Memory whose owner does not know of our stream must not be reused before the work is done.
+        self._keep = [t.owner for t in on_device if not (t.library and t.library.has_current_stream)]
+
+    def __enter__(self) -> "Call":
+        if self.gpu:
+            self.gpu.__enter__()
+            if self._other_streams and driver.is_capturing(self.stream):
+                self._other_streams.clear()  # a graph cannot wait for work outside it
+            for other in self._other_streams:
+                driver.order(other, self.stream)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if self.gpu:
+            try:
+                for address in self._scratch:
+                    self.gpu.free(address, self.stream)
+                for other in self._other_streams:
+                    driver.order(self.stream, other)
+                if self._keep:
+                    self.gpu.keep_until_done(self._keep, self.stream)
+            finally:
+                self.gpu.__exit__()
+
+    def empty(self, shape: Shape, dtype: np.dtype, lasting: bool = False) -> Tensor:
+        """Contiguous memory here, aligned to 16 bytes, that ends with the call unless it is `lasting`."""
+        return self._allocate(shape, dtype, self.here, lasting)
+
+    def _allocate(self, shape: Shape, dtype: np.dtype, device: int | None, lasting: bool = False) -> Tensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        if device is None:
+            memory = np.empty(nbytes + 15, np.uint8)
+            if self.backend == "sim":
+                memory.fill(0xFF)  # NaN, so that an element that no thread wrote shows
+            return Tensor(-(-memory.ctypes.data // 16) * 16, shape, None, dtype, None, memory)
+        if lasting:
+            self._keep.append(buffer := driver.Buffer(self.gpu, nbytes, self.stream))
+            return Tensor(buffer.address, shape, None, dtype, device, buffer)
+        self._scratch.append(address := self.gpu.allocate(nbytes, self.stream))
+        return Tensor(address, shape, None, dtype, device, None)
+
+    def upload(self, array: np.ndarray, target: Tensor) -> Tensor:
+        """Fill a contiguous device tensor."""
+        array = np.ascontiguousarray(array)
+        driver.upload(target.address, array.ctypes.data, array.nbytes, self.stream)
+        return target
+
+    def to_host(self, tensor: Tensor) -> np.ndarray:
+        """A view if the tensor is on the host, else a copy, which is waited for."""
+        if tensor.device is None:
+            return tensor.numpy()
+        low, high = tensor.span()
+        data = np.empty(high - low, np.uint8)
+        driver.download(data.ctypes.data, low, data.nbytes, self.stream)
+        start = data.ctypes.data + tensor.address - low
+        return Tensor(start, tensor.shape, tensor.strides, tensor.dtype, None, data).numpy()
+
+    def input(self, tensor: Tensor) -> Tensor:
+        """The tensor here, with elements that a kernel can address."""
+        if tensor.device is None and self.here is not None:
+            array = tensor.without_repeats().numpy()
+            if flip := tensor.is_column_major():
+                array = array.mT  # the kernels take either order, and transposing on the host is slow
+            moved = self.upload(array, self.empty(array.shape, array.dtype))
+            return (moved.transposed() if flip else moved).broadcast_to(tensor.shape)
+        if tensor.device is not None and self.here is None:
+            tensor = Tensor.of(self.to_host(tensor))
+        if tensor.is_aligned():
+            return tensor
+        return self.copy(self.empty(tensor.shape, tensor.dtype), tensor)
+
+    def packed(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
+        """An `input` as a contiguous array of `dtype`; a copy only if it is not one."""
+        if tensor.dtype == dtype and tensor.strides == packed_strides(tensor.shape, dtype.itemsize):
+            return tensor
+        return self.copy(self.empty(tensor.shape, dtype), tensor)
+
+    def with_aligned_rows(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
+        """An `input` in `dtype`, with contiguous rows aligned to 16 bytes; a copy only if it is not so."""
+        if tensor.dtype == dtype and tensor.has_aligned_rows(16):
+            return tensor
+        source, chunk = tensor.without_repeats(), 16 // dtype.itemsize
+        source = source.broadcast_to((*source.shape[:-1], tensor.shape[-1]))
+        padded = self.empty((*source.shape[:-1], -(-source.shape[-1] // chunk) * chunk), dtype)
+        return self.copy(padded.restrided(source.shape, padded.strides), source).broadcast_to(tensor.shape)
+
+    def in_either_order(self, tensor: Tensor, dtype: np.dtype) -> tuple[Tensor, bool]:
+        """`with_aligned_rows` of the tensor (True) or of its transpose (False), whichever is nearer to it."""
+        flipped = tensor.transposed()
+        if tensor.has_aligned_rows(16) or not (flipped.has_aligned_rows(16) or tensor.is_column_major()):
+            return self.with_aligned_rows(tensor, dtype), True
+        return self.with_aligned_rows(flipped, dtype).transposed(), False
+
+    def copy(self, target: Tensor, source: Tensor) -> Tensor:
+        """target[...] = source, both here. Unaligned tensors must be of one type."""
+        if self.backend == "cpu":
+            target.numpy()[...] = source.numpy()
+            return target
+        into = target
+        if not (target.is_aligned() and source.is_aligned()):
+            into, source = target.as_bytes(), source.as_bytes()
+        elif target.dtype == source.dtype and target.dtype in _dtypes.NARROW_FLOATS:
+            bits = np.dtype(f"u{target.dtype.itemsize}")
+            into, source = (tensor.restrided(tensor.shape, tensor.strides, 0, bits) for tensor in (target, source))
+        axes = merge_axes(into.shape, into.steps, source.steps)
+        self.each(strided_copy, into.size, into, source, np.int64(into.size), *axes)
+        return target
+
+    def each(self, kernel: Any, count: int, *args: Any) -> None:
+        """Launch at least `count` threads."""
+        self.launch(kernel, args, -(-count // _EACH), _EACH)
+
+    def launch(
+        self, kernel: Any, args: Any, blocks: int, threads: int, shared_bytes: int = 0, blocks_per_sm: int = 1
+    ) -> None:
+        """Arguments are tensors here, NumPy scalars, static values, and tuples and structs of those."""
+        if blocks >= 2**31:
+            raise ValueError(f"the problem needs {blocks:,} thread blocks; one launch can have {2**31 - 1:,}")
+        if not blocks:
+            return
+        grid, block = (blocks, 1, 1), (threads, 1, 1)
+        if self.backend == "sim":
+            simulation.run(kernel, args, grid, block, shared_bytes, self.arch, np.int32)
+            return
+        values: list[Any] = []
+        c_types: list[Any] = []
+        key = (kernel, flatten(args, values, c_types), threads, blocks_per_sm, self.arch.number)
+        if (function := self.gpu.functions.get(key)) is None:
+            if shared_bytes > self.gpu.shared_bytes or self.gpu.number < 80 <= self.arch.number:
+                raise ValueError(f"arch is {self.arch.name}, whose kernels {self.gpu.name} cannot run")
+            binary = build(*key[:4], min(self.arch.number, self.gpu.number), self.gpu.number)
+            function = self.gpu.functions[key] = self.gpu.load(binary)
+        driver.launch(function, blocks, threads, shared_bytes, self.stream, (tuple(values), tuple(c_types)))
+        tracing.record(kernel.__name__, "cuda", grid, block, shared_bytes)

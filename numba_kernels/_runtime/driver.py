@@ -1,0 +1,203 @@
+"""The CUDA driver: devices, memory, stream order and launches. Nothing is loaded until it is asked for."""
+
+import glob
+import threading
+from collections import deque
+from functools import cache
+from typing import Any, NamedTuple
+
+from cuda.bindings import driver as cu
+
+from .._compiler import Binary, toolchain_versions
+from . import architectures
+
+_POOL_KEEPS = 1 << 30  # bytes of freed scratch memory held for reuse
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """What a driver call returned, or its error."""
+    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("the GPU is out of memory")
+    if result[0]:
+        raise RuntimeError(f"the CUDA driver reports {result[0].name}: {cu.cuGetErrorString(result[0])[1].decode()}")
+    return result[1] if len(result) > 1 else None
+
+
+class Problem(NamedTuple):
+    cause: str
+    gpu_present: bool
+
+
+@cache
+def problem() -> Problem | None:
+    """Why the cuda backend cannot run, if it cannot."""
+    try:
+        (status,) = cu.cuInit(0)
+    except (OSError, RuntimeError):
+        return Problem("no NVIDIA driver was found", bool(glob.glob("/dev/nvidia[0-9]*")))
+    if status in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
+        return Problem("the NVIDIA driver sees no GPU", False)
+    try:
+        check((status,))
+        gpu, supported = device(current_ordinal()), check(cu.cuDriverGetVersion()) // 1000
+        installed = int(toolchain_versions()["nvJitLink"].partition(".")[0])
+    except RuntimeError as error:
+        return Problem(str(error), True)
+    if gpu.number < 75:
+        return Problem(f"{gpu.name} is sm_{gpu.number}; sm_75 or later is needed", True)
+    if installed > supported:
+        return Problem(f"the driver supports CUDA {supported}, but CUDA {installed} is installed (see cu12)", True)
+    return None
+
+
+def current_ordinal() -> int:
+    status, handle = cu.cuCtxGetDevice()
+    return 0 if status else int(handle)
+
+
+def ordinal_of(address: int) -> int:
+    """The device that owns an address."""
+    check(cu.cuInit(0))
+    attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(check(cu.cuPointerGetAttribute(attribute, address))) if address else current_ordinal()
+
+
+class Device:
+    """One GPU. Its methods need its context, the one that every CUDA library shares: `with device:`."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self._handle = ordinal, check(cu.cuDeviceGet(ordinal))
+        self.name = check(cu.cuDeviceGetName(256, self._handle)).partition(b"\0")[0].decode()
+        self.number = 10 * self._read("COMPUTE_CAPABILITY_MAJOR") + self._read("COMPUTE_CAPABILITY_MINOR")
+        self.shared_bytes = self._read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.multiprocessors = self._read("MULTIPROCESSOR_COUNT")
+        self.architecture = architectures.nearest(self.number, self.shared_bytes)
+        self.functions: dict[Any, Any] = {}
+        self._context: Any = None
+        self._in_use: deque[tuple[Any, Any]] = deque()
+        self._lock = threading.RLock()
+
+    def _read(self, attribute: str) -> int:
+        name = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
+        return int(check(cu.cuDeviceGetAttribute(name, self._handle)))
+
+    def describe(self) -> str:
+        memory = check(cu.cuDeviceTotalMem(self._handle)) / 2**30
+        return f"{self.name} (sm_{self.number}, {self.multiprocessors} multiprocessors, {memory:.0f} GiB)"
+
+    def __enter__(self) -> "Device":
+        if self._context is None:
+            self._open()
+        check(cu.cuCtxPushCurrent(self._context))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    def _open(self) -> None:
+        with self._lock:
+            if self._context is not None:
+                return
+            context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
+            check(cu.cuCtxPushCurrent(context))
+            try:
+                wanted = cu.CUmemPoolProps()
+                wanted.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+                wanted.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+                wanted.location.id = self.ordinal
+                self._pool = check(cu.cuMemPoolCreate(wanted))
+                threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+                check(cu.cuMemPoolSetAttribute(self._pool, threshold, cu.cuuint64_t(_POOL_KEEPS)))
+                self.idle_stream = int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+            finally:
+                cu.cuCtxPopCurrent()
+            self._context = context
+
+    def allocate(self, nbytes: int, stream: int) -> int:
+        """Memory in stream order: it costs no wait, and can be captured in a graph."""
+        try:
+            return int(check(cu.cuMemAllocFromPoolAsync(max(nbytes, 1), self._pool, stream)))
+        except MemoryError:
+            raise out_of_memory(nbytes) from None
+
+    def free(self, address: int, stream: int) -> None:
+        cu.cuMemFreeAsync(address, stream)
+
+    def keep_until_done(self, things: Any, stream: int) -> None:
+        """Hold a reference to `things` until the work now on `stream` has run."""
+        if is_capturing(stream):
+            _kept_for_graphs.append(things)
+            return
+        with self._lock:
+            while self._in_use and not cu.cuEventQuery(self._in_use[0][0])[0]:
+                cu.cuEventDestroy(self._in_use.popleft()[0])
+            self._in_use.append((_mark(stream), things))
+
+    def load(self, binary: Binary) -> Any:
+        module = check(cu.cuModuleLoadData(binary.cubin))
+        function = check(cu.cuModuleGetFunction(module, binary.entry.encode()))
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cu.cuFuncSetAttribute(function, limit, self.shared_bytes))
+        return function
+
+
+device = cache(Device)
+_kept_for_graphs: list[Any] = []  # a graph may be replayed at any time
+
+
+class Buffer:
+    """Memory that outlives a call. Calls that use it keep it alive until they have run."""
+
+    def __init__(self, gpu: Device, nbytes: int, stream: int) -> None:
+        self.address = gpu.allocate(nbytes, stream)
+        self.gpu = gpu
+
+    def __del__(self) -> None:
+        if hasattr(self, "gpu") and cu is not None:  # modules are cleared at exit
+            with self.gpu:
+                self.gpu.free(self.address, self.gpu.idle_stream)
+
+
+def out_of_memory(nbytes: int) -> MemoryError:
+    return MemoryError(f"the GPU is out of memory: {nbytes:,} bytes were asked for")
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(stream) and bool(check(cu.cuStreamIsCapturing(stream)))
+
+
+def _mark(stream: int) -> Any:
+    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    check(cu.cuEventRecord(event, stream))
+    return event
+
+
+def order(first: int, then: int) -> None:
+    """Make later work on stream `then` wait for the work now on stream `first`."""
+    event = _mark(first)
+    check(cu.cuStreamWaitEvent(then, event, 0))
+    cu.cuEventDestroy(event)
+
+
+def synchronize(stream: int | None) -> None:
+    """Wait for one stream, or for all."""
+    check(cu.cuCtxSynchronize() if stream is None else cu.cuStreamSynchronize(stream))
+
+
+def upload(target: int, source: int, nbytes: int, stream: int) -> None:
+    """The source may be changed or freed as soon as this returns."""
+    if nbytes:
+        check(cu.cuMemcpyHtoDAsync(target, source, nbytes, stream))
+        memory_type = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        if not cu.cuPointerGetAttribute(memory_type, source)[0]:  # pinned: the driver made no staging copy
+            synchronize(stream)
+
+
+def download(target: int, source: int, nbytes: int, stream: int) -> None:
+    if nbytes:
+        check(cu.cuMemcpyDtoHAsync(target, source, nbytes, stream))
+    synchronize(stream)
+
+
+def launch(function: Any, blocks: int, threads: int, shared_bytes: int, stream: int, parameters: Any) -> None:
+    check(cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0))

@@ -1,0 +1,181 @@
+"""The array libraries: how to look at an array of each, and how to make a result for it.
+
+None is imported here: an array can only come from a library that is loaded already.
+"""
+
+import math
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from .. import _dtypes
+from . import dlpack, driver
+from .tensor import Shape, Tensor
+
+
+class Library:
+    """NumPy on the host and Numba on the device, which also serve arrays of unknown origin."""
+
+    has_current_stream = False  # if not, each array names a stream of its own
+
+    def view(self, array: Any) -> Tensor:
+        if cuda.devicearray.is_cuda_ndarray(array):
+            return _from_interface(array, array.dtype, stream_handle(array.stream))
+        if not isinstance(array, np.ndarray | np.generic):
+            if hasattr(array, "__dlpack__"):
+                return dlpack.read(array)
+            if interface := getattr(array, "__cuda_array_interface__", None):
+                return _from_interface(array, np.dtype(interface["typestr"]), interface.get("stream"))
+        if isinstance(array, np.ma.MaskedArray) or hasattr(array, "nnz"):
+            raise TypeError(f"it is a {type(array).__name__}; expected a plain dense array")
+        host = np.asarray(array)
+        tensor = Tensor.of(host.astype(_dtypes.parse(host.dtype), copy=False))
+        tensor.readonly |= tensor.owner is not host or not isinstance(array, np.ndarray)
+        return tensor
+
+    def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int) -> Any:
+        """A new device array. The device's context is current."""
+        try:
+            return cuda.device_array(shape, dtype, stream=cuda.external_stream(stream) if stream else 0)
+        except Exception as error:
+            _raise_if_out_of_memory(error, shape, dtype)
+            raise
+
+    def from_device(self, array: Any, stream: int) -> Any:
+        """The result, given the array from `empty`, now written."""
+        return array
+
+    def from_host(self, array: np.ndarray) -> Any:
+        return array
+
+
+def _raise_if_out_of_memory(error: Exception, shape: Shape, dtype: np.dtype) -> None:
+    if isinstance(error, MemoryError) or "out of memory" in str(error).lower().replace("_", " "):
+        raise driver.out_of_memory(math.prod(shape) * dtype.itemsize) from None
+
+
+def _from_interface(array: Any, dtype: np.dtype, stream: int | None) -> Tensor:
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None or not dtype.isnative:
+        raise TypeError("it is masked or byte-swapped; expected a plain dense array")
+    address, readonly = interface["data"]
+    shape, device = tuple(interface["shape"]), driver.ordinal_of(address)
+    tensor = Tensor(address or 0, shape, interface.get("strides"), _dtypes.parse(dtype), device, array, readonly)
+    tensor.stream = None if stream is None else stream_handle(stream)
+    return tensor
+
+
+class _Torch(Library):
+    has_current_stream = True
+
+    def view(self, array: Any) -> Tensor:
+        torch = sys.modules["torch"]
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                "it requires a gradient, which this call would lose. Autograd belongs to numba_kernels.torch, "
+                "which this release does not have yet; pass tensor.detach() or use torch.no_grad()"
+            )
+        if array.layout != torch.strided or not (array.is_cuda or array.is_cpu):
+            raise TypeError(f"it is a {array.layout} tensor on {array.device}; expected a dense one, CPU or CUDA")
+        resolved = array.resolve_conj().resolve_neg()
+        dtype, device = _dtypes.parse(array.dtype), array.device.index if array.is_cuda else None
+        strides = tuple([step * dtype.itemsize for step in resolved.stride()])
+        tensor = Tensor(resolved.data_ptr(), tuple(array.shape), strides, dtype, device, resolved)
+        tensor.readonly = resolved is not array
+        tensor.stream = None if device is None else torch.cuda.current_stream(device).cuda_stream
+        return tensor
+
+    def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int) -> Any:
+        torch = sys.modules["torch"]
+        place: Any = nullcontext()
+        if stream != torch.cuda.current_stream(device).cuda_stream:  # its allocator reuses memory by stream
+            other = torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
+            place = torch.cuda.stream(other)
+        try:
+            with place:
+                return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+        except RuntimeError as error:
+            _raise_if_out_of_memory(error, shape, dtype)
+            raise
+
+    def from_host(self, array: np.ndarray) -> Any:
+        torch = sys.modules["torch"]
+        if array.dtype == _dtypes.bfloat16:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+
+
+class _CuPy(Library):
+    has_current_stream = True
+
+    def view(self, array: Any) -> Tensor:
+        tensor = Tensor(array.data.ptr, array.shape, array.strides, _dtypes.parse(array.dtype), array.device.id, array)
+        tensor.stream = stream_handle(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
+        return tensor
+
+    def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int) -> Any:
+        cupy = sys.modules["cupy"]
+        place: Any = nullcontext()
+        if stream != cupy.cuda.get_current_stream(device).ptr:
+            if hasattr(cupy.cuda.Stream, "from_external"):
+                place = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+            else:
+                place = cupy.cuda.ExternalStream(stream)
+        try:
+            with cupy.cuda.Device(device), place:
+                return cupy.empty(shape, dtype)
+        except MemoryError as error:
+            _raise_if_out_of_memory(error, shape, dtype)
+            raise
+
+
+class _Jax(Library):
+    def view(self, array: Any) -> Tensor:
+        tensor = dlpack.read(array)
+        tensor.readonly = True
+        return tensor
+
+    def from_device(self, array: Any, stream: int) -> Any:
+        if not array.size:
+            return sys.modules["jax"].numpy.empty(array.shape, array.dtype)
+        return sys.modules["jax"].dlpack.from_dlpack(dlpack.Export(NUMPY.view(array), stream))
+
+    def from_host(self, array: np.ndarray) -> Any:
+        jax = sys.modules["jax"]
+        return jax.device_put(array, jax.devices("cpu")[0])
+
+
+NUMPY, TORCH, CUPY, _JAX = Library(), _Torch(), _CuPy(), _Jax()
+
+
+def library_of(array: Any) -> Library:
+    for module, name, library in (("torch", "Tensor", TORCH), ("cupy", "ndarray", CUPY), ("jax", "Array", _JAX)):
+        if isinstance(array, getattr(sys.modules.get(module), name, ())):
+            return library
+    return NUMPY
+
+
+def view(name: str, array: Any) -> Tensor:
+    """The caller's argument `name` as a tensor."""
+    library = library_of(array)
+    try:
+        tensor = library.view(array)
+    except (TypeError, ValueError, BufferError) as error:
+        kind = ValueError if isinstance(error, ValueError) else TypeError
+        raise kind(f"{name} ({type(array).__name__}) cannot be used: {error}") from None
+    tensor.library = library
+    return tensor
+
+
+def stream_handle(stream: Any) -> int:
+    """The driver's handle for any library's stream; 0 for the default stream."""
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1] or 0
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, bool) or not isinstance(handle, int | np.integer) or handle < 0:
+        raise TypeError(f"stream is {stream!r}; expected a torch, CuPy, Numba or cuda.core stream, or its handle")
+    return 0 if handle == 1 else int(handle)  # 1 is another name for the default stream

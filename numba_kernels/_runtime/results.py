@@ -1,0 +1,64 @@
+"""A dense result on its way back to the caller."""
+
+from typing import Any
+
+import numpy as np
+
+from . import driver
+from .call import Call
+from .libraries import view
+from .tensor import Shape, Tensor
+
+
+def check_out(out: Tensor, shape: Shape) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}; expected {shape}")
+    if out.readonly:
+        raise ValueError("out is read-only or immutable; expected an array that can be written in place")
+    if out.overlaps_itself():
+        raise ValueError(f"out has strides {out.strides}, so its elements share memory; expected distinct ones")
+
+
+class Result:
+    """`tensor` is where the kernels write; `deliver` then gives the caller's array.
+
+    `out` is the caller's array and its view, if there is one; with `keep_old`, `tensor` starts with its values.
+    """
+
+    def __init__(
+        self, call: Call, shape: Shape, dtype: np.dtype, out: tuple[Any, Tensor] | None = None, keep_old: bool = False
+    ) -> None:
+        self.call, self.is_new = call, out is None
+        if out is None and call.result_on_device:
+            array = call.library.empty(shape, dtype, call.gpu.ordinal, call.stream)
+            out = array, view("out", array)
+        elif out is None:
+            array = np.empty(shape, dtype) if call.backend != "sim" else call.empty(shape, dtype).numpy()
+            out = array, Tensor.of(array)
+        self.array, self.target = out
+        target = self.tensor = self.target
+        clashes = not self.is_new and any(other is not target and other.overlaps(target) for other in call.operands)
+        if target.device != call.here or clashes or not target.is_aligned():
+            self.tensor = call.empty(shape, dtype)
+            if keep_old:
+                call.copy(self.tensor, call.input(target))
+
+    def deliver(self) -> Any:
+        call, target, tensor = self.call, self.target, self.tensor
+        if tensor is not target and target.size:
+            if target.device == call.here:
+                call.copy(target, tensor)
+            elif self.is_new and target.device is None:
+                driver.download(target.address, tensor.address, self.array.nbytes, call.stream)
+            elif target.device is None:
+                target.numpy()[...] = call.to_host(tensor)
+            else:  # computed on the host for a device array; what lies between its elements goes back as it was
+                staged = Tensor.of(call.to_host(target))
+                staged.numpy()[...] = tensor.numpy()
+                low, high = target.span()
+                driver.upload(low, staged.span()[0], high - low, call.stream)
+        if not self.is_new:
+            return self.array
+        if target.device is None:
+            return call.library.from_host(self.array)
+        return call.library.from_device(self.array, call.stream)

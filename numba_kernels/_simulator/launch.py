@@ -1,0 +1,46 @@
+"""A launch on the simulator."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numba
+import numpy as np
+from numba import cuda as real_cuda
+
+from .._compiler import rebind
+from .memory import SharedMemory
+from .numba_api import cuda
+from .threads import Block, Dim3, Statistics
+
+
+def _simulated(value: Any) -> Any:
+    """The stand-in for `numba.cuda`, or for a part of it, however the kernel's module imported it."""
+    if value is real_cuda:
+        return cuda
+    if value is numba:
+        return SimpleNamespace(**{**vars(numba), "cuda": cuda})
+    return next((fake for name, fake in vars(cuda).items() if value is getattr(real_cuda, name)), value)
+
+
+def _positions(size: tuple[int, int, int], index: Callable[[int], Any]) -> list[Dim3]:
+    return [Dim3(index(x), index(y), index(z)) for z, y, x in np.ndindex(size[::-1])]
+
+
+def run(
+    function: Any,
+    args: tuple[Any, ...],
+    grid: tuple[int, int, int],
+    block: tuple[int, int, int],
+    shared_bytes: int,
+    arch: int,
+    index: Callable[[int], Any],
+) -> Statistics:
+    """Run `function(*args)` in every thread. `index` is the type of `threadIdx.x` and its kin."""
+    body, statistics = rebind(function, _simulated), Statistics()
+    sizes, threads = (Dim3(*map(index, block)), Dim3(*map(index, grid))), _positions(block, index)
+    with np.errstate(all="ignore"):  # a GPU does not warn either
+        for position in _positions(grid, index):
+            shared = SharedMemory(shared_bytes, statistics)
+            Block(position, *sizes, arch, statistics, shared).run(lambda: body(*args), threads)
+    return statistics

@@ -1,0 +1,3 @@
+"""Blocked-ELL times dense."""
+
+from .api import spmm

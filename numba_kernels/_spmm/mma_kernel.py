@@ -1,0 +1,58 @@
+"""Blocked-ELL times dense on tensor cores, for blocks that are multiples of 16."""
+
+from typing import Any
+
+from numba import cuda
+
+from .._compiler import struct
+from .._dtypes import float32
+from ..device import register_array
+from ..device._matrix import Matrix
+from ..device._output import Output
+from ..device._pipeline import Tiling, accumulate_product
+
+
+@struct
+class StoredBlocks:
+    """The slots that are not padding: block row r has those from `starts[r]` up to `starts[r + 1]`."""
+
+    size: Any
+    starts: Any
+    slots: Any
+    columns: Any
+
+
+@struct
+class _AlongBlocks:
+    """The pipeline's operands: slices of one stored block after another, and the rows of B they name."""
+
+    tiling: Tiling
+    blocks: StoredBlocks
+    first: Any
+    values: Matrix
+    b: Matrix
+    steps: Any
+
+    def at(self, step: Any) -> tuple[Matrix, Matrix]:
+        size, depth = self.blocks.size, self.tiling.depth
+        block, within = self.first + step * depth // size, step * depth % size
+        b = self.b.window(self.blocks.columns[block] * size + within, 0)
+        a = self.values.window(0, self.blocks.slots[block] * size + within)
+        # A ragged last block may hold anything past B's last row, and NaN times zero is NaN.
+        return Matrix(a.data, a.rows, b.rows, a.row_stride, a.col_stride), b
+
+
+@cuda.jit
+def spmm_mma(tiling: Tiling, blocks: StoredBlocks, values: Matrix, b: Matrix, out: Output) -> None:
+    """out = alpha * a @ b + beta * out: the dense product's pipeline, with B's rows chosen by A's blocks.
+
+    Consecutive thread blocks go down one strip of B's columns, so that the strip stays in the L2 cache.
+    """
+    tile_rows = (out.matrix.rows - 1) // tiling.rows + 1
+    row, col = cuda.blockIdx.x % tile_rows * tiling.rows, cuda.blockIdx.x // tile_rows * tiling.cols
+    first, last = blocks.starts[row // blocks.size], blocks.starts[row // blocks.size + 1]
+    steps = (last - first) * (blocks.size // tiling.depth)
+    acc = register_array(tiling.accumulators, float32)
+    accumulate_product(acc, tiling, _AlongBlocks(tiling, blocks, first, values.window(row, 0), b.window(0, col), steps))
+    down, across = tiling.warp_origin(cuda.threadIdx.x)
+    out.store_tiles(acc, row + down, col + across)

@@ -1,0 +1,45 @@
+"""Reductions and searches."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes, ptx
+from .._compiler import convert, device_function
+
+
+@device_function
+def swap(value: Any, distance: Any, dtype: np.dtype) -> Any:
+    """`value` from the lane whose number is ours XOR `distance`, for every type that kernels compute in."""
+    if dtype.kind == "c":
+        return convert(complex(ptx.shuffle_xor(value.real, distance), ptx.shuffle_xor(value.imag, distance)), dtype)
+    if dtype.kind == "f":
+        return ptx.shuffle_xor(value, distance)
+    word = _dtypes.int64 if dtype.itemsize == 8 else _dtypes.int32
+    return convert(ptx.shuffle_xor(convert(value, word), distance), dtype)
+
+
+@device_function
+def row_max(value: Any) -> Any:
+    """The maximum over the four lanes that share a row of an accumulator."""
+    value = max(value, ptx.shuffle_xor(value, 1))
+    return max(value, ptx.shuffle_xor(value, 2))
+
+
+@device_function
+def row_sum(value: Any) -> Any:
+    """The sum over the four lanes that share a row of an accumulator."""
+    value += ptx.shuffle_xor(value, 1)
+    return value + ptx.shuffle_xor(value, 2)
+
+
+@device_function
+def lower_bound(values: Any, start: Any, stop: Any, key: Any) -> Any:
+    """The first position in the sorted `values[start:stop]` that holds `key` or more; else `stop`."""
+    while start < stop:
+        middle = start + (stop - start) // 2
+        if values[middle] < key:
+            start = middle + 1
+        else:
+            stop = middle
+    return start

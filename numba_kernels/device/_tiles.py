@@ -1,0 +1,103 @@
+"""Tiles in shared memory, and the copies that fill them."""
+
+from typing import Any
+
+from .. import ptx
+from .._compiler import convert, device_function, static, static_range, struct
+from ..layout import Padded, Swizzled
+from ._matrix import Matrix
+
+static(Padded)
+static(Swizzled)
+
+
+@struct
+class SharedTile:
+    """A tile that knows its type, shape and layout, so that kernels show no bank arithmetic."""
+
+    layout: Any
+    data: Any
+
+    def pointer(self, row: Any, col: Any) -> Any:
+        return self.data + self.layout.offset(row, col)
+
+    def get(self, row: Any, col: Any) -> Any:
+        return self.pointer(row, col)[0]
+
+    def stage(self, index: Any) -> "SharedTile":
+        """The `index`-th of several such tiles that lie one after the other."""
+        return SharedTile(self.layout, self.data + index * self.layout.size)
+
+    def fetch(self, source: Matrix, threads: Any) -> None:
+        """Start to copy the top left corner of `source` here, with zeros past its edges.
+
+        The source's rows must be contiguous and aligned to 16 bytes. All `threads` of the block take part.
+        The tile is ready after `commit_fetches`, `wait_fetches` and a barrier.
+        """
+        layout = self.layout
+        per_row = layout.cols // layout.chunk
+        row, col = ptx.thread_id() // per_row, ptx.thread_id() % per_row * layout.chunk
+        step = threads // per_row
+        start = source.data + (row * source.row_stride + col)
+        if row >= layout.rows and step > layout.rows:
+            return  # a small tile has fewer chunks than the block has threads
+        if source.rows >= layout.rows and source.cols >= layout.cols:
+            for down in static_range(0, layout.rows, step):
+                if ptx.capability() >= 80:
+                    ptx.copy_async(self.pointer(row + down, col), start + down * source.row_stride, 16)
+                else:
+                    _copy_now(self.pointer(row + down, col), start + down * source.row_stride, layout.chunk)
+            return
+        inside = min(max(source.cols - col, 0), layout.chunk)
+        for down in static_range(0, layout.rows, step):
+            count = inside if row + down < source.rows else 0
+            target, origin = self.pointer(row + down, col), start + down * source.row_stride
+            if ptx.capability() >= 80:
+                ptx.copy_async(target, origin, count * layout.dtype.itemsize)
+            else:
+                _copy_now(target, origin, count)
+
+    def load(self, source: Matrix, threads: Any) -> None:
+        """As `fetch`, but element by element, from any strides and type. It is ready after a barrier."""
+        layout = self.layout
+        by_rows = abs(source.col_stride) <= abs(source.row_stride)  # neighbours read neighbouring addresses
+        for first in static_range(0, layout.rows * layout.cols, threads):
+            index = first + ptx.thread_id()
+            row = index // layout.cols if by_rows else index % layout.rows
+            col = index % layout.cols if by_rows else index // layout.rows
+            value = convert(0, layout.dtype)
+            if source.contains(row, col):
+                value = convert(source.pointer(row, col)[0], layout.dtype)
+            self.pointer(row, col)[0] = value
+
+
+@device_function
+def shared_tile(layout: Any, byte_offset: Any) -> SharedTile:
+    return SharedTile(layout, ptx.shared_memory(layout.dtype, byte_offset))
+
+
+@device_function
+def _copy_now(target: Any, source: Any, count: Any) -> None:
+    """sm_75 has no asynchronous copy: 16 bytes go through registers."""
+    chunk = ptx.register_array(16 // source.dtype.itemsize, source.dtype)
+    if count == len(chunk):
+        ptx.load_vector(chunk, source)
+    else:
+        for i in static_range(len(chunk)):
+            if i < count:
+                chunk[i] = source[i]
+    ptx.store_vector(target, chunk)
+
+
+@device_function
+def commit_fetches() -> None:
+    """Close a group of fetches."""
+    if ptx.capability() >= 80:
+        ptx.commit_copies()
+
+
+@device_function
+def wait_fetches(pending: Any) -> None:
+    """Wait for this thread's share of all but the latest `pending` groups."""
+    if ptx.capability() >= 80:
+        ptx.wait_copies(pending)

@@ -1,0 +1,43 @@
+"""`cp.async`: copies from global to shared memory that run behind the thread's back (sm_80 and later)."""
+
+from typing import Any
+
+from .._compiler import Asm, instruction
+from .memory import Pointer
+from .threads import current_thread
+
+
+def _copy_text(target: Any, source: Any, nbytes: Any) -> Asm:
+    # A full copy has a cheaper encoding. ".cg" passes L1 by: the data is about to be in shared memory.
+    size = "" if getattr(nbytes, "literal_value", None) == 16 else ", $nbytes"
+    return Asm(f"cp.async.cg.shared.global.L2::128B [$target], [$source], 16{size};", "p p r")
+
+
+@instruction(_copy_text)
+def copy_async(target: Pointer, source: Pointer, nbytes: Any) -> None:
+    """Start to fill 16 aligned bytes: the first `nbytes` from `source`, the rest with zeros."""
+    thread = current_thread()
+    thread.issue("cp.async", since=80)
+    data = b""
+    if nbytes:
+        source.memory.require_alignment(source.address, 16)
+        data = source.memory.span(source.address, int(nbytes)).tobytes()
+    thread.copy_groups[-1].append(target.memory.start_copy(target.address, data.ljust(16, b"\0")))
+
+
+@instruction(Asm("cp.async.commit_group;"))
+def commit_copies() -> None:
+    """Close this thread's current group of copies."""
+    thread = current_thread()
+    thread.issue("cp.async.commit_group", since=80)
+    thread.copy_groups.append([])
+
+
+@instruction(Asm("cp.async.wait_group $pending;", "n"))
+def wait_copies(pending: Any) -> None:
+    """Wait until at most `pending` of this thread's closed groups are under way."""
+    thread = current_thread()
+    thread.issue("cp.async.wait_group", since=80)
+    while len(thread.copy_groups) - 1 > pending:
+        for land in thread.copy_groups.pop(0):
+            land()

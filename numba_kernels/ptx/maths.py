@@ -1,0 +1,52 @@
+"""Arithmetic that has an instruction of its own."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import Asm, instruction
+from .registers import RegisterArray
+from .threads import current_thread
+
+
+@instruction(Asm("ex2.approx.ftz.f32 $result, $x;", "f", "f", pure=True))
+def exp2(x: Any) -> Any:
+    """2 ** x in float32, within 2 units in the last place; results below 2 ** -126 are 0."""
+    return np.float32(0) if x < -126 else np.exp2(np.float32(x))
+
+
+def _multiply_text(x: Any, y: Any) -> Asm:
+    letter, kind = ("d", "f64") if str(x) == "float64" else ("f", "f32")
+    return Asm(f"mul.rn.{kind} $result, $x, $y;", f"{letter} {letter}", letter, pure=True)
+
+
+@instruction(_multiply_text)
+def multiply(x: Any, y: Any) -> Any:
+    """x * y, rounded here and now: never fused with a later addition."""
+    return x * y
+
+
+@instruction(Asm("{ .reg .b32 t; brev.b32 t, $bits; clz.b32 $result, t; }", "r", "r", pure=True))
+def lowest_set_bit(bits: Any) -> Any:
+    """The position of the lowest 1 in an int32; 32 if there is none."""
+    return np.int32((int(bits) & -int(bits)).bit_length() - 1 if bits else 32)
+
+
+@instruction(Asm("{ .reg .b32 t; cvt.rna.tf32.f32 t, $x; mov.b32 $result, t; }", "f", "f", pure=True))
+def round_tf32(x: Any) -> Any:
+    """The nearest number with 10 bits of mantissa. The tensor cores would cut the other bits off."""
+    current_thread().issue("cvt.rna.tf32", since=80)
+    return _dtypes.round_to_tf32(x)[()]
+
+
+def _pack_text(pair: Any, low: Any, high: Any) -> Asm:
+    kind = {_dtypes.float16: "f16x2", _dtypes.bfloat16: "bf16x2"}[pair.dtype]
+    return Asm(f"cvt.rn.{kind}.f32 $pair, $high, $low;", "out f f", pure=True)
+
+
+@instruction(_pack_text)
+def pack(pair: RegisterArray, low: Any, high: Any) -> None:
+    """Round two float32 numbers into one register of float16 or bfloat16."""
+    current_thread().issue("cvt.rn.x2", since=80)
+    pair.data[:] = np.float32(low), np.float32(high)

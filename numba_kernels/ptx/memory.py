@@ -1,0 +1,73 @@
+"""Loads and stores."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import Asm, declare_pointer_functions, instruction
+from .registers import RegisterArray
+from .threads import current_thread
+
+
+class Pointer:
+    """An address in global or shared memory: `p[i]`, `p[i] = x` and `p + n`, counted in elements.
+
+    Narrow floats read as float32, and are rounded when written.
+    """
+
+    __slots__ = ("address", "dtype", "memory")
+
+    def __init__(self, memory: Any, address: int, dtype: np.dtype) -> None:
+        self.memory, self.address, self.dtype = memory, address, dtype
+
+    def __add__(self, elements: Any) -> "Pointer":
+        return Pointer(self.memory, self.address + elements.__index__() * self.dtype.itemsize, self.dtype)
+
+    def __getitem__(self, index: Any) -> Any:
+        size = self.dtype.itemsize
+        value = self.memory.access(self.address + index.__index__() * size, size, "ld").view(self.dtype)[0]
+        return np.float32(value) if self.dtype in _dtypes.NARROW_FLOATS else value
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        size = self.dtype.itemsize
+        self.memory.access(self.address + index.__index__() * size, size, "st").view(self.dtype)[0] = value
+
+    def aligned(self, nbytes: int, operation: str) -> np.ndarray:
+        """The bytes that one wide instruction touches."""
+        self.memory.require_alignment(self.address, nbytes)
+        return self.memory.access(self.address, nbytes, operation)
+
+
+def shared_memory(dtype: np.dtype, byte_offset: Any) -> Pointer:
+    """A pointer into the block's dynamic shared memory."""
+    return Pointer(current_thread().block.shared, int(byte_offset), dtype)
+
+
+declare_pointer_functions(shared_memory)
+
+
+def _vector_type(registers: Any, pointer: Any) -> str:
+    if registers.dtype != pointer.dtype or registers.nbytes not in (4, 8, 16):
+        raise TypeError(f"got {registers} and {pointer}; expected 4, 8 or 16 bytes of the pointer's type")
+    word = 8 if registers.dtype in (_dtypes.float64, _dtypes.int64) else 4
+    count = registers.nbytes // word
+    return f"{pointer.space}{f'.v{count}' if count > 1 else ''}.b{8 * word}"
+
+
+@instruction(lambda into, source: Asm(f"ld.{_vector_type(into, source)} {{$into}}, [$source];", "out p"))
+def load_vector(into: RegisterArray, source: Pointer) -> None:
+    """Fill 4, 8 or 16 bytes of registers in one access, from an address aligned to that size."""
+    into.data[...] = source.aligned(into.nbytes, "ld").view(into.dtype).reshape(into.shape)
+
+
+@instruction(lambda target, values: Asm(f"st.{_vector_type(values, target)} [$target], {{$values}};", "p in"))
+def store_vector(target: Pointer, values: RegisterArray) -> None:
+    """The reverse of `load_vector`."""
+    target.aligned(values.nbytes, "st").view(values.dtype)[:] = values.data.ravel()
+
+
+@instruction(Asm("red.global.add.u64 [$target], $value;", "p l"))
+def atomic_add(target: Pointer, value: Any) -> None:
+    """Add to an int64 in global memory."""
+    target.aligned(8, "red").view(np.int64)[:] += value

@@ -1,0 +1,84 @@
+"""Who a thread is, and how it meets and talks to other threads."""
+
+from typing import Any
+
+import numpy as np
+from greenlet import getcurrent
+
+from .._compiler import Asm, compute_capability, instruction, special_register
+
+
+class SimulationError(RuntimeError):
+    """A kernel did something on the simulator that is undefined on a GPU."""
+
+
+def current_thread() -> Any:
+    """The simulated thread that is running. `_simulator.threads.Thread` says what it offers."""
+    thread = getcurrent()
+    if not hasattr(thread, "lane"):
+        raise RuntimeError("this function works only inside a kernel, on the GPU or under nk.simulate")
+    return thread
+
+
+@special_register("tid.x")
+def thread_id() -> Any:
+    return np.int32(current_thread().index.x)
+
+
+@compute_capability
+def capability() -> int:
+    """75 for sm_75, and so on. A constant in compiled code."""
+    return int(current_thread().block.arch)
+
+
+@instruction(Asm("bar.sync 0;"))
+def barrier() -> None:
+    """Wait for the whole block; `cuda.syncthreads()`."""
+    current_thread().barrier()
+
+
+@instruction(Asm("bar.warp.sync 0xffffffff;"))
+def warp_barrier() -> None:
+    """Wait for the whole warp; `cuda.syncwarp()`."""
+    current_thread().warp_barrier()
+
+
+def _shuffle_text(mode: str) -> Any:
+    def describe(value: Any, other: Any) -> Asm:
+        letter = {"int32": "r", "int64": "l", "float32": "f", "float64": "d"}[str(value)]
+        step = f"shfl.sync.{mode}.b32 %s, %s, $other, 31, 0xffffffff;"
+        if letter in "rf":
+            return Asm(step % ("$result", "$value"), f"{letter} r", letter)
+        halves = f"mov.b64 {{lo, hi}}, $value; {step % ('lo', 'lo')} {step % ('hi', 'hi')}"
+        return Asm(f"{{ .reg .b32 lo, hi; {halves} mov.b64 $result, {{lo, hi}}; }}", f"{letter} r", letter)
+
+    return describe
+
+
+def exchange(lanes: dict[int, Any]) -> dict[int, Any]:
+    return {lane: lanes.get(source, (value,))[0] for lane, (value, source) in lanes.items()}
+
+
+@instruction(_shuffle_text("idx"))
+def shuffle(value: Any, other: Any) -> Any:
+    """Lane `other`'s value."""
+    return current_thread().together("shfl.sync", exchange, (value, int(other) % 32))
+
+
+@instruction(_shuffle_text("bfly"))
+def shuffle_xor(value: Any, other: Any) -> Any:
+    """The value of the lane whose number is ours XOR `other`."""
+    thread = current_thread()
+    return thread.together("shfl.sync", exchange, (value, thread.lane ^ int(other)))
+
+
+def count_votes(lanes: dict[int, Any]) -> dict[int, Any]:
+    return dict.fromkeys(lanes, np.uint32(sum(1 << lane for lane, vote in lanes.items() if vote)).view(np.int32))
+
+
+@instruction(
+    Asm("{ .reg .pred p; setp.ne.b32 p, $vote, 0; vote.sync.ballot.b32 $result, p, 0xffffffff; }", "r", "r")
+)
+def ballot(vote: Any) -> Any:
+    """An int32 with bit i set where lane i votes true."""
+    return current_thread().together("vote.sync", count_votes, vote)
