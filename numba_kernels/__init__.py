@@ -1,7 +1,31 @@
 """Fast GPU kernels in plain Python."""
 
 from . import device, layout
+from ._attention import attention
 from ._gemm import matmul
+from ._graph import triangle_count
 from ._runtime import info, simulate, trace, using
+from ._sparse import BlockedEll, Csr, Semiring, read_graph
+from ._spgemm import masked_spgemm
+from ._spmm import spmm
 from ._version import __version__
 from .ptx import SimulationError
+
+__all__ = [
+    "BlockedEll",
+    "Csr",
+    "Semiring",
+    "SimulationError",
+    "attention",
+    "device",
+    "info",
+    "layout",
+    "masked_spgemm",
+    "matmul",
+    "read_graph",
+    "simulate",
+    "spmm",
+    "trace",
+    "triangle_count",
+    "using",
+]

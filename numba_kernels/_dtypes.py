@@ -24,7 +24,8 @@ HALVES = (float16, bfloat16)
 NARROW_FLOATS = frozenset(FLOAT8 + HALVES)
 INTEGERS = tuple(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
 BY_NAME = {
-    dtype.name: dtype for dtype in (bool_, *INTEGERS, *FLOAT8, *HALVES, float32, float64, complex64, complex128)
+    dtype.name: dtype
+    for dtype in (bool_, *INTEGERS, *FLOAT8, *HALVES, float32, float64, complex64, complex128)
 }
 
 

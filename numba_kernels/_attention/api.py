@@ -63,7 +63,9 @@ def attention(
         if math.prod(shape[:-1]):
             lse = results[1].tensor if return_lse else None
             q, k, v, into = (_with_four_axes(t) for t in (*map(call.input, inputs), results[0].tensor))
-            (cpu.attention if call.backend == "cpu" else _launch)(call, dtype, q, k, v, into, lse, scale, shift)
+            (cpu.attention if call.backend == "cpu" else _launch)(
+                call, dtype, q, k, v, into, lse, scale, shift
+            )
         delivered = tuple(result.deliver() for result in results)
     return delivered if return_lse else delivered[0]
 
@@ -119,7 +121,15 @@ def _with_four_axes(tensor: Tensor) -> Tensor:
 
 
 def _launch(
-    call: Call, dtype: np.dtype, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Any, scale: float, shift: int
+    call: Call,
+    dtype: np.dtype,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Any,
+    scale: float,
+    shift: int,
 ) -> None:
     batch, heads, queries, value_dim = out.shape
     tiling: Any

@@ -12,7 +12,15 @@ _QUERIES, _KEYS = 128, 512  # a tile of scores that stays in the cache
 
 
 def attention(
-    call: Call, dtype: np.dtype, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Any, scale: float, shift: int
+    call: Call,
+    dtype: np.dtype,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Any,
+    scale: float,
+    shift: int,
 ) -> None:
     batch, heads, queries, _ = q.shape
     keys, group, dtype = k.shape[2], heads // k.shape[1], _dtypes.widened(dtype)

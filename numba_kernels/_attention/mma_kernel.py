@@ -28,7 +28,9 @@ def attention_mma(tiling: MmaTiling, problem: Problem) -> None:
 
 
 @device_function
-def attend(acc: RegisterArray, softmax: OnlineSoftmax, tiling: MmaTiling, task: Task, query: Any, key: Any) -> None:
+def attend(
+    acc: RegisterArray, softmax: OnlineSoftmax, tiling: MmaTiling, task: Task, query: Any, key: Any
+) -> None:
     """The loop over tiles of keys. This warp's share of each tile of scores starts at (query, key).
 
     K and V have one buffer each, and each is refilled while the other is in use. So a step has two

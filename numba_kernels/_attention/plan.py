@@ -58,14 +58,18 @@ class MmaTiling:
         operands = self.q_tile.nbytes + self.k_tile.nbytes + self.v_tile.nbytes
         if not self.splits_keys:
             return operands
-        return max(operands, self.output_tile.nbytes + 2 * self.warps * 16 * 4)  # and each warp's maxima and sums
+        return max(
+            operands, self.output_tile.nbytes + 2 * self.warps * 16 * 4
+        )  # and each warp's maxima and sums
 
 
 def _padded(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def mma_tiling(dtype: np.dtype, heads: int, queries: int, dim: int, value_dim: int, arch: Architecture) -> MmaTiling:
+def mma_tiling(
+    dtype: np.dtype, heads: int, queries: int, dim: int, value_dim: int, arch: Architecture
+) -> MmaTiling:
     """The first of the candidates that fits in shared memory. `heads` counts over the whole batch."""
     dims = _padded(dim), _padded(value_dim)
     candidates = []
@@ -75,7 +79,9 @@ def mma_tiling(dtype: np.dtype, heads: int, queries: int, dim: int, value_dim: i
     elif queries > 64 and heads * -(-queries // 128) >= _ENOUGH_BLOCKS and max(dims) <= 128:
         # Two row tiles to a warp halve the reads of K and V from shared memory, and fill its registers.
         candidates.append(MmaTiling(dtype, 128, 128 if max(dims) <= 64 else 64, *dims, 4))
-    candidates += [MmaTiling(dtype, 64, keys, *dims, 4) for keys in (64, 32) if keys == 32 or max(dims) <= 128]
+    candidates += [
+        MmaTiling(dtype, 64, keys, *dims, 4) for keys in (64, 32) if keys == 32 or max(dims) <= 128
+    ]
     return next(tiling for tiling in candidates if tiling.shared_bytes <= arch.shared_bytes)
 
 

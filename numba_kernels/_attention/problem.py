@@ -82,7 +82,9 @@ class Problem:
         )
 
 
-def problem_of(q: Any, k: Any, v: Any, out: Any, lse: Any, dtype: np.dtype, scale: float, shift: int) -> Problem:
+def problem_of(
+    q: Any, k: Any, v: Any, out: Any, lse: Any, dtype: np.dtype, scale: float, shift: int
+) -> Problem:
     """On the host, from tensors with four axes. `dtype` is that of the arithmetic."""
     first = Task(
         Options(stores_lse=lse is not None),

@@ -86,6 +86,11 @@ class NumPyTyping:
             return promote(first, second)
         return self._context.unify_pairs(first, second)
 
+    def unify_types(self, *kinds: Any) -> Any:
+        if len(set(kinds)) > 1 and all(map(_is_number, kinds)):
+            return promote(*kinds)
+        return self._context.unify_types(*kinds)
+
     def can_convert(self, source: Any, target: Any) -> Any:
         return self._context.can_convert(_ordinary(source), _ordinary(target))
 
@@ -104,7 +109,9 @@ class NumPyTyping:
                 self._context.resolve_function_type(function, operands, kws)  # raises if it makes no sense
                 return signature(common, *operands)
             if key in (min, max, abs, operator.neg, operator.invert) and common != types.boolean:
-                return self._context.resolve_function_type(function, operands, kws).replace(return_type=common)
+                return self._context.resolve_function_type(function, operands, kws).replace(
+                    return_type=common
+                )
             if key is range:
                 args = operands
         if not isinstance(function, types.Dummy) or isinstance(function, types.Function | types.NumberClass):

@@ -97,7 +97,9 @@ def _emit(asm: Asm, parameters: list[tuple[str, str, Any]], context: Any, builde
 
     constraints = [f"={_LETTERS[str(kind)]}" for kind in outputs] + [letter for letter, _ in inputs]
     operands = [value for _, value in inputs]
-    result_type = ir.LiteralStructType(outputs) if len(outputs) > 1 else outputs[0] if outputs else ir.VoidType()
+    result_type = (
+        ir.LiteralStructType(outputs) if len(outputs) > 1 else outputs[0] if outputs else ir.VoidType()
+    )
     code = ir.InlineAsm(
         ir.FunctionType(result_type, [value.type for value in operands]),
         Template(asm.text).substitute(places),
@@ -119,12 +121,16 @@ def _nvvm_call(builder: Any, name: str, *operands: Any) -> Any:
 
 def special_register(name: str) -> Callable[[F], F]:
     """Compile calls to a read of `%name`. LLVM knows these registers' ranges, which assembly would hide."""
-    return builtin(lambda: (types.int32, lambda _, builder: _nvvm_call(builder, f"llvm.nvvm.read.ptx.sreg.{name}")))
+    return builtin(
+        lambda: (types.int32, lambda _, builder: _nvvm_call(builder, f"llvm.nvvm.read.ptx.sreg.{name}"))
+    )
 
 
 def _emit_capability(context: Any, builder: Any) -> Any:
     question = context.insert_string_const_addrspace(builder, "__CUDA_ARCH")
-    return builder.sdiv(_nvvm_call(builder, "__nvvm_reflect", builder.bitcast(question, i8.as_pointer())), i32(10))
+    return builder.sdiv(
+        _nvvm_call(builder, "__nvvm_reflect", builder.bitcast(question, i8.as_pointer())), i32(10)
+    )
 
 
 # NVVM answers before it optimises, so a branch on the answer costs nothing and may hold any instruction.

@@ -64,7 +64,9 @@ def _numba_type(key: Any) -> Any:
     return types.Tuple(items) if kind is tuple else Struct(kind, items)
 
 
-def build(kernel: Any, key: Any, threads: int, blocks_per_sm: int, source_arch: int, target_arch: int) -> Binary:
+def build(
+    kernel: Any, key: Any, threads: int, blocks_per_sm: int, source_arch: int, target_arch: int
+) -> Binary:
     """Compile for arguments whose `flatten` gave `key`.
 
     The PTX uses the instructions of `source_arch`; the cubin runs on `target_arch`, which may be newer.
@@ -78,7 +80,9 @@ def build(kernel: Any, key: Any, threads: int, blocks_per_sm: int, source_arch: 
         with global_compiler_lock:
             ptx = library.get_asm_str(cc=(*divmod(source_arch, 10), suffix))
         cubin, report = _assemble(ptx, f"sm_{target_arch}{suffix}")
-        registers, stack = (int(re.findall(rf"(\d+) {what}", report)[0]) for what in ("registers", "bytes stack"))
+        registers, stack = (
+            int(re.findall(rf"(\d+) {what}", report)[0]) for what in ("registers", "bytes stack")
+        )
         return {"entry": entry, "ptx": ptx, "registers": registers, "local_bytes": stack}, cubin
 
     identity = (fingerprint(kernel), list(map(str, kinds)), threads, blocks_per_sm, source_arch, target_arch)
@@ -128,7 +132,9 @@ def _assemble(ptx: str, arch: str) -> tuple[bytes, str]:
             nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), "kernel")
             nvjitlink.complete(linker)
         except nvjitlink.nvJitLinkError as error:
-            raise RuntimeError(f"cannot assemble for {arch}: {_fetch(linker, 'error_log').decode()}") from error
+            raise RuntimeError(
+                f"cannot assemble for {arch}: {_fetch(linker, 'error_log').decode()}"
+            ) from error
         return _fetch(linker, "linked_cubin"), _fetch(linker, "info_log").decode()
     finally:
         nvjitlink.destroy(linker)

@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba.cuda import types
 from numba.cuda.core.errors import TypingError
 from numba.cuda.core.imputils import lower_constant
-from numba.cuda.descriptor import cuda_target
 from numba.cuda.datamodel import models
+from numba.cuda.descriptor import cuda_target
 from numba.cuda.extending import register_model
 from numba.cuda.typing import signature
 from numba.cuda.typing.typeof import typeof_impl

@@ -23,7 +23,9 @@ def _all_code(code: CodeType) -> Iterator[CodeType]:
 @cache
 def _names(code: CodeType, opname: str) -> list[str]:
     parts = _all_code(code)
-    return sorted({step.argval for part in parts for step in dis.get_instructions(part) if step.opname == opname})
+    return sorted(
+        {step.argval for part in parts for step in dis.get_instructions(part) if step.opname == opname}
+    )
 
 
 def _captures(function: Any) -> tuple[dict[str, Any], list[Any]]:
@@ -54,7 +56,11 @@ def rebind(
     """
     copies = {} if copies is None else copies
     if function not in copies:
-        scope = {"__builtins__": function.__builtins__, "__name__": function.__module__, **(extra_globals or {})}
+        scope = {
+            "__builtins__": function.__builtins__,
+            "__name__": function.__module__,
+            **(extra_globals or {}),
+        }
         cells = tuple(CellType() for _ in function.__closure__ or ())
         copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
         copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__

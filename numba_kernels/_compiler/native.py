@@ -11,20 +11,27 @@ import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from .._dtypes import bool_, uint8
 from .cache import Entry, cached
 from .elements import check_storable
 from .functions import rebind
 from .user_functions import UserFunction
 
 
-def native(make_loop: Callable[..., Any], constants: tuple[Any, ...], *args: Any) -> Callable[[int, int], None]:
+def native(
+    make_loop: Callable[..., Any], constants: tuple[Any, ...], *args: Any
+) -> Callable[[int, int], None]:
     """Compile `make_loop(*constants)`, a function of `(start, stop, *args)`, and bind `args`.
 
-    `args` are integers, and contiguous arrays, which the loop sees as bare pointers.
+    `args` are integers, and contiguous arrays, which the loop sees as bare pointers. Numba has no
+    pointer to bool, so those arrays appear as uint8.
     """
     dtypes = tuple(arg.dtype if isinstance(arg, np.ndarray) else None for arg in args)
+    dtypes = tuple(uint8 if dtype == bool_ else dtype for dtype in dtypes)
     loop, _ = _load(make_loop, constants, dtypes)
-    return lambda start, stop: loop(start, stop, *(a.ctypes.data if isinstance(a, np.ndarray) else a for a in args))
+    return lambda start, stop: loop(
+        start, stop, *(a.ctypes.data if isinstance(a, np.ndarray) else a for a in args)
+    )
 
 
 def _jitted(function: Any) -> Any:
@@ -46,14 +53,18 @@ def _load(make_loop: Any, constants: tuple[Any, ...], dtypes: tuple[Any, ...]) -
     host = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 
     def machine() -> Any:
-        return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(*host, opt=3, jit=True)
+        return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            *host, opt=3, jit=True
+        )
 
     def make() -> Entry:
         ready = [_compile_user_function(c) if isinstance(c, UserFunction) else c for c in constants]
         kinds = [numba.int64 if d is None else numba.types.CPointer(numba.from_dtype(d)) for d in dtypes]
         typed = numba.void(numba.int64, numba.int64, *kinds)
         compiled = numba.cfunc(typed, error_model="numpy")(make_loop(*ready))
-        return {"entry": compiled.native_name}, machine().emit_object(llvm.parse_assembly(compiled.inspect_llvm()))
+        return {"entry": compiled.native_name}, machine().emit_object(
+            llvm.parse_assembly(compiled.inspect_llvm())
+        )
 
     with global_compiler_lock:
         facts, code = cached(make_loop.__name__, (make_loop.__module__, constants, dtypes, host), make)

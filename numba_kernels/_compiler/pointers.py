@@ -114,7 +114,9 @@ def _shared_memory(dtype: Any, byte_offset: Any) -> tuple[Any, Emit]:
         if start is None:
             start = ir.GlobalVariable(builder.module, ir.ArrayType(i8, 0), "shared_memory", _SHARED)
             start.linkage, start.align = "external", 128
-        return builder.add(builder.ptrtoint(start, i32), context.cast(builder, offset, byte_offset, types.int32))
+        return builder.add(
+            builder.ptrtoint(start, i32), context.cast(builder, offset, byte_offset, types.int32)
+        )
 
     return PointerType(_dtypes.parse(value_of(dtype, "dtype")), "shared"), emit
 

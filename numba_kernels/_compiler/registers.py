@@ -16,9 +16,7 @@ from numba.cuda.core.imputils import RefType, iternext_impl
 from numba.cuda.datamodel import models
 from numba.cuda.extending import lower_builtin, register_model
 
-
 from .. import _dtypes
-
 from .callables import Emit, Method, builtin, f32, f64, i8, i32, i64
 from .elements import check_storable, from_storage, register_type, storage_type, to_storage
 from .loops import request_unrolling
@@ -57,7 +55,9 @@ class RegisterArrayType(Named, types.IterableType):
         """Pointers to the array's machine registers."""
         word = i32 if untyped else _WORDS.get(self.dtype, i32)
         first = builder.bitcast(value, word.as_pointer())
-        return [builder.gep(first, [i32(i)]) for i in range(-(-self.nbytes // (8 if word in (f64, i64) else 4)))]
+        return [
+            builder.gep(first, [i32(i)]) for i in range(-(-self.nbytes // (8 if word in (f64, i64) else 4)))
+        ]
 
 
 class _Iterator(types.SimpleIteratorType):
@@ -146,7 +146,9 @@ def _get(context: Any, builder: Any, typed: Any, values: Any) -> Any:
 
 @declare_operator(operator.setitem, RegisterArrayType, _stored, 3)
 def _set(context: Any, builder: Any, typed: Any, values: Any) -> Any:
-    address = _address(builder, typed.args[0], values[0], _indices(context, builder, typed.args[1], values[1]))
+    address = _address(
+        builder, typed.args[0], values[0], _indices(context, builder, typed.args[1], values[1])
+    )
     _write(context, builder, typed.args[0].dtype, address, values[2], typed.args[2])
     return context.get_dummy_value()
 

@@ -24,7 +24,10 @@ def compiling_rule(function: Any) -> Rule:
 
         def emit(context: Any, builder: Any, *values: Any) -> Any:
             casts = zip(values, given, typed.args, strict=False)
-            values = (*(context.cast(builder, *cast) for cast in casts), *map(context.get_constant_null, omitted))
+            values = (
+                *(context.cast(builder, *cast) for cast in casts),
+                *map(context.get_constant_null, omitted),
+            )
             context.add_linking_libs([result.library])
             return context.call_internal(builder, result.fndesc, typed, values)
 

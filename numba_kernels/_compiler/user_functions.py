@@ -78,7 +78,9 @@ class UserFunction:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == code.co_filename]
         line = [*re.findall(rf'{file}", line (\d+)', text), *lines, code.co_firstlineno][0]
-        parts = [part.strip() for part in text.splitlines() if part.strip() and not part.startswith("Failed in")]
+        parts = [
+            part.strip() for part in text.splitlines() if part.strip() and not part.startswith("Failed in")
+        ]
         cause = " ".join(parts[:2] if parts and parts[0].endswith(":") else parts[:1]) or type(error).__name__
         return UserFunctionError(
             f"the {self.role} function {code.co_name!r} fails in {code.co_filename}, line {line}: {cause}"

@@ -4,9 +4,9 @@ from numba import cuda
 
 from ..device import register_array, static_range
 from ..device._matrix import Matrix
+from ..device._numbers import nearest_tf32
 from ..device._output import Output
 from ..device._tiles import shared_tile
-from ..device._numbers import nearest_tf32
 from .plan import ScalarTiling
 from .schedule import Batch, operands_of_block
 

@@ -5,7 +5,7 @@ from .call import Call
 from .copy_kernel import strided_offset
 from .libraries import view
 from .products import Product, check_lengths, check_product
-from .results import Result, check_out
+from .results import Result, check_out, copy_of, fetch_to_host, to_device
 from .settings import using
 from .simulation import simulate
 from .summary import info

@@ -44,7 +44,9 @@ class Call:
         if ordinals or self.backend == "cuda":
             self.gpu = driver.device(ordinals[0] if ordinals else driver.current_ordinal())
         self.here: int | None = self.gpu.ordinal if self.backend == "cuda" else None
-        self.arch = current_architecture(self.gpu.architecture) if self.backend == "cuda" else current_architecture()
+        self.arch = (
+            current_architecture(self.gpu.architecture) if self.backend == "cuda" else current_architecture()
+        )
         self._scratch: list[int] = []
         # Memory whose owner does not know of our stream must not be reused before the work is done.
         self._keep = [t.owner for t in on_device if not (t.library and t.library.has_current_stream)]
@@ -87,6 +89,28 @@ class Call:
         self._scratch.append(address := self.gpu.allocate(nbytes, self.stream))
         return Tensor(address, shape, None, dtype, device, None)
 
+    def lasting(self, tensor: Tensor, device: int | None) -> Tensor:
+        """A contiguous tensor on the host (None) or this call's GPU, in memory that only containers hold."""
+        if tensor.device == device and isinstance(tensor.owner, driver.Buffer):
+            kept = tensor.restrided(tensor.shape, None)
+        elif device is None:
+            return Tensor.of(self.to_host(tensor).copy())
+        elif tensor.device is None or self.here is None:
+            kept = self.upload(self.to_host(tensor), self._allocate(tensor.shape, tensor.dtype, device, True))
+        else:
+            kept = self.copy(self.empty(tensor.shape, tensor.dtype, lasting=True), tensor)
+        kept.library, kept.stream = NUMPY, self.stream  # so that a call on another stream waits for this one
+        return kept
+
+    def wait(self) -> None:
+        """Block until the work so far has run."""
+        if self.gpu:
+            driver.synchronize(self.stream)
+
+    def zeros(self, count: int, dtype: np.dtype) -> Tensor:
+        zero = self.input(Tensor.of(np.zeros(1, dtype)))
+        return self.copy(self.empty((count,), dtype), zero.broadcast_to((count,)))
+
     def upload(self, array: np.ndarray, target: Tensor) -> Tensor:
         """Fill a contiguous device tensor."""
         array = np.ascontiguousarray(array)
@@ -106,6 +130,8 @@ class Call:
     def input(self, tensor: Tensor) -> Tensor:
         """The tensor here, with elements that a kernel can address."""
         if tensor.device is None and self.here is not None:
+            if driver.is_capturing(self.stream):
+                raise ValueError("an array is on the host; a CUDA graph can only capture device arrays")
             array = tensor.without_repeats().numpy()
             if flip := tensor.is_column_major():
                 array = array.mT  # the kernels take either order, and transposing on the host is slow
@@ -149,7 +175,9 @@ class Call:
             into, source = target.as_bytes(), source.as_bytes()
         elif target.dtype == source.dtype and target.dtype in _dtypes.NARROW_FLOATS:
             bits = np.dtype(f"u{target.dtype.itemsize}")
-            into, source = (tensor.restrided(tensor.shape, tensor.strides, 0, bits) for tensor in (target, source))
+            into, source = (
+                tensor.restrided(tensor.shape, tensor.strides, 0, bits) for tensor in (target, source)
+            )
         axes = merge_axes(into.shape, into.steps, source.steps)
         self.each(strided_copy, into.size, into, source, np.int64(into.size), *axes)
         return target

@@ -6,6 +6,7 @@ import numpy as np
 from numba import cuda
 
 from .._compiler import device_function, static_range
+from ..ptx import thread_index
 
 
 @device_function
@@ -19,7 +20,11 @@ def strided_offset(index: Any, shape: Any, steps: Any) -> Any:
 
 
 @cuda.jit
-def strided_copy(target: Any, source: Any, count: Any, shape: Any, target_steps: Any, source_steps: Any) -> None:
-    index = np.int64(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x
+def strided_copy(
+    target: Any, source: Any, count: Any, shape: Any, target_steps: Any, source_steps: Any
+) -> None:
+    index = thread_index()
     if index < count:
-        target[strided_offset(index, shape, target_steps)] = source[strided_offset(index, shape, source_steps)]
+        target[strided_offset(index, shape, target_steps)] = source[
+            strided_offset(index, shape, source_steps)
+        ]

@@ -50,7 +50,9 @@ def read(array: Any) -> Tensor:
     dtype = _dtypes.parse(_KINDS.get(found.code, f"DLPack type {found.code}").format(found.bits))
     shape = tuple(found.shape[: found.ndim])
     strides = tuple(step * dtype.itemsize for step in found.strides[: found.ndim]) if found.strides else None
-    tensor = Tensor((found.data or 0) + found.byte_offset, shape, strides, dtype, ordinal if on_gpu else None, capsule)
+    tensor = Tensor(
+        (found.data or 0) + found.byte_offset, shape, strides, dtype, ordinal if on_gpu else None, capsule
+    )
     tensor.stream = 0 if on_gpu else None
     return tensor
 
@@ -71,7 +73,9 @@ class Export:
                 driver.order(self.stream, stream or 0)
         # NumPy builds the capsule and its deleter without touching the memory; we correct device and type.
         stand_in = np.dtype(complex) if tensor.dtype.itemsize == 16 else np.dtype(f"u{tensor.dtype.itemsize}")
-        capsule = Tensor(tensor.address, tensor.shape, tensor.strides, stand_in, None, tensor).numpy().__dlpack__()
+        capsule = (
+            Tensor(tensor.address, tensor.shape, tensor.strides, stand_in, None, tensor).numpy().__dlpack__()
+        )
         made = _contents(capsule)
         made.data, (made.device_type, made.device_id) = tensor.address, self.__dlpack_device__()
         made.code = next(code for code, name in _KINDS.items() if name.format(made.bits) == tensor.dtype.name)

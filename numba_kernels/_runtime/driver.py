@@ -19,7 +19,9 @@ def check(result: tuple[Any, ...]) -> Any:
     if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU is out of memory")
     if result[0]:
-        raise RuntimeError(f"the CUDA driver reports {result[0].name}: {cu.cuGetErrorString(result[0])[1].decode()}")
+        raise RuntimeError(
+            f"the CUDA driver reports {result[0].name}: {cu.cuGetErrorString(result[0])[1].decode()}"
+        )
     return result[1] if len(result) > 1 else None
 
 
@@ -46,7 +48,9 @@ def problem() -> Problem | None:
     if gpu.number < 75:
         return Problem(f"{gpu.name} is sm_{gpu.number}; sm_75 or later is needed", True)
     if installed > supported:
-        return Problem(f"the driver supports CUDA {supported}, but CUDA {installed} is installed (see cu12)", True)
+        return Problem(
+            f"the driver supports CUDA {supported}, but CUDA {installed} is installed (see cu12)", True
+        )
     return None
 
 

@@ -64,7 +64,9 @@ def _from_interface(array: Any, dtype: np.dtype, stream: int | None) -> Tensor:
         raise TypeError("it is masked or byte-swapped; expected a plain dense array")
     address, readonly = interface["data"]
     shape, device = tuple(interface["shape"]), driver.ordinal_of(address)
-    tensor = Tensor(address or 0, shape, interface.get("strides"), _dtypes.parse(dtype), device, array, readonly)
+    tensor = Tensor(
+        address or 0, shape, interface.get("strides"), _dtypes.parse(dtype), device, array, readonly
+    )
     tensor.stream = None if stream is None else stream_handle(stream)
     return tensor
 
@@ -80,7 +82,9 @@ class _Torch(Library):
                 "which this release does not have yet; pass tensor.detach() or use torch.no_grad()"
             )
         if array.layout != torch.strided or not (array.is_cuda or array.is_cpu):
-            raise TypeError(f"it is a {array.layout} tensor on {array.device}; expected a dense one, CPU or CUDA")
+            raise TypeError(
+                f"it is a {array.layout} tensor on {array.device}; expected a dense one, CPU or CUDA"
+            )
         resolved = array.resolve_conj().resolve_neg()
         dtype, device = _dtypes.parse(array.dtype), array.device.index if array.is_cuda else None
         strides = tuple([step * dtype.itemsize for step in resolved.stride()])
@@ -113,7 +117,9 @@ class _CuPy(Library):
     has_current_stream = True
 
     def view(self, array: Any) -> Tensor:
-        tensor = Tensor(array.data.ptr, array.shape, array.strides, _dtypes.parse(array.dtype), array.device.id, array)
+        tensor = Tensor(
+            array.data.ptr, array.shape, array.strides, _dtypes.parse(array.dtype), array.device.id, array
+        )
         tensor.stream = stream_handle(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
         return tensor
 
@@ -153,7 +159,11 @@ NUMPY, TORCH, CUPY, _JAX = Library(), _Torch(), _CuPy(), _Jax()
 
 
 def library_of(array: Any) -> Library:
-    for module, name, library in (("torch", "Tensor", TORCH), ("cupy", "ndarray", CUPY), ("jax", "Array", _JAX)):
+    for module, name, library in (
+        ("torch", "Tensor", TORCH),
+        ("cupy", "ndarray", CUPY),
+        ("jax", "Array", _JAX),
+    ):
         if isinstance(array, getattr(sys.modules.get(module), name, ())):
             return library
     return NUMPY
@@ -177,5 +187,7 @@ def stream_handle(stream: Any) -> int:
         stream = stream.__cuda_stream__()[1] or 0
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if isinstance(handle, bool) or not isinstance(handle, int | np.integer) or handle < 0:
-        raise TypeError(f"stream is {stream!r}; expected a torch, CuPy, Numba or cuda.core stream, or its handle")
+        raise TypeError(
+            f"stream is {stream!r}; expected a torch, CuPy, Numba or cuda.core stream, or its handle"
+        )
     return 0 if handle == 1 else int(handle)  # 1 is another name for the default stream

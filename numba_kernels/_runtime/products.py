@@ -38,7 +38,9 @@ class Product:
     tf32: bool
 
     def tensor_cores(self, arch: int) -> bool:
-        return self.factors == _dtypes.float16 or (arch >= 80 and (self.tf32 or self.factors == _dtypes.bfloat16))
+        return self.factors == _dtypes.float16 or (
+            arch >= 80 and (self.tf32 or self.factors == _dtypes.bfloat16)
+        )
 
     def widen(self, factor: np.ndarray) -> np.ndarray:
         """A factor as the CPU backend multiplies it."""
@@ -54,7 +56,14 @@ class Product:
 
 
 def check_product(
-    a: np.dtype, b: np.dtype, shape: Shape, alpha: Any, beta: Any, out: Tensor | None, out_dtype: Any, precision: str
+    a: np.dtype,
+    b: np.dtype,
+    shape: Shape,
+    alpha: Any,
+    beta: Any,
+    out: Tensor | None,
+    out_dtype: Any,
+    precision: str,
 ) -> Product:
     if precision not in ("ieee", "tf32"):
         raise ValueError(f"precision is {precision!r}; expected 'ieee' or 'tf32'")
@@ -78,7 +87,9 @@ def check_product(
     alpha, beta = _scalar("alpha", alpha, scaling), _scalar("beta", beta, scaling)
     if beta != 0 and out is None:
         raise ValueError(f"beta is {beta} but out is None; expected an array to add to")
-    return Product(factors, accumulator, result, alpha, beta, precision == "tf32" and factors == _dtypes.float32)
+    return Product(
+        factors, accumulator, result, alpha, beta, precision == "tf32" and factors == _dtypes.float32
+    )
 
 
 def _names(dtypes: Any) -> str:
@@ -96,5 +107,7 @@ def _scalar(name: str, value: Any, dtype: np.dtype) -> Any:
     if value.imag:
         raise TypeError(f"{name} is {value!r}; expected a real number, since the result is real")
     if dtype.kind == "i" and not (np.iinfo(dtype).min <= real <= np.iinfo(dtype).max and real == int(real)):
-        raise ValueError(f"{name} is {value!r}; expected an {dtype} value, or else a floating-point out_dtype")
+        raise ValueError(
+            f"{name} is {value!r}; expected an {dtype} value, or else a floating-point out_dtype"
+        )
     return dtype.type(real)

@@ -6,7 +6,7 @@ import numpy as np
 
 from . import driver
 from .call import Call
-from .libraries import view
+from .libraries import NUMPY, view
 from .tensor import Shape, Tensor
 
 
@@ -16,7 +16,9 @@ def check_out(out: Tensor, shape: Shape) -> None:
     if out.readonly:
         raise ValueError("out is read-only or immutable; expected an array that can be written in place")
     if out.overlaps_itself():
-        raise ValueError(f"out has strides {out.strides}, so its elements share memory; expected distinct ones")
+        raise ValueError(
+            f"out has strides {out.strides}, so its elements share memory; expected distinct ones"
+        )
 
 
 class Result:
@@ -26,7 +28,12 @@ class Result:
     """
 
     def __init__(
-        self, call: Call, shape: Shape, dtype: np.dtype, out: tuple[Any, Tensor] | None = None, keep_old: bool = False
+        self,
+        call: Call,
+        shape: Shape,
+        dtype: np.dtype,
+        out: tuple[Any, Tensor] | None = None,
+        keep_old: bool = False,
     ) -> None:
         self.call, self.is_new = call, out is None
         if out is None and call.result_on_device:
@@ -37,7 +44,9 @@ class Result:
             out = array, Tensor.of(array)
         self.array, self.target = out
         target = self.tensor = self.target
-        clashes = not self.is_new and any(other is not target and other.overlaps(target) for other in call.operands)
+        clashes = not self.is_new and any(
+            other is not target and other.overlaps(target) for other in call.operands
+        )
         if target.device != call.here or clashes or not target.is_aligned():
             self.tensor = call.empty(shape, dtype)
             if keep_old:
@@ -62,3 +71,26 @@ class Result:
         if target.device is None:
             return call.library.from_host(self.array)
         return call.library.from_device(self.array, call.stream)
+
+
+def copy_of(call: Call, tensor: Tensor, dtype: np.dtype) -> Any:
+    """A tensor that is here, as a new array of the call's library."""
+    result = Result(call, tensor.shape, dtype)
+    call.copy(result.tensor, tensor)
+    return result.deliver()
+
+
+def fetch_to_host(tensor: Tensor) -> np.ndarray:
+    """Outside any call: a view if the tensor is on the host, else a copy."""
+    with Call(None, tensor) as call:
+        return call.to_host(tensor)
+
+
+def to_device(tensor: Tensor) -> Any:
+    """A copy where the backend computes. From the host to a GPU, it becomes a Numba array."""
+    with Call(None, tensor) as call:
+        if call.here is not None and tensor.device is None:
+            call.result_on_device, call.library = True, NUMPY
+        array = copy_of(call, call.input(tensor), tensor.dtype)
+        call.wait()
+        return array

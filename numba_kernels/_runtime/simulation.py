@@ -24,16 +24,24 @@ def _as_kernel_sees(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_as_kernel_sees, value))
     if hasattr(type(value), "_builtin"):  # a struct
-        return type(value)(*(_as_kernel_sees(getattr(value, field.name)) for field in dataclasses.fields(value)))
+        return type(value)(
+            *(_as_kernel_sees(getattr(value, field.name)) for field in dataclasses.fields(value))
+        )
     return value
 
 
-def run(kernel: Any, args: Any, grid: Any, block: Any, shared_bytes: int, arch: Architecture, index: Any) -> None:
+def run(
+    kernel: Any, args: Any, grid: Any, block: Any, shared_bytes: int, arch: Architecture, index: Any
+) -> None:
     if not 0 <= shared_bytes <= arch.shared_bytes:
-        raise ValueError(f"the launch asks for {shared_bytes} bytes of shared memory; {arch.name} has {arch.shared_bytes}")
+        raise ValueError(
+            f"the launch asks for {shared_bytes} bytes of shared memory; {arch.name} has {arch.shared_bytes}"
+        )
     function = foreign_function(kernel)
     seen = _simulator.run(function, _as_kernel_sees(args), grid, block, shared_bytes, arch.number, index)
-    tracing.record(function.__name__, "sim", grid, block, shared_bytes, seen.instructions, seen.bank_conflicts)
+    tracing.record(
+        function.__name__, "sim", grid, block, shared_bytes, seen.instructions, seen.bank_conflicts
+    )
 
 
 def _dimensions(name: str, given: Any) -> tuple[int, ...]:

@@ -82,6 +82,10 @@ class Tensor(PointerArgument):
         shape, strides = self.shape, self.strides
         return self.restrided((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
 
+    def part(self, start: int, stop: int) -> "Tensor":
+        """`self[start:stop]`."""
+        return self.restrided((stop - start, *self.shape[1:]), self.strides, start * self.strides[0])
+
     def broadcast_to(self, shape: Shape) -> "Tensor":
         kept = [stride if length > 1 else 0 for length, stride in zip(self.shape, self.strides, strict=True)]
         return self.restrided(shape, (0,) * (len(shape) - self.ndim) + tuple(kept))
@@ -89,10 +93,14 @@ class Tensor(PointerArgument):
     def without_repeats(self) -> "Tensor":
         """With each broadcast axis cut to length 1."""
         pairs = zip(self.shape, self.strides, strict=True)
-        return self.restrided(tuple([length if stride else min(length, 1) for length, stride in pairs]), self.strides)
+        return self.restrided(
+            tuple([length if stride else min(length, 1) for length, stride in pairs]), self.strides
+        )
 
     def as_bytes(self) -> "Tensor":
-        return self.restrided((*self.shape, self.dtype.itemsize), (*self.strides, 1), dtype=np.dtype(np.uint8))
+        return self.restrided(
+            (*self.shape, self.dtype.itemsize), (*self.strides, 1), dtype=np.dtype(np.uint8)
+        )
 
     def span(self) -> tuple[int, int]:
         """The lowest address, and the one past the highest."""
@@ -116,11 +124,15 @@ class Tensor(PointerArgument):
 
     def is_column_major(self) -> bool:
         """Whether neighbours in a column lie closer together than neighbours in a row."""
-        return self.ndim > 1 and min(self.shape[-2:]) > 1 and 0 < abs(self.strides[-2]) < abs(self.strides[-1])
+        return (
+            self.ndim > 1 and min(self.shape[-2:]) > 1 and 0 < abs(self.strides[-2]) < abs(self.strides[-1])
+        )
 
     def is_aligned(self) -> bool:
         """Whether a kernel can address the elements one by one."""
-        return self.address % self.dtype.alignment == 0 and self._strides_divide(self.dtype.itemsize, self.ndim)
+        return self.address % self.dtype.alignment == 0 and self._strides_divide(
+            self.dtype.itemsize, self.ndim
+        )
 
     def has_aligned_rows(self, nbytes: int) -> bool:
         """Whether the last axis is contiguous, and every row starts at a multiple of `nbytes`."""
@@ -139,4 +151,6 @@ def merge_axes(shape: Shape, *all_steps: Shape) -> list[tuple[Any, ...]]:
             axes[-1] = (axes[-1][0] * length, *steps)
         elif length != 1:
             axes.append((length, *steps))
-    return [tuple(map(np.int64, column)) for column in zip(*axes or [(1, *[0] * len(all_steps))], strict=True)]
+    return [
+        tuple(map(np.int64, column)) for column in zip(*axes or [(1, *[0] * len(all_steps))], strict=True)
+    ]

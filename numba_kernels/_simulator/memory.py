@@ -31,7 +31,9 @@ class GlobalMemory:
 
     def require_alignment(self, address: int, nbytes: int) -> None:
         if (self.base + address) % nbytes:
-            raise SimulationError(f"misaligned access to {self.space} memory: {nbytes} bytes at offset {address}")
+            raise SimulationError(
+                f"misaligned access to {self.space} memory: {nbytes} bytes at offset {address}"
+            )
 
     def access(self, address: int, nbytes: int, operation: str) -> np.ndarray:
         thread: Any = getcurrent()

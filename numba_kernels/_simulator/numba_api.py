@@ -101,7 +101,9 @@ def _grid(ndim: int) -> Any:
 
 def _gridsize(ndim: int) -> Any:
     block = current_thread().block
-    return _first(ndim, (int(blocks) * int(size) for blocks, size in zip(block.grid, block.size, strict=True)))
+    return _first(
+        ndim, (int(blocks) * int(size) for blocks, size in zip(block.grid, block.size, strict=True))
+    )
 
 
 class _Coordinates:

@@ -70,7 +70,9 @@ class Thread(greenlet):
     def issue(self, mnemonic: str, since: int = 0, count: int = 1) -> None:
         """Count an instruction, and refuse it if the architecture lacks it."""
         if self.block.arch < since:
-            raise SimulationError(f"this form of {mnemonic} needs sm_{since}; the arch is sm_{self.block.arch}")
+            raise SimulationError(
+                f"this form of {mnemonic} needs sm_{since}; the arch is sm_{self.block.arch}"
+            )
         self.block.statistics.instructions[mnemonic] += count
 
     def pause(self) -> None:
@@ -132,7 +134,9 @@ def _begin_epoch(lanes: dict[int, Warp]) -> None:
 
 
 class Block:
-    def __init__(self, index: Dim3, size: Dim3, grid: Dim3, arch: int, statistics: Statistics, shared: Any) -> None:
+    def __init__(
+        self, index: Dim3, size: Dim3, grid: Dim3, arch: int, statistics: Statistics, shared: Any
+    ) -> None:
         self.index, self.size, self.grid = index, size, grid
         self.arch, self.statistics, self.shared = arch, statistics, shared
         count = int(size.x * size.y * size.z)
@@ -156,7 +160,9 @@ class Block:
             while self.ready:
                 self._step(self.ready.popleft())
             if not all(thread.dead for thread in self.threads):
-                raise SimulationError(f"deadlock in block {tuple(map(int, self.index))}: {self._whereabouts()}")
+                raise SimulationError(
+                    f"deadlock in block {tuple(map(int, self.index))}: {self._whereabouts()}"
+                )
             self.shared.synchronise()
         finally:
             for thread in self.threads:

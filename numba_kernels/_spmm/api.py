@@ -46,7 +46,11 @@ def spmm(
         raise TypeError(f"a is a {type(a).__name__}; expected a BlockedEll (see BlockedEll.from_scipy)")
     if not (isinstance(trans_b, str) and trans_b in ("N", "T", "C")):
         raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
-    values, dense, target = view("a.values", a.values), view("b", b), None if out is None else view("out", out)
+    values, dense, target = (
+        view("a.values", a.values),
+        view("b", b),
+        None if out is None else view("out", out),
+    )
     shape = _result_shape(a.shape, dense.shape, trans_b)
     if dense.dtype in FLOAT8:
         raise TypeError(f"b is {dense.dtype}; expected a wider type, since spmm has no float8")
@@ -60,7 +64,9 @@ def spmm(
                 dense, into = dense.with_axis(1), into.with_axis(1)
             elif trans_b != "N":
                 dense = dense.transposed()
-            (cpu.spmm if call.backend == "cpu" else _launch)(call, product, a, values, dense, into, *conjugates)
+            (cpu.spmm if call.backend == "cpu" else _launch)(
+                call, product, a, values, dense, into, *conjugates
+            )
         return result.deliver()
 
 
@@ -70,19 +76,28 @@ def _result_shape(a: tuple[int, int], b: tuple[int, ...], trans_b: str) -> tuple
         raise ValueError(f"b has shape {b}; expected a vector or a matrix")
     rows, *cols = b if trans_b == "N" else b[::-1]
     if rows != a[1]:
-        raise ValueError(f"a has shape {a} and b {b}, with trans_b={trans_b!r}; expected op(b) to have {a[1]} rows")
+        raise ValueError(
+            f"a has shape {a} and b {b}, with trans_b={trans_b!r}; expected op(b) to have {a[1]} rows"
+        )
     return (a[0], *cols)
 
 
 def _launch(
-    call: Call, product: Product, a: BlockedEll, values: Tensor, b: Tensor, out: Tensor, conj_a: bool, conj_b: bool
+    call: Call,
+    product: Product,
+    a: BlockedEll,
+    values: Tensor,
+    b: Tensor,
+    out: Tensor,
+    conj_a: bool,
+    conj_b: bool,
 ) -> None:
     output = output_of(out, product.alpha, product.beta)
     if a.block_size % 16 == 0 and product.tensor_cores(call.arch.number):
         values = call.with_aligned_rows(values, product.factors)
         b, by_rows = call.in_either_order(b, product.factors)
         tiling = plan.mma_tiling(product.factors, a.block_size, b.shape[1], not by_rows, call.arch)
-        stored = StoredBlocks(np.int32(a.block_size), *map(call.input, a._blocks))
+        stored = StoredBlocks(plan.BlockSize(a.block_size), *map(call.input, a._blocks))
         blocks = -(-a.shape[0] // tiling.rows) * -(-b.shape[1] // tiling.cols)
         args: Any = (tiling, stored, matrix_of(values), matrix_of(b), output)
         call.launch(spmm_mma, args, blocks, tiling.threads, tiling.shared_bytes)

@@ -10,13 +10,14 @@ from ..device import register_array
 from ..device._matrix import Matrix
 from ..device._output import Output
 from ..device._pipeline import Tiling, accumulate_product
+from .plan import BlockSize
 
 
 @struct
 class StoredBlocks:
     """The slots that are not padding: block row r has those from `starts[r]` up to `starts[r + 1]`."""
 
-    size: Any
+    block: BlockSize
     starts: Any
     slots: Any
     columns: Any
@@ -34,8 +35,8 @@ class _AlongBlocks:
     steps: Any
 
     def at(self, step: Any) -> tuple[Matrix, Matrix]:
-        size, depth = self.blocks.size, self.tiling.depth
-        block, within = self.first + step * depth // size, step * depth % size
+        size, depth = self.blocks.block.size, self.tiling.depth
+        block, within = self.first + step // (size // depth), step % (size // depth) * depth
         b = self.b.window(self.blocks.columns[block] * size + within, 0)
         a = self.values.window(0, self.blocks.slots[block] * size + within)
         # A ragged last block may hold anything past B's last row, and NaN times zero is NaN.
@@ -50,9 +51,12 @@ def spmm_mma(tiling: Tiling, blocks: StoredBlocks, values: Matrix, b: Matrix, ou
     """
     tile_rows = (out.matrix.rows - 1) // tiling.rows + 1
     row, col = cuda.blockIdx.x % tile_rows * tiling.rows, cuda.blockIdx.x // tile_rows * tiling.cols
-    first, last = blocks.starts[row // blocks.size], blocks.starts[row // blocks.size + 1]
-    steps = (last - first) * (blocks.size // tiling.depth)
+    size = blocks.block.size
+    first, last = blocks.starts[row // size], blocks.starts[row // size + 1]
+    steps = (last - first) * (size // tiling.depth)
     acc = register_array(tiling.accumulators, float32)
-    accumulate_product(acc, tiling, _AlongBlocks(tiling, blocks, first, values.window(row, 0), b.window(0, col), steps))
+    accumulate_product(
+        acc, tiling, _AlongBlocks(tiling, blocks, first, values.window(row, 0), b.window(0, col), steps)
+    )
     down, across = tiling.warp_origin(cuda.threadIdx.x)
     out.store_tiles(acc, row + down, col + across)

@@ -9,6 +9,14 @@ from .._runtime import Architecture, Product
 from ..device._pipeline import Tiling
 
 
+@static
+@dataclass(frozen=True)
+class BlockSize:
+    """Known at compile time, since the pipeline divides by it at every step."""
+
+    size: int
+
+
 def _power_of_two_above(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
@@ -37,6 +45,16 @@ class General:
     tf32: bool
 
 
-def general(product: Product, block_size: int, cols: int, down_first: bool, conj_a: bool, conj_b: bool) -> General:
+def general(
+    product: Product, block_size: int, cols: int, down_first: bool, conj_a: bool, conj_b: bool
+) -> General:
     rows = 4 if block_size <= 4 else 8 if block_size <= 8 or (cols > 1 and not down_first) else 32
-    return General(product.accumulator, rows, 1 if cols == 1 else 256 // max(rows, 8), down_first, conj_a, conj_b, product.tf32)
+    return General(
+        product.accumulator,
+        rows,
+        1 if cols == 1 else 256 // max(rows, 8),
+        down_first,
+        conj_a,
+        conj_b,
+        product.tf32,
+    )

@@ -58,9 +58,9 @@ def load_a(a: RegisterArray, tile: SharedTile, row: Any, k: Any, k_major: bool) 
     for i in static_range(len(a)):
         first = row + 16 * i
         if k_major:
-            ptx.load_matrices(a[i], tile.pointer(first + down + lane % 8, k + along), False)
+            ptx.load_matrices(a[i], tile.beyond(down + lane % 8, along, first, k), False)
         elif a.dtype != _dtypes.float32:
-            ptx.load_matrices(a[i], tile.pointer(k + along + lane % 8, first + down), True)
+            ptx.load_matrices(a[i], tile.beyond(along + lane % 8, down, k, first), True)
         else:  # `ldmatrix` can transpose 16-bit elements only
             for element in static_range(fragment.size):
                 m, depth = fragment.coord(lane, element)
@@ -78,9 +78,9 @@ def load_b(b: RegisterArray, tile: SharedTile, col: Any, k: Any, k_major: bool) 
     for j in static_range(len(pairs)):
         first = col + 16 * j
         if k_major:
-            ptx.load_matrices(pairs[j], tile.pointer(first + across + lane % 8, k + along), False)
+            ptx.load_matrices(pairs[j], tile.beyond(across + lane % 8, along, first, k), False)
         elif b.dtype != _dtypes.float32:
-            ptx.load_matrices(pairs[j], tile.pointer(k + along + lane % 8, first + across), True)
+            ptx.load_matrices(pairs[j], tile.beyond(along + lane % 8, across, k, first), True)
         else:
             for element in static_range(2 * fragment.size):
                 depth, n = fragment.coord(lane, element % fragment.size)

@@ -25,7 +25,9 @@ class Matrix:
 
     def window(self, row: Any, col: Any) -> "Matrix":
         """The part from (row, col) on."""
-        return Matrix(self.pointer(row, col), self.rows - row, self.cols - col, self.row_stride, self.col_stride)
+        return Matrix(
+            self.pointer(row, col), self.rows - row, self.cols - col, self.row_stride, self.col_stride
+        )
 
     def moved(self, elements: Any) -> "Matrix":
         """Another member of a batch."""

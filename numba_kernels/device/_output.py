@@ -48,18 +48,19 @@ class Output:
         mine = self.onto(self.matrix.window(row + down, col + across))
         for i in static_range(acc.shape[0]):
             for half in static_range(2):
+                line = mine.onto(mine.matrix.window(16 * i + 8 * half, 0))
                 for j in static_range(acc.shape[1]):
-                    mine.store_pair(16 * i + 8 * half, 8 * j, acc[i, j, 2 * half], acc[i, j, 2 * half + 1])
+                    line.store_pair(0, 8 * j, acc[i, j, 2 * half], acc[i, j, 2 * half + 1])
 
     def store_pair(self, row: Any, col: Any, left: Any, right: Any) -> None:
         if not self.style.pairs:
             self.store(row, col, left)
             self.store(row, col + 1, right)
-        elif self.matrix.contains(row, col):
+        elif not self.style.reads or self.matrix.contains(row, col):
             target = self.matrix.data + row * self.matrix.row_stride + col
             pair = ptx.register_array(2, self.matrix.data.dtype)
             narrow(pair, ptx.make_array(self.scaled(target, left), self.scaled(target + 1, right)))
-            ptx.store_vector(target, pair)
+            ptx.store_vector_if(self.matrix.contains(row, col), target, pair)
 
 
 def output_of(tensor: Any, alpha: Any, beta: Any) -> Output:

@@ -27,6 +27,7 @@ class Tiling:
     stages: int
     a_k_major: bool = True  # whether k runs along the operand's contiguous axis
     b_k_major: bool = False
+    simple: bool = False
 
     @property
     def threads(self) -> int:
@@ -84,12 +85,25 @@ def accumulate_product(acc: RegisterArray, tiling: Tiling, operands: Any) -> Non
     arrived and that everyone has finished with the last, which the next copy will overwrite.
     """
     stages, mma_depth = tiling.stages, 32 // tiling.dtype.itemsize
-    ring = _Ring(tiling, shared_tile(tiling.a_tile, 0), shared_tile(tiling.b_tile, stages * tiling.a_tile.nbytes))
+    ring = _Ring(
+        tiling, shared_tile(tiling.a_tile, 0), shared_tile(tiling.b_tile, stages * tiling.a_tile.nbytes)
+    )
     a = ptx.register_array((2, acc.shape[0], mma_depth // 2), tiling.dtype)  # in use, and next
     b = ptx.register_array((2, acc.shape[1], mma_depth // 4), tiling.dtype)
 
     for stage in static_range(stages - 1):
         ring.fetch(stage, operands, stage)
+    if tiling.simple:
+        reading, writing = 0, stages - 1
+        for step in range(operands.steps):
+            wait_fetches(stages - 2)
+            ptx.barrier()
+            ring.fetch(writing, operands, step + stages - 1)
+            for k in static_range(0, tiling.depth, mma_depth):
+                ring.load(a[0], b[0], reading, k)
+                mma_tiles(acc, a[0], b[0])
+            reading, writing = (reading + 1 if reading + 1 < stages else 0), reading
+        return
     wait_fetches(stages - 2)
     ptx.barrier()
     if operands.steps > 0:

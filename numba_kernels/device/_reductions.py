@@ -12,7 +12,9 @@ from .._compiler import convert, device_function
 def swap(value: Any, distance: Any, dtype: np.dtype) -> Any:
     """`value` from the lane whose number is ours XOR `distance`, for every type that kernels compute in."""
     if dtype.kind == "c":
-        return convert(complex(ptx.shuffle_xor(value.real, distance), ptx.shuffle_xor(value.imag, distance)), dtype)
+        return convert(
+            complex(ptx.shuffle_xor(value.real, distance), ptx.shuffle_xor(value.imag, distance)), dtype
+        )
     if dtype.kind == "f":
         return ptx.shuffle_xor(value, distance)
     word = _dtypes.int64 if dtype.itemsize == 8 else _dtypes.int32

@@ -21,6 +21,10 @@ class SharedTile:
     def pointer(self, row: Any, col: Any) -> Any:
         return self.data + self.layout.offset(row, col)
 
+    def beyond(self, row: Any, col: Any, down: Any, across: Any) -> Any:
+        """`pointer(row + down, col + across)` in a swizzled tile; see `Swizzled.offset_beyond`."""
+        return self.data + self.layout.offset_beyond(row, col, down, across)
+
     def get(self, row: Any, col: Any) -> Any:
         return self.pointer(row, col)[0]
 
@@ -38,24 +42,22 @@ class SharedTile:
         per_row = layout.cols // layout.chunk
         row, col = ptx.thread_id() // per_row, ptx.thread_id() % per_row * layout.chunk
         step = threads // per_row
-        start = source.data + (row * source.row_stride + col)
         if row >= layout.rows and step > layout.rows:
             return  # a small tile has fewer chunks than the block has threads
+        origin, stride = source.data + (row * source.row_stride + col), step * source.row_stride
         if source.rows >= layout.rows and source.cols >= layout.cols:
             for down in static_range(0, layout.rows, step):
-                if ptx.capability() >= 80:
-                    ptx.copy_async(self.pointer(row + down, col), start + down * source.row_stride, 16)
-                else:
-                    _copy_now(self.pointer(row + down, col), start + down * source.row_stride, layout.chunk)
+                _copy(self.beyond(row + down % 8, col, down - down % 8, 0), origin, layout.chunk)
+                origin += stride
             return
-        inside = min(max(source.cols - col, 0), layout.chunk)
+        inside, rows_left = min(max(source.cols - col, 0), layout.chunk), source.rows - row
         for down in static_range(0, layout.rows, step):
-            count = inside if row + down < source.rows else 0
-            target, origin = self.pointer(row + down, col), start + down * source.row_stride
-            if ptx.capability() >= 80:
-                ptx.copy_async(target, origin, count * layout.dtype.itemsize)
-            else:
-                _copy_now(target, origin, count)
+            _copy(
+                self.beyond(row + down % 8, col, down - down % 8, 0),
+                origin,
+                inside if down < rows_left else 0,
+            )
+            origin += stride
 
     def load(self, source: Matrix, threads: Any) -> None:
         """As `fetch`, but element by element, from any strides and type. It is ready after a barrier."""
@@ -77,8 +79,11 @@ def shared_tile(layout: Any, byte_offset: Any) -> SharedTile:
 
 
 @device_function
-def _copy_now(target: Any, source: Any, count: Any) -> None:
-    """sm_75 has no asynchronous copy: 16 bytes go through registers."""
+def _copy(target: Any, source: Any, count: Any) -> None:
+    """Fill 16 bytes with `count` elements and then zeros. sm_75 has no asynchronous copy, and uses registers."""
+    if ptx.capability() >= 80:
+        ptx.copy_async(target, source, count * source.dtype.itemsize)
+        return
     chunk = ptx.register_array(16 // source.dtype.itemsize, source.dtype)
     if count == len(chunk):
         ptx.load_vector(chunk, source)

@@ -39,6 +39,14 @@ class Swizzled:
         twist = row // (8 // chunks) % chunks * self.chunk
         return col // width * (self.rows * width) + row * width + ((col % width) ^ twist)
 
+    def offset_beyond(self, row: Any, col: Any, down: Any, across: Any) -> Any:
+        """`offset(row + down, col + across)`, if `down` is a multiple of 8 and `across` shares no bit with `col`.
+
+        With a thread's own place first and constants second, this costs one XOR, which a loop can hoist.
+        """
+        width = min(self.cols, 8 * self.chunk)
+        return (self.offset(row, col) ^ (across % width)) + (across // width * self.rows + down) * width
+
 
 @dataclass(frozen=True)
 class Padded:

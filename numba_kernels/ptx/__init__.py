@@ -6,7 +6,7 @@ The simulator runs the bodies, and tests hold them to the hardware. Not part of 
 from .copies import commit_copies, copy_async, wait_copies
 from .maths import exp2, lowest_set_bit, multiply, pack, round_tf32
 from .matrix import load_matrices, mma_sync
-from .memory import Pointer, atomic_add, load_vector, shared_memory, store_vector
+from .memory import Pointer, atomic_add, load_vector, shared_memory, store_vector, store_vector_if
 from .registers import RegisterArray, make_array, register_array
 from .threads import (
     SimulationError,
@@ -17,6 +17,7 @@ from .threads import (
     shuffle,
     shuffle_xor,
     thread_id,
+    thread_index,
     warp_barrier,
 )
 

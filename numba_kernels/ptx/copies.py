@@ -7,13 +7,8 @@ from .memory import Pointer
 from .threads import current_thread
 
 
-def _copy_text(target: Any, source: Any, nbytes: Any) -> Asm:
-    # A full copy has a cheaper encoding. ".cg" passes L1 by: the data is about to be in shared memory.
-    size = "" if getattr(nbytes, "literal_value", None) == 16 else ", $nbytes"
-    return Asm(f"cp.async.cg.shared.global.L2::128B [$target], [$source], 16{size};", "p p r")
-
-
-@instruction(_copy_text)
+# ".cg" passes L1 by: the data is about to be in shared memory.
+@instruction(Asm("cp.async.cg.shared.global.L2::128B [$target], [$source], 16, $nbytes;", "p p r"))
 def copy_async(target: Pointer, source: Pointer, nbytes: Any) -> None:
     """Start to fill 16 aligned bytes: the first `nbytes` from `source`, the rest with zeros."""
     thread = current_thread()

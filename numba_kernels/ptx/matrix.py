@@ -15,7 +15,9 @@ from .threads import current_thread
 
 def _load_text(into: Any, row: Any, transpose: Any) -> Asm:
     modifier = ".trans" if transpose.literal_value else ""
-    return Asm(f"ldmatrix.sync.aligned.m8n8.x{into.nbytes // 4}{modifier}.shared.b16 {{$into}}, [$row];", "out p -")
+    return Asm(
+        f"ldmatrix.sync.aligned.m8n8.x{into.nbytes // 4}{modifier}.shared.b16 {{$into}}, [$row];", "out p -"
+    )
 
 
 def _load_meaning(lanes: dict[int, Any]) -> None:

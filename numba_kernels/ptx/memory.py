@@ -67,6 +67,18 @@ def store_vector(target: Pointer, values: RegisterArray) -> None:
     target.aligned(values.nbytes, "st").view(values.dtype)[:] = values.data.ravel()
 
 
+def _store_if_text(wanted: Any, target: Any, values: Any) -> Asm:
+    store = f"st.{_vector_type(values, target)} [$target], {{$values}};"
+    return Asm(f"{{ .reg .pred p; setp.ne.b32 p, $wanted, 0; @p {store} }}", "r p in")
+
+
+@instruction(_store_if_text)
+def store_vector_if(wanted: Any, target: Pointer, values: RegisterArray) -> None:
+    """Without a branch, into which the compiler would move the whole address calculation."""
+    if wanted:
+        store_vector(target, values)
+
+
 @instruction(Asm("red.global.add.u64 [$target], $value;", "p l"))
 def atomic_add(target: Pointer, value: Any) -> None:
     """Add to an int64 in global memory."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from greenlet import getcurrent
 
-from .._compiler import Asm, compute_capability, instruction, special_register
+from .._compiler import Asm, compute_capability, device_function, instruction, special_register
 
 
 class SimulationError(RuntimeError):
@@ -23,6 +23,22 @@ def current_thread() -> Any:
 @special_register("tid.x")
 def thread_id() -> Any:
     return np.int32(current_thread().index.x)
+
+
+@special_register("ctaid.x")
+def block_id() -> Any:
+    return np.int32(current_thread().block.index.x)
+
+
+@special_register("ntid.x")
+def block_size() -> Any:
+    return np.int32(current_thread().block.size.x)
+
+
+@device_function
+def thread_index() -> Any:
+    """This thread's number in the whole launch, as an int64."""
+    return np.int64(block_id()) * block_size() + thread_id()
 
 
 @compute_capability
@@ -73,7 +89,9 @@ def shuffle_xor(value: Any, other: Any) -> Any:
 
 
 def count_votes(lanes: dict[int, Any]) -> dict[int, Any]:
-    return dict.fromkeys(lanes, np.uint32(sum(1 << lane for lane, vote in lanes.items() if vote)).view(np.int32))
+    return dict.fromkeys(
+        lanes, np.uint32(sum(1 << lane for lane, vote in lanes.items() if vote)).view(np.int32)
+    )
 
 
 @instruction(

@@ -1,0 +1,51 @@
+"""Time numba_kernels beside its peers. docs/benchmarks.md gives the method.
+
+    python bench.py                      every suite
+    python bench.py gemm --only 4096     the rows of one suite whose name holds "4096"
+
+On a GPU it needs PyTorch. Without one it compares the CPU backend with NumPy and SciPy.
+"""
+
+import argparse
+import importlib
+import re
+from pathlib import Path
+
+import numba_kernels as nk
+from benchmarks import report, timing
+
+SUITES = ("gemm", "attention", "spmm", "masked", "startup")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of: {', '.join(SUITES)}")
+    parser.add_argument("--only", default="", help="a regular expression that row names must match")
+    parser.add_argument("--data", type=Path, help="a folder with graphs/ and matrices/, for more rows")
+    parser.add_argument(
+        "--out", type=Path, default=Path("bench-results"), help="where the JSON and the plot go"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
+
+    info = nk.info()
+    print(info, end="\n\n")
+    on_gpu = info["backend"] == "cuda"
+    rows = []
+    for suite in options.suites or SUITES:
+        module = importlib.import_module(
+            f"benchmarks.{'cpu' if not on_gpu and suite != 'startup' else suite}"
+        )
+        for name, make in getattr(module, suite)(options.data):
+            if re.search(options.only, name):
+                rows.append(timing.measure(suite, name, make(), on_gpu))
+                print(report.line(rows[-1]), flush=True)
+    print("", *report.means(rows), sep="\n")
+    print("wrote", *report.save(rows, info, options.out))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""cuSPARSE's Blocked-ELL product, through ctypes: PyTorch and CuPy do not offer it."""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
+from functools import cache
+from typing import Any
+
+import torch
+from cuda.pathfinder import load_nvidia_dynamic_lib
+
+_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 14}
+_INDEX_32, _COLUMN_MAJOR, _ROW_MAJOR, _BLOCKED_ELL_ALGORITHM = 2, 1, 2, 13
+
+
+@cache
+def _library() -> Any:
+    return ctypes.CDLL(load_nvidia_dynamic_lib("cusparse").abs_path)
+
+
+def _call(name: str, *args: Any) -> None:
+    if status := getattr(_library(), f"cusparse{name}")(*args):
+        raise RuntimeError(f"cusparse{name} returned status {status}")
+
+
+def _create(name: str, *args: Any) -> c_void_p:
+    _call(f"Create{name}", byref(made := c_void_p()), *args)
+    return made
+
+
+_handle = cache(lambda: _create(""))
+
+
+def _dense(x: Any) -> c_void_p:
+    order, leading = (_ROW_MAJOR, x.stride(0)) if x.is_contiguous() else (_COLUMN_MAJOR, x.stride(1))
+    return _create(
+        "DnMat", *map(c_int64, (*x.shape, leading)), c_void_p(x.data_ptr()), _TYPES[x.dtype], order
+    )
+
+
+def blocked_ell(values: Any, columns: Any, size: int, b: Any, row_major: bool) -> Callable[[], Any]:
+    """A function that forms the product, with B and the result in the given order."""
+    out = b.new_empty(len(values), b.shape[1]) if row_major else b.new_empty(b.shape[1], len(values)).T
+    b = b.contiguous() if row_major else b.T.contiguous().T
+    lengths = map(c_int64, (len(values), len(b), size, values.shape[1]))
+    pointers = c_void_p(columns.data_ptr()), c_void_p(values.data_ptr())
+    a = _create("BlockedEll", *lengths, *pointers, _INDEX_32, 0, _TYPES[values.dtype])
+    scalar, compute = (ctypes.c_double, 1) if values.dtype == torch.float64 else (ctypes.c_float, 0)
+    args = (_handle(), 0, 0, byref(scalar(1)), a, _dense(b), byref(scalar(0)), _dense(out), compute)
+    _call("SpMM_bufferSize", *args, c_int(_BLOCKED_ELL_ALGORITHM), byref(nbytes := c_size_t()))
+    scratch = torch.empty(nbytes.value + 16, dtype=torch.uint8, device="cuda")
+
+    def product(in_use: Any = (values, columns, b)) -> Any:
+        _call("SpMM", *args, c_int(_BLOCKED_ELL_ALGORITHM), c_void_p(scratch.data_ptr()))
+        return out
+
+    return product

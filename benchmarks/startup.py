@@ -1,0 +1,53 @@
+"""The first call of each operation in a new process: with an empty kernel cache, then with a filled one."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .timing import Case, Suite
+
+_PROGRAM = """
+import json, time
+import numpy as np, scipy.sparse as sp
+import numba_kernels as nk
+x, qkv = np.ones((2048, 512), np.float16), np.ones((8, 16, 256, 128), np.float16)
+full = sp.csr_array(np.ones((128, 128), np.float32))
+start = time.perf_counter()
+value = {}
+print(json.dumps([float(value), time.perf_counter() - start]))
+"""
+_CALLS = {  # each gives 1
+    "matmul": "nk.matmul(x, x.T)[0, 0] / 512",
+    "attention": "nk.attention(qkv, qkv, qkv)[0, 0, 0, 0]",
+    "spmm": "nk.spmm(nk.BlockedEll(x[:64, :64], [[0]], (64, 2048), 64), x)[0, 0] / 64",
+    "masked_spgemm": "nk.masked_spgemm(full, full, full).data[0] / 128",
+}
+
+
+def _run(call: str, folder: str) -> Any:
+    environment = {**os.environ, "NUMBA_KERNELS_CACHE_DIR": folder}
+    return json.loads(subprocess.check_output([sys.executable, "-c", _PROGRAM.format(call)], env=environment))
+
+
+def _check(value: float) -> None:
+    if value != 1:
+        raise AssertionError(f"the result is {value}; expected 1")
+
+
+def startup(data: Path | None) -> Suite:
+    for name, call in _CALLS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            case = partial(Case, partial(_run, call, folder), {}, _check, reports_own_time=True)
+            yield f"{name}, first process", case
+            yield f"{name}, second process", partial(_second, case, call, folder)
+
+
+def _second(case: Any, call: str, folder: str) -> Case:
+    if not os.listdir(folder):  # the row before was left out
+        _run(call, folder)
+    return case()

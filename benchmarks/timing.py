@@ -1,0 +1,111 @@
+"""Checking and timing one row."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+_SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 0.25, 5, 50
+_HEAD_START = 1_500_000  # GPU cycles
+
+
+@dataclass
+class Case:
+    """`check` raises if a result is wrong. `work` is per call, in the numerator of `unit`."""
+
+    ours: Callable[[], Any]
+    peers: dict[str, Callable[[], Any]]
+    check: Callable[[Any], None]
+    work: float = 0
+    unit: str = "TFLOP/s"
+    note: str = ""
+    group: str = ""  # rows of one group get a geometric mean
+    reports_own_time: bool = False  # the functions return (result, seconds)
+
+
+Suite = Iterator[tuple[str, Callable[[], Case]]]
+
+
+@dataclass
+class Row:
+    suite: str
+    name: str
+    group: str
+    note: str
+    unit: str
+    work: float
+    seconds: float
+    peer_seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def peer(self) -> str | None:
+        return min(self.peer_seconds, key=self.peer_seconds.__getitem__, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """The fastest peer's time over ours."""
+        return self.peer_seconds[self.peer] / self.seconds if self.peer else None
+
+
+def require_close(result: Any, expected: Any, tolerance: float) -> None:
+    """Every element within `tolerance` of its own size plus the typical size. NaN fails."""
+    typical = (abs(expected) ** 2).mean() ** 0.5
+    if (
+        result.shape != expected.shape
+        or not (abs(result - expected) <= tolerance * (abs(expected) + typical)).all()
+    ):
+        raise AssertionError(f"wrong result: the largest error is {abs(result - expected).max()}")
+
+
+@cache
+def _larger_than_l2() -> Any:
+    import torch
+
+    return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+
+
+def _on_gpu(function: Callable[[], Any]) -> float:
+    import torch
+
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # The GPU spins while the host queues the call, so that the events time the GPU's work alone.
+    torch.cuda._sleep(_HEAD_START)
+    _larger_than_l2().zero_()
+    start.record()
+    function()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
+
+
+def _on_host(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def measure(suite: str, name: str, case: Case, on_gpu: bool) -> Row:
+    """Check every contestant, then time them in turns and take the medians."""
+    functions = {"numba_kernels": case.ours, **case.peers}
+    times: dict[str, list[float]] = {who: [] for who in functions}
+    for who, function in functions.items():
+        result = function()
+        if case.reports_own_time:
+            result, seconds = result
+            times[who].append(seconds)
+        try:
+            case.check(result)
+        except AssertionError as error:
+            raise SystemExit(f"{suite}, {name}: {who}: {error}") from None
+    deadline = time.perf_counter() + _SECONDS
+    for rounds in range(0 if case.reports_own_time else _MAX_ROUNDS):
+        if rounds >= _MIN_ROUNDS and time.perf_counter() > deadline:
+            break
+        for who, function in functions.items():
+            times[who].append((_on_gpu if on_gpu else _on_host)(function))
+    medians = {who: statistics.median(samples) for who, samples in times.items()}
+    return Row(
+        suite, name, case.group, case.note, case.unit, case.work, medians.pop("numba_kernels"), medians
+    )

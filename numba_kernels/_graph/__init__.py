@@ -1,0 +1,3 @@
+"""Graph analytics on the masked product."""
+
+from .triangles import triangle_count

@@ -1,0 +1,104 @@
+"""`nk.masked_spgemm`: checks, and the choice of kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._runtime import Call, Tensor
+from .._sparse.assembly import keep_only, transpose
+from .._sparse.csr import deliver_rows, rows_here, source_of
+from .._sparse.rows import Rows
+from .._sparse.semiring import Semiring, element, resolve
+from . import cpu
+from .merge_kernel import masked_merge
+from .plan import LONG, Plan, group_size, plan_of
+from .problem import Problem
+from .search_kernel import masked_search
+
+
+def masked_spgemm(
+    a: Any,
+    b: Any,
+    mask: Any,
+    *,
+    semiring: str | Semiring = "plus_times",
+    transpose_b: bool = False,
+    select: str | Callable[[Any], Any] | None = None,
+    init: Any = None,
+    empty: str = "init",
+    stream: Any = None,
+) -> Any:
+    """`a @ b` at the stored entries of `mask` only. The full product is never formed.
+
+    Each entry starts as `init`. If `select(mask value)`, it becomes `add(entry, multiply(a[i, k], b[k, j]))`
+    for each `k` stored in both, in rising order unless the semiring may be reordered.
+
+    Parameters
+    ----------
+    a, b, mask : sparse matrices of SciPy, CuPy or PyTorch, or `Csr`
+        The result is CSR, of `a`'s kind. A `Csr` is not checked again, and can stay on the GPU.
+    semiring : str or Semiring
+        "plus_times", "plus_pair" (counts, as int64), "min_plus", "max_plus", "max_times", "max_min",
+        "min_max" or "or_and" (gives bool).
+    transpose_b : bool
+        Form `a @ b.T`. This is the faster form: the other transposes `b` first.
+    select : None, "nonzero", "positive" or a function of one number
+        None takes every stored entry, stored zeros too.
+    init : number, optional
+        The semiring's identity by default.
+    empty : "init" or "drop"
+        "init" keeps the mask's pattern. "drop" leaves out the entries that were not selected or have no
+        shared `k`, and waits for their number.
+    stream : optional
+        By default, the current stream of the arrays' library.
+    """
+    left = source_of("a", a)
+    right = left if b is a else source_of("b", b)
+    pattern = left if mask is a else right if mask is b else source_of("mask", mask)
+    _check_shapes(left.shape, right.shape, pattern.shape, bool(transpose_b))
+    if not isinstance(empty, str) or empty not in ("init", "drop"):
+        raise ValueError(f"empty is {empty!r}; expected 'init' or 'drop'")
+    ring, dtype = resolve(semiring, np.promote_types(left.values.dtype, right.values.dtype))
+    identity = element("identity", ring.identity, dtype)
+    init = identity if init is None else element("init", init, dtype)
+    plan = plan_of(ring, dtype, select, pattern.values.dtype, empty == "drop", semiring != "plus_pair")
+    like = next((source for source in (left, right, pattern) if source.values.device is not None), left)
+
+    with Call(stream, *left.tensors, *right.tensors, *pattern.tensors) as call:
+        a, b, mask = rows_here(call, left, right, pattern)
+        if not transpose_b:
+            b = transpose(call, b, right.shape[1])
+        values, found = masked_values(call, plan, a, b, mask, init, identity)
+        result = Rows(mask.count, mask.starts, mask.columns, values)
+        return deliver_rows(
+            call, keep_only(call, result, found) if plan.drops else result, pattern.shape, like
+        )
+
+
+def _check_shapes(a: tuple[int, int], b: tuple[int, int], mask: tuple[int, int], transpose_b: bool) -> None:
+    inner, cols = b[::-1] if transpose_b else b
+    if inner != a[1]:
+        axis = "columns, with transpose_b=True" if transpose_b else "rows"
+        raise ValueError(f"a has shape {a} and b {b}; expected b to have {a[1]} {axis}")
+    if mask != (a[0], cols):
+        raise ValueError(f"mask has shape {mask}; expected {(a[0], cols)}, the shape of the product")
+
+
+def masked_values(
+    call: Call, plan: Plan, a: Rows, b: Rows, mask: Rows, init: Any, identity: Any
+) -> tuple[Tensor, Tensor]:
+    """a @ b.T at each of the mask's entries and, if the plan drops any, which of them had a shared k."""
+    entries, rows = mask.columns.size, int(mask.count)
+    out = call.empty((entries,), plan.dtype, lasting=True)
+    found = call.empty((entries if plan.drops or call.backend == "cpu" else 0,), _dtypes.bool_)
+    problem = Problem(plan, a, b, mask, init, identity, out, found)
+    if entries and call.backend == "cpu":
+        cpu.masked_product(problem)
+    elif entries:
+        group = group_size(rows, entries)
+        call.each(masked_merge, rows * group, problem, np.int32(group))
+        if plan.reorder and a.columns.size + b.columns.size > LONG:
+            call.each(masked_search, entries, problem, np.int32(entries))
+    return out, found
