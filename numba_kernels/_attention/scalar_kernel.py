@@ -5,7 +5,7 @@ from typing import Any
 from numba import cuda
 
 from .. import ptx
-from .._compiler import device_function
+from .._compiler import device_function, rolled_range
 from ..device import register_array, static_range
 from ..device._fragments import ACCUMULATOR
 from ..device._tiles import SharedTile, shared_tile
@@ -60,7 +60,7 @@ def attention_scalar(tiling: ScalarTiling, problem: Problem) -> None:
 def _multiply(acc: RegisterArray, a: SharedTile, first_row: Any, b: SharedTile, depth: Any) -> None:
     """acc += a[first_row : first_row + 16, :depth] @ b[:, :depth].T"""
     row, col = ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
-    for k in range(depth):
+    for k in rolled_range(depth):
         upper, lower = a.get(first_row + row, k), a.get(first_row + row + 8, k)
         for j in static_range(len(acc)):
             for side in static_range(2):

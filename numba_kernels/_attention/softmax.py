@@ -6,7 +6,7 @@ from typing import Any
 from .. import ptx
 from .._compiler import device_function, static_range, struct
 from ..device._fragments import ACCUMULATOR
-from ..device._numbers import exp2
+from ..device._numbers import exp2, log
 from ..device._reductions import row_max, row_sum
 from ..ptx import RegisterArray
 from .problem import Task
@@ -23,7 +23,7 @@ def finite_or_zero(maximum: Any) -> Any:
 @device_function
 def log_sum(maximum: Any, total: Any) -> Any:
     """The natural log of a row's sum, from its maximum in base 2 and its sum relative to that."""
-    return maximum * _LN_2 + math.log(total)
+    return maximum * _LN_2 + log(total)
 
 
 @struct

@@ -6,7 +6,7 @@ from .build import Binary, build, flatten, toolchain_versions
 from .cache import cache_folder
 from .elements import convert
 from .functions import foreign_function, rebind
-from .loops import static_range
+from .loops import rolled_range, static_range
 from .native import native
 from .pointers import PointerArgument, declare_pointer_functions
 from .registers import declare_register_functions, register_shape

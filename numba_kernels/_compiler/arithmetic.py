@@ -5,6 +5,7 @@ Under NumPy's rules `int32 + int32` is int32 and a Python number takes the type 
 kernels need no casts, and the simulator, which computes with NumPy scalars, agrees with the GPU.
 """
 
+import functools
 import operator
 from typing import Any
 
@@ -36,6 +37,10 @@ _python_float = _PythonFloat()
 
 def _is_number(kind: Any) -> bool:
     return isinstance(kind, types.Number | types.Boolean)
+
+
+def _is_tuple(kind: Any) -> bool:
+    return isinstance(kind, types.Tuple | types.UniTuple)
 
 
 def promote(*kinds: Any) -> Any:
@@ -84,12 +89,13 @@ class NumPyTyping:
     def unify_pairs(self, first: Any, second: Any) -> Any:
         if first != second and _is_number(first) and _is_number(second):
             return promote(first, second)
+        if first != second and _is_tuple(first) and _is_tuple(second) and len(first) == len(second):
+            items = list(map(self.unify_pairs, first, second))
+            return None if None in items else types.Tuple(items)
         return self._context.unify_pairs(first, second)
 
     def unify_types(self, *kinds: Any) -> Any:
-        if len(set(kinds)) > 1 and all(map(_is_number, kinds)):
-            return promote(*kinds)
-        return self._context.unify_types(*kinds)
+        return functools.reduce(lambda a, b: None if a is None else self.unify_pairs(a, b), kinds)
 
     def can_convert(self, source: Any, target: Any) -> Any:
         return self._context.can_convert(_ordinary(source), _ordinary(target))

@@ -1,5 +1,6 @@
-"""`static_range`: a loop that LLVM is told to unroll in full."""
+"""Loops that LLVM is told to unroll in full, or not at all."""
 
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -12,21 +13,22 @@ from .callables import Emit, builtin, i32
 
 
 class _Steps(types.SimpleIteratorType):
-    def __init__(self) -> None:
-        super().__init__("static_range iterator", types.int32)
+    def __init__(self, unrolling: str) -> None:
+        self.unrolling = unrolling
+        super().__init__(f"range iterator, unrolling: {unrolling}", types.int32)
 
 
-class _StaticRange(types.SimpleIterableType):
-    def __init__(self) -> None:
-        super().__init__("static_range", _Steps())
+class _Range(types.SimpleIterableType):
+    def __init__(self, unrolling: str) -> None:
+        super().__init__(f"range, unrolling: {unrolling}", _Steps(unrolling))
 
 
 _BOUNDS = ir.LiteralStructType([i32] * 3)  # next value, step, iterations left
-register_model(_StaticRange)(lambda manager, kind: models.PrimitiveModel(manager, kind, _BOUNDS))
+register_model(_Range)(lambda manager, kind: models.PrimitiveModel(manager, kind, _BOUNDS))
 register_model(_Steps)(lambda manager, kind: models.PrimitiveModel(manager, kind, _BOUNDS.as_pointer()))
 
 
-@lower_builtin("getiter", _StaticRange)
+@lower_builtin("getiter", _Range)
 def _start(context: Any, builder: Any, typed: Any, values: Any) -> Any:
     # Field by field: LLVM finds no trip count in a counter that is part of a struct value.
     state = cgutils.alloca_once(builder, _BOUNDS)
@@ -38,7 +40,7 @@ def _start(context: Any, builder: Any, typed: Any, values: Any) -> Any:
 @lower_builtin("iternext", _Steps)
 @iternext_impl(RefType.UNTRACKED)
 def _advance(context: Any, builder: Any, typed: Any, values: Any, result: Any) -> None:
-    request_unrolling(builder)
+    request_unrolling(builder, typed.args[0].unrolling)
     fields = [cgutils.gep_inbounds(builder, values[0], 0, field) for field in range(3)]
     current, step, left = map(builder.load, fields)
     result.set_valid(valid := builder.icmp_signed(">", left, i32(0)))
@@ -58,11 +60,11 @@ def _jumps_to(jump: Any, block: Any) -> bool:
     return jump is not None and any(operand is block for operand in jump.operands)
 
 
-def request_unrolling(builder: Any) -> None:
+def request_unrolling(builder: Any, unrolling: str = "full") -> None:
     """LLVM reads the request off the jumps back to the loop's head. Those are yet to be emitted."""
     module, head = builder.module, builder.block
     loop = _LoopId(module, [], name=str(len(module.metadata)))
-    loop.operands = (loop, module.add_metadata(["llvm.loop.unroll.full"]))
+    loop.operands = (loop, module.add_metadata([f"llvm.loop.unroll.{unrolling}"]))
     # In a long loop Python puts a prefix before the head's instruction, which Numba makes a block of.
     targets = [head, *(block for block in builder.function.blocks if _jumps_to(block.terminator, head))]
     set_terminator = builder._set_terminator
@@ -77,7 +79,7 @@ def request_unrolling(builder: Any) -> None:
     builder._set_terminator = set_marked_terminator
 
 
-def _rule(*given: Any) -> tuple[Any, Emit]:
+def _rule(unrolling: str, *given: Any) -> tuple[Any, Emit]:
     if not 1 <= len(given) <= 3 or not all(isinstance(kind, types.Integer) for kind in given):
         raise TypeError(f"got ({', '.join(map(str, given))}); expected one to three integers")
 
@@ -89,13 +91,19 @@ def _rule(*given: Any) -> tuple[Any, Emit]:
         count = builder.sdiv(builder.sub(builder.add(builder.sub(stop, start), step), sign), step)
         return cgutils.make_anonymous_struct(builder, [start, step, count])
 
-    return _StaticRange(), emit
+    return _Range(unrolling), emit
 
 
-@builtin(_rule)
+@builtin(partial(_rule, "full"))
 def static_range(*bounds: int) -> range:
     """`range`, unrolled at compile time, so that a register array indexed by it stays in registers.
 
     The bounds must be constants, or come from an enclosing `static_range`.
     """
+    return range(*bounds)
+
+
+@builtin(partial(_rule, "disable"))
+def rolled_range(*bounds: int) -> range:
+    """An int32 `range` that is never unrolled, for a loop whose copies would only cost registers."""
     return range(*bounds)

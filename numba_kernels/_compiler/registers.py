@@ -15,6 +15,7 @@ from numba.cuda.core.errors import TypingError
 from numba.cuda.core.imputils import RefType, iternext_impl
 from numba.cuda.datamodel import models
 from numba.cuda.extending import lower_builtin, register_model
+from numba.cuda.typing.templates import AbstractTemplate, infer
 
 from .. import _dtypes
 from .callables import Emit, Method, builtin, f32, f64, i8, i32, i64
@@ -119,10 +120,24 @@ def _item_type(array: RegisterArrayType, index: Any) -> Any:
     kinds = tuple(index) if isinstance(index, types.BaseTuple) else (index,)
     if len(kinds) > len(array.shape) or not all(isinstance(kind, types.Integer) for kind in kinds):
         raise TypingError(f"{array} takes up to {len(array.shape)} integer indices; got {index}")
-    for kind, length in zip(kinds, array.shape, strict=False):
-        if isinstance(kind, types.IntegerLiteral) and not 0 <= kind.literal_value < length:
-            raise TypingError(f"index {kind.literal_value} is out of bounds for {array}")
     return array.item_type(len(kinds))
+
+
+class _ConstantIndex(AbstractTemplate):
+    """Sees a constant index first, only to check it. Numba then goes on to the ordinary operator."""
+
+    def generic(self, args: Any, kws: Any) -> None:
+        array, index = args[:2]
+        if isinstance(array, RegisterArrayType):
+            for place, length in zip(
+                index if isinstance(index, tuple) else (index,), array.shape, strict=False
+            ):
+                if isinstance(place, int) and not 0 <= place < length:
+                    raise TypingError(f"index {place} is out of bounds for {array}")
+
+
+for _operation in ("static_getitem", "static_setitem"):
+    infer(type(_operation, (_ConstantIndex,), {"key": _operation}))
 
 
 def _stored(array: RegisterArrayType, index: Any, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """A launch on the simulator."""
 
+import math
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +11,7 @@ from numba import cuda as real_cuda
 
 from .._compiler import rebind
 from .memory import SharedMemory
-from .numba_api import cuda
+from .numba_api import cuda, gpu_math
 from .threads import Block, Dim3, Statistics
 
 
@@ -18,6 +19,8 @@ def _simulated(value: Any) -> Any:
     """The stand-in for `numba.cuda`, or for a part of it, however the kernel's module imported it."""
     if value is real_cuda:
         return cuda
+    if value is math:
+        return gpu_math
     if value is numba:
         return SimpleNamespace(**{**vars(numba), "cuda": cuda})
     return next((fake for name, fake in vars(cuda).items() if value is getattr(real_cuda, name)), value)

@@ -24,3 +24,9 @@ def exp2(x: Any, dtype: np.dtype) -> Any:
     if dtype == _dtypes.float64:
         return math.exp2(x)
     return ptx.exp2(x)
+
+
+@device_function
+def log(x: Any) -> Any:
+    """`math.log`, which in Python, unlike on a GPU, would raise an error at 0."""
+    return -math.inf if x == 0 else math.log(x)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .. import ptx
-from .._compiler import convert, device_function, static, static_range, struct
+from .._compiler import convert, device_function, rolled_range, static, static_range, struct
 from ..layout import Padded, Swizzled
 from ._matrix import Matrix
 
@@ -50,20 +50,16 @@ class SharedTile:
                 _copy(self.beyond(row + down % 8, col, down - down % 8, 0), origin, layout.chunk)
                 origin += stride
             return
-        inside, rows_left = min(max(source.cols - col, 0), layout.chunk), source.rows - row
-        for down in static_range(0, layout.rows, step):
-            _copy(
-                self.beyond(row + down % 8, col, down - down % 8, 0),
-                origin,
-                inside if down < rows_left else 0,
-            )
+        inside = min(max(source.cols - col, 0), layout.chunk)
+        for line in rolled_range(row, layout.rows, step):
+            _copy(self.pointer(line, col), origin, inside if line < source.rows else 0)
             origin += stride
 
     def load(self, source: Matrix, threads: Any) -> None:
         """As `fetch`, but element by element, from any strides and type. It is ready after a barrier."""
         layout = self.layout
         by_rows = abs(source.col_stride) <= abs(source.row_stride)  # neighbours read neighbouring addresses
-        for first in static_range(0, layout.rows * layout.cols, threads):
+        for first in range(0, layout.rows * layout.cols, threads):
             index = first + ptx.thread_id()
             row = index // layout.cols if by_rows else index % layout.rows
             col = index % layout.cols if by_rows else index // layout.rows

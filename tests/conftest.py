@@ -1,0 +1,64 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import HAS_GPU
+
+import numba_kernels as nk
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("NUMBA_KERNELS_TEST_EXAMPLES", 12)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    # One fresh kernel cache for the whole run, which its workers inherit.
+    if "NUMBA_KERNELS_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        os.environ["NUMBA_KERNELS_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("no GPU")
+
+
+_CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def _backends(*names):
+    @pytest.fixture(params=names)
+    def fixture(request):
+        with nk.using(request.param):
+            yield request.param
+
+    return fixture
+
+
+backend = _backends("sim", "cpu", _CUDA)
+kernel_backend = _backends("sim", _CUDA)  # those that run the kernels
+fast_backend = _backends("cpu", _CUDA)  # for sizes that the simulator would take minutes over
+
+
+@pytest.fixture
+def run_kernel(kernel_backend):
+    """Launches a user's kernel: Numba's usual way on the GPU, else on the simulator."""
+    return (lambda kernel: kernel) if kernel_backend == "cuda" else nk.simulate
+
+
+@pytest.fixture
+def data():
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("NUMBA_KERNELS_TEST_DATA", default))
+    if not (folder / "manifest.json").exists():
+        pytest.skip("the real graphs and matrices are absent; set NUMBA_KERNELS_TEST_DATA")
+    return folder

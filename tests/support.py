@@ -1,0 +1,157 @@
+"""References, error bounds and Hypothesis strategies."""
+
+import ml_dtypes
+import numpy as np
+import scipy.sparse as sp
+from hypothesis import strategies as st
+
+from numba_kernels._runtime import ARCHITECTURES, driver
+
+bfloat16 = ml_dtypes.bfloat16
+HAS_GPU = driver.problem() is None
+GUARD = 77
+
+
+def _runnable(architecture):
+    gpu = driver.device(driver.current_ordinal()) if HAS_GPU else None
+    return not gpu or (
+        architecture.shared_bytes <= gpu.shared_bytes and (gpu.number >= 80 or architecture.number < 80)
+    )
+
+
+ARCHS = [name for name, architecture in ARCHITECTURES.items() if _runnable(architecture)]
+archs = st.sampled_from(ARCHS)
+rngs = st.integers(0, 2**32).map(np.random.default_rng)
+layouts = st.sampled_from(["packed", "transposed", "sliced", "reversed", "offset"])
+
+
+def name_of(value):
+    return np.dtype(value).name if isinstance(value, type) else None
+
+
+def random_array(rng, shape, dtype):
+    if np.dtype(dtype).kind in "iub":
+        return rng.integers(-100 if np.dtype(dtype).kind == "i" else 0, 100, shape).astype(dtype)
+    values = rng.standard_normal(shape)
+    return np.asarray(
+        values + 1j * rng.standard_normal(shape) if np.dtype(dtype).kind == "c" else values
+    ).astype(dtype)
+
+
+def laid_out(array, layout):
+    """The same values with other strides, inside a buffer whose other cells hold GUARD."""
+    if layout == "transposed" and array.ndim > 1:
+        return laid_out(array.mT, "packed").mT
+    length = array.size * (2 if layout == "sliced" else 1)
+    buffer = np.full(length + 64, GUARD, array.dtype)
+    start = 33 if layout == "offset" else 32
+    view = buffer[start : start + length : 2 if layout == "sliced" else 1].reshape(array.shape)
+    view = np.flip(view) if layout == "reversed" and array.ndim else view
+    view[...] = array
+    return view
+
+
+def assert_guards_intact(view):
+    """For an array from `laid_out`, whose values this overwrites."""
+    view[...] = GUARD
+    assert (view.base == np.asarray(GUARD).astype(view.dtype)).all()
+
+
+def wide(array):
+    return np.asarray(array).astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def roundoff(dtype):
+    return 0 if np.dtype(dtype).kind in "iub" else float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+def round_to_tf32(array):
+    mantissa, exponent = np.frexp(wide(array))
+    return np.ldexp(np.trunc(mantissa * 2**11 + np.copysign(0.5, mantissa)), exponent - 11)
+
+
+def assert_within(result, expected, bound):
+    """Every element; NaN fails."""
+    assert result.shape == expected.shape
+    with np.errstate(invalid="ignore"):
+        fine = (np.abs(wide(result) - expected) <= bound) | (wide(result) == expected)
+    assert fine.all(), f"{(~fine).sum()} of {fine.size} wrong; the first at {np.argwhere(~fine)[:1]}"
+
+
+def assert_product(result, a, b, alpha=1, beta=0, old=None, tf32=False):
+    """Against float64 `np.einsum`, within the worst case of summing in the accumulator and rounding once."""
+    accumulator = np.result_type(*(np.float32 if x.dtype.itemsize <= 2 else x.dtype for x in (a, b)))
+    exact = a.dtype.kind in "iub" and b.dtype.kind in "iub" and result.dtype.kind == "i"
+    unit = 0 if exact else max(roundoff(np.result_type(accumulator, np.float32)), roundoff(np.float64))
+    if a.dtype.kind in "iub" and b.dtype.kind in "iub" and not exact:
+        unit = roundoff(np.float32)
+    a, b = (round_to_tf32(x) if tf32 else wide(x) for x in (a, b))
+    rule = f"...{'i' * (a.ndim > 1)}k,...k{'j' * (b.ndim > 1)}->...{'i' * (a.ndim > 1)}{'j' * (b.ndim > 1)}"
+    added = beta * wide(old) if beta else 0
+    expected = alpha * np.einsum(rule, a, b, optimize=True) + added
+    size = abs(alpha) * np.einsum(rule, abs(a), abs(b), optimize=True) + abs(added)
+    smallest = 2**-24 if result.dtype == np.float16 else 0
+    bound = 2 * (np.sqrt(a.shape[-1]) + 2) * unit * size + roundoff(result.dtype) * abs(expected) + smallest
+    assert_within(result, expected, bound)
+
+
+def plain_attention(q, k, v, causal=False, scale=None, dtype=np.float64):
+    """Output and log-sum, with the scores stored, and every step rounded to `dtype`."""
+
+    def rounded(x):
+        return x.astype(dtype).astype(np.float64)
+
+    q, k, v = map(wide, (q, k, v))
+    if q.ndim > 2:
+        k, v = (np.repeat(x, q.shape[-3] // x.shape[-3], axis=-3) for x in (k, v))
+    scores = rounded(
+        rounded(np.einsum("...id,...jd->...ij", q, k, optimize=True))
+        * (q.shape[-1] ** -0.5 if scale is None else scale)
+    )
+    if causal:
+        queries, keys = scores.shape[-2:]
+        scores = np.where(
+            np.tri(queries, keys, 0 if causal == "top_left" else keys - queries, bool), scores, -np.inf
+        )
+    highest = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(np.isfinite(highest), highest, 0))
+    total = weights.sum(-1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        lse = (highest + np.log(total))[..., 0]
+    return rounded(
+        np.einsum("...ij,...jd->...id", rounded(weights / np.maximum(total, 1)), v, optimize=True)
+    ), lse
+
+
+def assert_attention(out, lse, q, k, v, **options):
+    """Within twice the error of the plain computation in the same type."""
+    expected, expected_lse = plain_attention(q, k, v, **options)
+    plain, _ = plain_attention(q, k, v, **options, dtype=q.dtype)
+    # The plain form above sums exactly; a real one in float32 or float64 rounds after every term.
+    unit = roundoff(np.result_type(np.float32, q.dtype) if q.dtype.itemsize > 2 else np.float32)
+    largest_score = abs(expected_lse[np.isfinite(expected_lse)]).max(initial=0)
+    summing = unit * (np.sqrt(q.shape[-1]) * (1 + largest_score) + np.sqrt(k.shape[-2]))
+    floor = roundoff(out.dtype) * abs(expected).max(initial=0) + summing * abs(wide(v)).max(initial=0)
+    assert_within(out, expected, 2 * max(abs(plain - expected).max(initial=0), floor))
+    if lse is not None:
+        assert_within(lse, expected_lse, 4 * summing)
+
+
+def random_sparse(rng, shape, density, dtype=np.float64):
+    """Small whole numbers, stored zeros among them, so that any order of summing is exact."""
+    pattern = sp.csr_array(rng.random(shape) < density)
+    values = rng.integers(0 if np.dtype(dtype).kind in "bu" else -3, 4, pattern.nnz)
+    if np.dtype(dtype).kind == "c":
+        values = values + 1j * rng.integers(-3, 4, pattern.nnz)
+    return sp.csr_array((values.astype(dtype), pattern.indices, pattern.indptr), shape=shape)
+
+
+def assert_same_sparse(result, expected):
+    """Pattern and values apart, since SciPy's own comparison overlooks stored zeros."""
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    for part in ("indptr", "indices", "data"):
+        np.testing.assert_array_equal(getattr(result, part), getattr(expected, part), part)
+
+
+def kernels_of(trace):
+    return [launch.kernel for launch in trace.launches]

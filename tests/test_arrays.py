@@ -1,0 +1,190 @@
+"""Other libraries' arrays, and streams."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numba import cuda
+from support import assert_same_sparse, random_sparse
+
+import numba_kernels as nk
+from numba_kernels._runtime import driver
+
+A = np.arange(24, dtype=np.float32).reshape(4, 6)
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture(
+    params=[
+        "torch cpu",
+        "jax",
+        *(pytest.param(name, marks=gpu) for name in ("torch cuda", "cupy", "numba", "jax cuda")),
+    ]
+)
+def convert(request):
+    """Functions from NumPy to a library's array, and back."""
+    name, _, place = request.param.partition(" ")
+    module = pytest.importorskip(name)
+    if name == "jax":
+        return lambda x: module.device_put(x, module.devices(place or "cpu")[0]), np.asarray
+    return {
+        "torch": (lambda x: module.tensor(x, device=place), lambda x: x.cpu().numpy()),
+        "cupy": (lambda x: module.asarray(x), lambda x: x.get()),
+        "numba": (cuda.to_device, lambda x: x.copy_to_host()),
+    }[name]
+
+
+def test_results_are_of_the_first_arguments_library(backend, convert):
+    there, back = convert
+    a, blocked = there(A), nk.BlockedEll.from_dense(A.T, 2)
+    results = [nk.matmul(a, A.T), nk.spmm(blocked, a), nk.attention(a, there(A[:1]), there(A[:1]))]
+    for result, expected in zip(results, [A @ A.T, A.T @ A, np.tile(A[0], (4, 1))], strict=True):
+        assert type(result) is type(a)
+        assert getattr(result, "device", None) == getattr(a, "device", None)
+        np.testing.assert_array_equal(back(result), expected)
+
+
+def test_blocks_stay_in_their_library(backend, convert):
+    there, back = convert
+    a = nk.BlockedEll.from_dense(there(A), 4).astype(np.float16)
+    assert type(a.values) is type(there(A))
+    np.testing.assert_array_equal(back(a @ there(A.T.astype(np.float16))), (A @ A.T).astype(np.float16))
+
+
+def test_out_is_written_in_place_or_refused(backend, convert):
+    there, back = convert
+    out = there(np.ones((4, 4), np.float32))
+    if "jax" in type(out).__module__:
+        with pytest.raises(ValueError, match="immutable"):
+            nk.matmul(A, A.T, out=out)
+    else:
+        assert nk.matmul(A, A.T, beta=2, out=out) is out
+        np.testing.assert_array_equal(back(out), A @ A.T + 2)
+
+
+def test_an_unknown_library_through_dlpack(backend):
+    class Foreign:
+        __dlpack__, __dlpack_device__ = A.T.__dlpack__, A.T.__dlpack_device__
+
+    np.testing.assert_array_equal(nk.matmul(Foreign(), A), A.T @ A)
+
+
+def test_torch_bfloat16(backend, torch):
+    eye = torch.eye(16, dtype=torch.bfloat16, device="cuda" if backend == "cuda" else "cpu")
+    result = nk.matmul(1.5 * eye, eye)
+    assert result.dtype == torch.bfloat16 and torch.equal(result, 1.5 * eye)
+
+
+def test_a_gradient_is_never_lost_silently(torch):
+    a = torch.ones(2, 2, requires_grad=True)
+    with pytest.raises(ValueError, match=r"numba_kernels\.torch"):
+        nk.matmul(a, a)
+    with torch.no_grad():
+        assert nk.matmul(a, a).sum() == 8
+
+
+def test_a_lazy_conjugate_is_resolved(backend, torch):
+    a = torch.tensor([[1 + 2j]], device="cuda" if backend == "cuda" else "cpu")
+    assert nk.matmul(a.conj(), a).item() == 5
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo"])
+def test_torch_sparse(backend, torch, layout):
+    matrix = random_sparse(np.random.default_rng(0), (9, 9), 0.5)
+    matrix.eliminate_zeros()
+    tensor = torch.tensor(matrix.toarray(), device="cuda" if backend == "cuda" else "cpu")
+    tensor = tensor.to_sparse(layout=getattr(torch, f"sparse_{layout}"))
+    result = nk.masked_spgemm(tensor, tensor, matrix)
+    assert (result.layout, result.device) == (torch.sparse_csr, tensor.device)
+    assert_same_sparse(nk.Csr(result).to_scipy(), nk.masked_spgemm(matrix, matrix, matrix))
+
+
+@gpu
+def test_cupy_sparse_stays_on_the_device(cupy, monkeypatch):
+    matrix = random_sparse(np.random.default_rng(0), (90, 90), 0.5)
+    device = pytest.importorskip("cupyx.scipy.sparse").csr_matrix(matrix)
+    sizes, download = [], driver.download
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "download", lambda *args: (sizes.append(args[2]), download(*args)))
+        result = nk.masked_spgemm(device, device.T, device.tocoo(), empty="drop")
+        count = nk.triangle_count(device)
+    assert max(sizes) <= 8 and type(result) is type(device)
+    assert_same_sparse(sp.csr_array(result.get()), nk.masked_spgemm(matrix, matrix.T, matrix, empty="drop"))
+    assert count == nk.triangle_count(matrix)
+
+
+@gpu
+def test_strided_device_views(cupy):
+    a, out = cupy.asarray(np.arange(400).reshape(20, 20) % 5, np.float16), cupy.zeros((12, 12), np.float16)
+    nk.matmul(a[1:7, ::-1], a[:, 3:15:2], out=out[::2, ::-2])
+    expected = np.zeros((12, 12))
+    expected[::2, ::-2] = a.get()[1:7, ::-1] @ a.get()[:, 3:15:2]
+    np.testing.assert_array_equal(out.get(), expected)
+
+
+@gpu
+@pytest.mark.large
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_call_is_ordered_on_a_side_stream_and_does_not_block(torch, explicit):
+    a, side = torch.zeros(64, 64, device="cuda"), torch.cuda.Stream()
+    nk.matmul(a, a)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        a.fill_(0)
+        torch.empty_like(a)  # the first allocation on a stream may block
+        torch.cuda._sleep(1_000_000_000)
+        a.fill_(1)
+        result = None if explicit else nk.matmul(a, a)
+    result = nk.matmul(a, a, stream=side) if explicit else result
+    assert not side.query()
+    side.synchronize()
+    assert (result == 64).all()
+
+
+@gpu
+def test_cupy_and_numba_side_streams(cupy):
+    slow = cupy.ElementwiseKernel(
+        "", "float32 x", "long long t = clock64(); while (clock64() - t < 99999999); x = 1", "slow"
+    )
+    a, side = cupy.zeros((8, 8), np.float32), cupy.cuda.Stream(non_blocking=True)
+    nk.matmul(a, a)
+    cupy.cuda.Device().synchronize()
+    with side:
+        slow(a)
+        from_numba = nk.matmul(cuda.as_cuda_array(a, sync=False), a)
+        assert (nk.matmul(a, a) == 8).all()
+    assert (from_numba.copy_to_host() == 8).all()
+
+
+@gpu
+def test_calls_can_be_captured_in_a_graph(torch):
+    a = torch.ones(33, 33, dtype=torch.float16, device="cuda")  # odd rows need scratch memory
+    blocked = nk.BlockedEll.from_dense(a, 16)
+
+    def calls():
+        return nk.matmul(a, a), nk.attention(a, a, a), blocked @ a
+
+    calls()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = calls()
+    a.fill_(2)
+    graph.replay()
+    assert [result.unique().tolist() for result in results] == [[132], [2], [66]]
+
+
+@gpu
+@pytest.mark.large
+def test_out_of_memory_gives_the_size_and_the_next_call_works(torch):
+    one = torch.ones(1, 1, device="cuda")
+    with pytest.raises(MemoryError, match="4,398,046,511,104 bytes"):
+        nk.matmul(one.expand(2**20, 1), one.expand(1, 2**20))
+    assert nk.matmul(one, one).item() == 1

@@ -1,0 +1,122 @@
+"""Compiles the kernels for every architecture, with no GPU, and reads the result."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from support import bfloat16
+
+import numba_kernels as nk
+from numba_kernels._compiler import build, flatten, toolchain_versions
+from numba_kernels._runtime import ARCHITECTURES, Call
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Runs a call, compiling each kernel in place of launching it. Gives the PTX by kernel name."""
+    try:
+        toolchain_versions()
+    except RuntimeError as error:
+        pytest.skip(str(error))
+
+    def run(arch, function, simulate=False):
+        found, launch_on_simulator = {}, Call.launch
+
+        def launch(call, kernel, args, blocks, threads, shared_bytes=0, blocks_per_sm=1):
+            binary = build(
+                kernel, flatten(args, [], []), threads, blocks_per_sm, call.arch.number, call.arch.number
+            )
+            assert binary.cubin.startswith(b"\x7fELF")
+            assert shared_bytes <= call.arch.shared_bytes
+            assert binary.local_bytes == 0 and ".local" not in binary.ptx, kernel.__name__
+            found[kernel.__name__] = binary.ptx
+            if simulate:
+                launch_on_simulator(call, kernel, args, blocks, threads, shared_bytes)
+
+        with monkeypatch.context() as patch, nk.using("sim", arch):
+            patch.setattr(Call, "launch", launch)
+            function()
+        return found
+
+    return run
+
+
+def matmul(dtype, n=2048, **options):
+    return lambda: nk.matmul(np.empty((n, n), dtype), np.empty((n, n), dtype), **options)
+
+
+def attention(dtype, queries, dim):
+    q, k = np.empty((8, 16, queries, dim), dtype), np.empty((8, 16, 64, dim), dtype)
+    return lambda: nk.attention(q, k, k, causal=True, return_lse=True)
+
+
+def spmm(dtype, size):
+    return lambda: (
+        nk.BlockedEll(np.empty((size, size), dtype), [[0]], (size, size), size) @ np.empty((size, 512), dtype)
+    )
+
+
+TENSOR_CORES = {
+    "gemm_mma": matmul(np.float16),
+    "attention_mma": attention(np.float16, 256, 128),
+    "attention_few_queries": attention(np.float16, 1, 128),
+    "spmm_mma": spmm(np.float16, 64),
+}
+PLAIN = {
+    "gemm_tiled": matmul(np.float32),
+    "attention_scalar": attention(np.float32, 256, 64),
+    "spmm_general": spmm(np.float32, 3),
+}
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("kernel", TENSOR_CORES)
+def test_tensor_core_kernels(compiled, kernel, arch):
+    ptx = compiled(arch, TENSOR_CORES[kernel])[kernel]
+    assert "ldmatrix" in ptx and ".f64" not in ptx
+    assert ("cp.async" in ptx) == (arch != "sm_75")
+    assert f"mma.sync.aligned.{'m16n8k8' if arch == 'sm_75' else 'm16n8k16'}.row.col.f32.f16" in ptx
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("kernel", PLAIN)
+def test_float32_kernels(compiled, kernel, arch):
+    ptx = compiled(arch, PLAIN[kernel])[kernel]
+    assert "fma.rn.f32" in ptx and "mma.sync" not in ptx and ".f64" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("arch", "call", "instruction"),
+    [
+        ("sm_80", matmul(bfloat16), "m16n8k16.row.col.f32.bf16"),
+        ("sm_86", matmul(np.float32, precision="tf32"), "m16n8k8.row.col.f32.tf32"),
+        ("sm_75", matmul(bfloat16), "fma.rn.f32"),
+        ("sm_75", matmul(np.float32, precision="tf32"), "fma.rn.f32"),
+        ("sm_120", matmul(np.complex128), "fma.rn.f64"),
+        ("sm_80", attention(bfloat16, 256, 64), "m16n8k16.row.col.f32.bf16"),
+        ("sm_75", attention(np.float16, 256, 256), "m16n8k8.row.col.f32.f16"),
+        ("sm_75", attention(np.float16, 1, 256), "m16n8k8.row.col.f32.f16"),
+        ("sm_75", attention(bfloat16, 256, 256), "fma.rn.f32"),
+        ("sm_89", attention(np.float64, 256, 256), "fma.rn.f64"),
+        ("sm_86", spmm(bfloat16, 128), "m16n8k16.row.col.f32.bf16"),
+        ("sm_100", spmm(np.float16, 16), "m16n8k16.row.col.f32.f16"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_types_and_sizes(compiled, arch, call, instruction):
+    (ptx,) = compiled(arch, call).values()
+    assert instruction in ptx
+    assert ".f64" not in ptx or "f64" in instruction
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_sparse_kernels(compiled, arch):
+    full = sp.csr_array(np.ones((8, 8), np.float32))
+    ring = nk.Semiring(max, lambda x, y: 0.5 * x + y, -np.inf, reorder=True)
+
+    def calls():
+        nk.triangle_count(sp.csr_array(np.ones((3, 3), np.float32)))
+        nk.masked_spgemm(full, full, full, semiring=ring, select=lambda x: x > 0.5, empty="drop")
+
+    found = compiled(arch, calls, simulate=True)
+    assert "shfl.sync" in found["masked_search"] and "vote.sync" in found["masked_search"]
+    assert not [name for name, ptx in found.items() if ".f64" in ptx]

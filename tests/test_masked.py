@@ -1,0 +1,222 @@
+import functools
+import math
+import operator
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from hypothesis import given
+from hypothesis import strategies as st
+from support import archs, assert_same_sparse, kernels_of, name_of, random_sparse, rngs
+
+import numba_kernels as nk
+
+SEMIRINGS = {  # add, multiply, identity, types to try
+    "plus_times": (operator.add, operator.mul, 0, [np.float32, np.complex128, np.int32]),
+    "plus_pair": (operator.add, lambda x, y: 1, 0, [np.complex64]),
+    "min_plus": (min, operator.add, math.inf, [np.float64, np.int32]),
+    "max_plus": (max, operator.add, -math.inf, [np.int64]),
+    "max_times": (max, operator.mul, -math.inf, [np.float32]),
+    "max_min": (max, min, -math.inf, [np.uint32]),
+    "min_max": (min, max, math.inf, [np.float64]),
+    "or_and": (operator.or_, lambda x, y: bool(x and y), False, [np.bool_, np.float32]),
+}
+SELECTS = {None: lambda x: True, "nonzero": lambda x: x != 0, "positive": lambda x: x > 0}
+
+
+def left_fold(a, b, mask, add, multiply, init, dtype, select=SELECTS[None], drop=False):
+    """The definition, entry by entry."""
+    rows, cols = (
+        [
+            dict(zip(m.indices[s:e], m.data[s:e].tolist(), strict=True))
+            for s, e in zip(m.indptr, m.indptr[1:], strict=False)
+        ]
+        for m in (a, b.T.tocsr())
+    )
+    starts, indices, values = [0], [], []
+    for i in range(mask.shape[0]):
+        for place in range(mask.indptr[i], mask.indptr[i + 1]):
+            j = mask.indices[place]
+            shared = sorted(rows[i].keys() & cols[j].keys()) if select(mask.data[place]) else []
+            if shared or not drop:
+                indices.append(j)
+                values.append(functools.reduce(add, [multiply(rows[i][k], cols[j][k]) for k in shared], init))
+        starts.append(len(indices))
+    if np.dtype(dtype).kind in "iu":
+        values = [{math.inf: np.iinfo(dtype).max, -math.inf: np.iinfo(dtype).min}.get(v, v) for v in values]
+    return sp.csr_array((np.array(values, dtype), np.array(indices, int), starts), shape=mask.shape)
+
+
+@st.composite
+def operands(draw, dtype, limit):
+    """Three different rectangular matrices, whose rows are short enough to merge or long enough to search."""
+    rng, m, n = draw(rngs), draw(st.integers(1, limit)), draw(st.integers(1, limit))
+    inner, density = draw(st.sampled_from([(150, 0.5), (12, 0.3), (120, 0.4), (0, 1)]))
+    a = random_sparse(rng, (m, inner), density * rng.uniform(0, 2, (m, 1)), dtype)
+    return a, random_sparse(rng, (inner, n), density, dtype), random_sparse(rng, (m, n), 0.6, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(name, dtype) for name, ring in SEMIRINGS.items() for dtype in ring[3]], ids=name_of
+)
+@given(
+    data=st.data(),
+    transpose_b=st.booleans(),
+    options=st.sampled_from([(None, "init"), ("positive", "drop"), ("nonzero", "init")]),
+)
+def test_built_in_semirings(backend, name, dtype, data, transpose_b, options):
+    a, b, mask = data.draw(operands(dtype, 5 if backend == "sim" else 40))
+    (add, multiply, identity, _), (select, empty) = SEMIRINGS[name], options
+    given_b = b.T if transpose_b else b
+    result = nk.masked_spgemm(
+        a, given_b, mask, semiring=name, transpose_b=transpose_b, select=select, empty=empty
+    )
+    result_type = {"plus_pair": np.int64, "or_and": np.bool_}.get(name, dtype)
+    assert isinstance(result, sp.csr_array)
+    assert_same_sparse(
+        result, left_fold(a, b, mask, add, multiply, identity, result_type, SELECTS[select], empty == "drop")
+    )
+
+
+@given(data=st.data(), arch=archs, format=st.sampled_from(["csr", "csc", "coo", "lil", "dok"]))
+def test_matches_scipy(backend, data, arch, format):
+    a, b, mask = data.draw(operands(np.float64, 6 if backend == "sim" else 60))
+    with nk.using(arch=arch):
+        result = nk.masked_spgemm(sp.csr_matrix(a).asformat(format), b.asformat(format), mask, init=10)
+    expected = mask.astype(np.float64)
+    expected.data = (a @ b).toarray()[mask.tocoo().coords] + 10
+    assert_same_sparse(result, expected)
+
+
+@given(data=st.data())
+def test_an_ordered_semiring_is_a_left_fold(backend, data):
+    a, b, mask = data.draw(operands(np.int64, 5 if backend == "sim" else 40))
+    add, multiply, select = lambda total, x: (3 * total + x) % 1009, lambda x, y: x - 2 * y, lambda x: x > -2
+    with nk.trace() as trace:
+        result = nk.masked_spgemm(a, b, mask, semiring=nk.Semiring(add, multiply, 0), select=select, init=7)
+    assert "masked_search" not in kernels_of(trace)
+    assert_same_sparse(result, left_fold(a, b, mask, add, multiply, 7, np.int64, select))
+
+
+def test_long_rows_take_the_warp_wide_path(kernel_backend):
+    rng = np.random.default_rng(0)
+    a, b = random_sparse(rng, (3, 400), np.array([[0.9], [0.01], [0.1]])), random_sparse(rng, (400, 40), 0.3)
+    mask, ring = (
+        sp.csr_array(np.ones((3, 40))),
+        nk.Semiring(max, lambda x, y: x - 2 * y, -math.inf, reorder=True),
+    )
+    with nk.trace() as trace:
+        result = nk.masked_spgemm(a, b.T, mask, semiring=ring, transpose_b=True)
+    assert "masked_search" in kernels_of(trace)
+    assert_same_sparse(result, left_fold(a, b, mask, ring.add, ring.multiply, -math.inf, np.float64))
+
+
+def row(values, columns=None, width=None):
+    columns = range(len(values)) if columns is None else columns
+    return sp.csr_array(
+        (np.array(values), np.array(columns), [0, len(values)]), shape=(1, width or len(values))
+    )
+
+
+def dot(a, b, **options):
+    return nk.masked_spgemm(a, b, row([1]), transpose_b=True, **options).data.tolist()
+
+
+def test_unsorted_and_repeated_columns(backend):
+    a = row([1, 2, 3], [2, 0, 2])
+    assert dot(a, row([10, 0, 100])) == [420]
+    assert (a.indices.tolist(), a.data.tolist()) == ([2, 0, 2], [1, 2, 3])
+
+
+def test_the_full_product_is_never_formed(fast_backend):
+    ones = sp.csr_array(np.ones((100_000, 1)))
+    result = nk.masked_spgemm(ones, ones, sp.eye_array(100_000), transpose_b=True)
+    assert result.nnz == 100_000 and (result.data == 1).all()
+
+
+def test_integers_are_exact_and_wrap(backend):
+    assert dot(row([2**53 + 1]), row([1])) == [2**53 + 1]
+    assert dot(row(np.array([2**30, 2**30], np.int32)), row(np.array([1, 1], np.int32))) == [-(2**31)]
+
+
+def test_bool_counts(backend):
+    assert dot(row([True, True]), row([True, True])) == [2]
+
+
+@pytest.mark.parametrize("empty", ["init", "drop"])
+def test_a_sum_that_cancels_stays_stored(backend, empty):
+    assert dot(row([1, 1]), row([2, -2]), empty=empty) == [0]
+
+
+def test_min_plus(backend):
+    assert dot(row([3.0, 5.0]), row([4.0, 0.0]), semiring="min_plus") == [5]
+    apart = row([1.0], [0], 2), row([1.0], [1], 2)
+    assert dot(*apart, semiring="min_plus") == [math.inf]
+    assert dot(*apart, semiring="min_plus", empty="drop") == []
+
+
+@pytest.mark.parametrize("length", [3, 200])
+def test_nan_wins_a_minimum_wherever_it_stands(backend, length):
+    values = np.ones(length)
+    values[1] = np.nan
+    assert math.isnan(*dot(row(values), row(np.ones(length)), semiring="min_plus"))
+
+
+WEIGHT = 2
+
+
+def weighted(x, y):
+    return WEIGHT * x * y
+
+
+def test_a_changed_global_is_seen(backend, monkeypatch):
+    ring = nk.Semiring(operator.add, weighted, 0)
+    assert dot(row([3]), row([5]), semiring=ring) == [30]
+    monkeypatch.setitem(globals(), "WEIGHT", 10)
+    assert dot(row([3]), row([5]), semiring=ring) == [150]
+
+
+def test_a_function_that_cannot_compile_is_named(backend):
+    def broken(x, y):
+        return x.no_such_thing
+
+    with pytest.raises(TypeError, match=rf"'broken'.*line {broken.__code__.co_firstlineno + 1}\b"):
+        dot(row([3]), row([5]), semiring=nk.Semiring(operator.add, broken, 0))
+    assert dot(row([3]), row([5])) == [15]
+
+
+def test_csr_in_gives_csr_out(backend):
+    matrix = random_sparse(np.random.default_rng(0), (7, 7), 0.5)
+    held = nk.Csr.from_scipy(matrix).to_device()
+    result = nk.masked_spgemm(nk.masked_spgemm(held, held, held), held, held, empty="drop")
+    first = nk.masked_spgemm(matrix, matrix, matrix)
+    assert_same_sparse(result.to_scipy(), nk.masked_spgemm(first, matrix, matrix, empty="drop"))
+
+
+def damaged(part, position, value):
+    matrix = sp.csr_array(np.eye(3))
+    getattr(matrix, part)[position] = value
+    return matrix
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"a": np.eye(3)}, TypeError, "a is a ndarray"),
+        ({"b": sp.eye_array(4)}, ValueError, "3 rows"),
+        ({"mask": sp.eye_array(3, 4)}, ValueError, "mask has shape"),
+        ({"b": damaged("indices", 1, 3)}, ValueError, "b has an index outside"),
+        ({"mask": damaged("indices", 1, -1)}, ValueError, "mask has an index outside"),
+        ({"a": damaged("indptr", 1, 3)}, ValueError, "a has a damaged index pointer"),
+        ({"semiring": "plus_minus"}, ValueError, "plus_times"),
+        ({"a": sp.eye_array(3) * 1j, "semiring": "min_plus"}, TypeError, "order"),
+        ({"semiring": nk.Semiring(lambda x: x, max, 0)}, TypeError, "add is"),
+        ({"select": "odd"}, ValueError, "select"),
+        ({"empty": "keep"}, ValueError, "empty"),
+        ({"init": 0.5, "semiring": "plus_pair"}, ValueError, "init is 0.5"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_launch(backend, arguments, error, message):
+    with nk.trace() as trace, pytest.raises(error, match=message):
+        nk.masked_spgemm(**dict.fromkeys(("a", "b", "mask"), sp.eye_array(3)) | arguments)
+    assert not trace.launches
