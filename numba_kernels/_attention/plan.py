@@ -73,12 +73,13 @@ def mma_tiling(
     """The first of the candidates that fits in shared memory. `heads` counts over the whole batch."""
     dims = _padded(dim), _padded(value_dim)
     candidates = []
+    widest = 128 if arch.number >= 90 else 64  # beyond this, two row tiles would spill registers
     if queries <= 16:  # one tile of rows would leave all warps but one idle
         warps = (8, 4) if heads < 2 * _ENOUGH_BLOCKS else (4,)
         candidates += [MmaTiling(dtype, 16, 16 * count, *dims, count, splits_keys=True) for count in warps]
-    elif queries > 64 and heads * -(-queries // 128) >= _ENOUGH_BLOCKS and max(dims) <= 128:
-        # Two row tiles to a warp halve the reads of K and V from shared memory, and fill its registers.
-        candidates.append(MmaTiling(dtype, 128, 128 if max(dims) <= 64 else 64, *dims, 4))
+    elif queries > 64 and heads * -(-queries // 128) >= _ENOUGH_BLOCKS and max(dims) <= widest:
+        # Two row tiles to a warp halve the reads of K and V from shared memory.
+        candidates.append(MmaTiling(dtype, 128, 64 if max(dims) <= 64 else 32, *dims, 4))
     candidates += [
         MmaTiling(dtype, 64, keys, *dims, 4) for keys in (64, 32) if keys == 32 or max(dims) <= 128
     ]

@@ -39,7 +39,7 @@ class Builtin(types.Callable, types.Dummy):
 
     @property
     def key(self) -> Any:
-        return self.function
+        return self.function, self.rule
 
     def get_call_type(self, context: Any, args: Any, kws: dict[str, Any]) -> Any:
         parameters = inspect.signature(self.function)
@@ -102,13 +102,15 @@ register_model(Builtin)(models.OpaqueModel)
 register_model(Method)(lambda manager, method: manager.lookup(method.receiver))
 lower_constant(Builtin)(lambda context, builder, kind, value: context.get_dummy_value())
 
+_type_of_class = typeof_impl.dispatch(type)
+
 
 @typeof_impl.register(type(lambda: None))
 @typeof_impl.register(type)
-def _type_of_builtin(value: Any, purpose: Any, fallback: Any = typeof_impl.dispatch(type)) -> Any:
+def _type_of_builtin(value: Any, purpose: Any) -> Any:
     if "_builtin" in vars(value):
         return value._builtin
-    return (fallback if isinstance(value, type) else typeof_impl.dispatch(object))(value, purpose)
+    return (_type_of_class if isinstance(value, type) else typeof_impl.dispatch(object))(value, purpose)
 
 
 def builtin(rule: Rule, constants: tuple[str, ...] = ()) -> Callable[[F], F]:

@@ -21,6 +21,7 @@ class _AlongK:
     a: Matrix
     b: Matrix
     steps: Any
+    whole_steps: Any
 
     def at(self, step: Any) -> tuple[Matrix, Matrix]:
         k = step * self.tiling.depth
@@ -36,6 +37,8 @@ def gemm_mma(tiling: Tiling, a: Matrix, b: Matrix, out: Output, batch: Batch) ->
     """
     a, b, out = operands_of_block(cuda.blockIdx.x, tiling, a, b, out, batch)
     acc = register_array(tiling.accumulators, float32)
-    accumulate_product(acc, tiling, _AlongK(tiling, a, b, (a.cols + tiling.depth - 1) // tiling.depth))
+    steps = (a.cols + tiling.depth - 1) // tiling.depth
+    whole_steps = a.cols // tiling.depth if a.rows >= tiling.rows and b.cols >= tiling.cols else 0
+    accumulate_product(acc, tiling, _AlongK(tiling, a, b, steps, whole_steps))
     row, col = tiling.warp_origin(cuda.threadIdx.x)
     out.store_tiles(acc, row, col)

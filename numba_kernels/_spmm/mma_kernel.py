@@ -33,6 +33,7 @@ class _AlongBlocks:
     values: Matrix
     b: Matrix
     steps: Any
+    whole_steps: Any
 
     def at(self, step: Any) -> tuple[Matrix, Matrix]:
         size, depth = self.blocks.block.size, self.tiling.depth
@@ -54,9 +55,10 @@ def spmm_mma(tiling: Tiling, blocks: StoredBlocks, values: Matrix, b: Matrix, ou
     size = blocks.block.size
     first, last = blocks.starts[row // size], blocks.starts[row // size + 1]
     steps = (last - first) * (size // tiling.depth)
+    whole_steps = steps if b.rows % size == 0 and b.cols - col >= tiling.cols else 0
     acc = register_array(tiling.accumulators, float32)
     accumulate_product(
-        acc, tiling, _AlongBlocks(tiling, blocks, first, values.window(row, 0), b.window(0, col), steps)
+        acc, tiling, _AlongBlocks(tiling, blocks, first, values.window(row, 0), b.window(0, col), steps, whole_steps)
     )
     down, across = tiling.warp_origin(cuda.threadIdx.x)
     out.store_tiles(acc, row + down, col + across)

@@ -24,9 +24,10 @@ def _power_of_two_above(count: int) -> int:
 def mma_tiling(dtype: np.dtype, block_size: int, cols: int, b_k_major: bool, arch: Architecture) -> Tiling:
     """A tile never crosses a block. It is as wide as B allows, since each tile reads its blocks of A anew."""
     divisor = block_size & -block_size  # the largest power of two in it
-    rows, depth = min(divisor, 128), min(divisor, 64 // dtype.itemsize)
+    row_bytes = 128 if arch.shared_bytes > 128 * 1024 else 64
+    rows, depth = min(divisor, 128), min(divisor, row_bytes // dtype.itemsize)
     warp_rows = 2 if rows == 128 else 1
-    width = min(max(_power_of_two_above(cols), 64), 256 // warp_rows)
+    width = min(max(_power_of_two_above(cols), 64), 128 if rows >= 64 else 256)
     stages = 3 if arch.number >= 80 else 2
     return Tiling(dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, True, b_k_major)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import ptx
-from .._compiler import device_function, static, static_range, struct
+from .._compiler import device_function, rolled_range, static, static_range, struct
 from ..layout import Swizzled
 from ..ptx import RegisterArray
 from ._fragments import load_a, load_b, mma_tiles
@@ -27,7 +27,7 @@ class Tiling:
     stages: int
     a_k_major: bool = True  # whether k runs along the operand's contiguous axis
     b_k_major: bool = False
-    simple: bool = False
+    simple: int = 0
 
     @property
     def threads(self) -> int:
@@ -62,66 +62,46 @@ class _Ring:
     a: SharedTile
     b: SharedTile
 
-    def fetch(self, stage: Any, operands: Any, step: Any) -> None:
+    def fetch(self, stage: Any, operands: Any, step: Any, whole: bool) -> None:
         tiling = self.tiling
-        if step < operands.steps:
+        if whole or step < operands.steps:
             a, b = operands.at(step)
-            self.a.stage(stage).fetch(a if tiling.a_k_major else a.transposed(), tiling.threads)
-            self.b.stage(stage).fetch(b.transposed() if tiling.b_k_major else b, tiling.threads)
+            self.a.stage(stage).fetch(a if tiling.a_k_major else a.transposed(), tiling.threads, whole)
+            self.b.stage(stage).fetch(b.transposed() if tiling.b_k_major else b, tiling.threads, whole)
         commit_fetches()  # an empty group too, so that the waits count the same near the end
 
-    def load(self, a: RegisterArray, b: RegisterArray, stage: Any, k: Any) -> None:
-        row, col = self.tiling.warp_origin(ptx.thread_id())
-        load_a(a, self.a.stage(stage), row, k, self.tiling.a_k_major)
-        load_b(b, self.b.stage(stage), col, k, self.tiling.b_k_major)
+    def step(self, acc: RegisterArray, stage: Any, operands: Any, ahead: Any, whole: bool) -> Any:
+        """Multiply one stage's tiles, and refill the stage before it for step `ahead`. Gives the next stage."""
+        tiling = self.tiling
+        mma_depth = 32 // tiling.dtype.itemsize
+        a = ptx.register_array((acc.shape[0], mma_depth // 2), tiling.dtype)
+        b = ptx.register_array((acc.shape[1], mma_depth // 4), tiling.dtype)
+        row, col = tiling.warp_origin(ptx.thread_id())
+        wait_fetches(tiling.stages - 2)
+        ptx.barrier()
+        for k in static_range(0, tiling.depth, mma_depth):
+            load_a(a, self.a.stage(stage), row, k, tiling.a_k_major)
+            load_b(b, self.b.stage(stage), col, k, tiling.b_k_major)
+            if k == tiling.simple:
+                self.fetch(stage - 1 if stage else tiling.stages - 1, operands, ahead, whole)
+            mma_tiles(acc, a, b)
+        return stage + 1 if stage + 1 < tiling.stages else 0
 
 
 @device_function
 def accumulate_product(acc: RegisterArray, tiling: Tiling, operands: Any) -> None:
     """acc += the sum over `operands.steps` steps of a @ b, where `operands.at(step)` gives both matrices.
 
-    Two things run ahead of the tensor cores: copies into shared memory by `stages - 1` steps, and loads
-    into registers by one instruction's depth. One barrier a step says both that the next stage has
-    arrived and that everyone has finished with the last, which the next copy will overwrite.
+    Copies into shared memory run `stages - 1` steps ahead. One barrier a step says both that this stage
+    has arrived and that everyone has finished with the last, which the next copy will overwrite.
+    The first `operands.whole_steps` meet no edge. They get a loop with no branch in it, in which the
+    assembler can hide the copies' address arithmetic between the products.
     """
-    stages, mma_depth = tiling.stages, 32 // tiling.dtype.itemsize
-    ring = _Ring(
-        tiling, shared_tile(tiling.a_tile, 0), shared_tile(tiling.b_tile, stages * tiling.a_tile.nbytes)
-    )
-    a = ptx.register_array((2, acc.shape[0], mma_depth // 2), tiling.dtype)  # in use, and next
-    b = ptx.register_array((2, acc.shape[1], mma_depth // 4), tiling.dtype)
-
-    for stage in static_range(stages - 1):
-        ring.fetch(stage, operands, stage)
-    if tiling.simple:
-        reading, writing = 0, stages - 1
-        for step in range(operands.steps):
-            wait_fetches(stages - 2)
-            ptx.barrier()
-            ring.fetch(writing, operands, step + stages - 1)
-            for k in static_range(0, tiling.depth, mma_depth):
-                ring.load(a[0], b[0], reading, k)
-                mma_tiles(acc, a[0], b[0])
-            reading, writing = (reading + 1 if reading + 1 < stages else 0), reading
-        return
-    wait_fetches(stages - 2)
-    ptx.barrier()
-    if operands.steps > 0:
-        ring.load(a[1], b[1], 0, 0)
-
-    reading, writing = 0, stages - 1
-    for step in range(operands.steps):
-        for k in static_range(0, tiling.depth, mma_depth):
-            a[0].assign(a[1])
-            b[0].assign(b[1])
-            if k + mma_depth < tiling.depth:
-                ring.load(a[1], b[1], reading, k + mma_depth)
-            if k == 0:
-                ring.fetch(writing, operands, step + stages - 1)
-            if k + mma_depth == tiling.depth:
-                wait_fetches(stages - 2)
-                ptx.barrier()
-                reading, writing = (reading + 1 if reading + 1 < stages else 0), reading
-                if step + 1 < operands.steps:
-                    ring.load(a[1], b[1], reading, 0)
-            mma_tiles(acc, a[0], b[0])
+    lead, stage = tiling.stages - 1, 0
+    ring = _Ring(tiling, shared_tile(tiling.a_tile, 0), shared_tile(tiling.b_tile, tiling.stages * tiling.a_tile.nbytes))
+    for step in rolled_range(lead):
+        ring.fetch(step, operands, step, False)
+    for ahead in rolled_range(lead, operands.whole_steps):
+        stage = ring.step(acc, stage, operands, ahead, True)
+    for ahead in rolled_range(max(lead, operands.whole_steps), operands.steps + lead):
+        stage = ring.step(acc, stage, operands, ahead, False)

@@ -32,20 +32,21 @@ class SharedTile:
         """The `index`-th of several such tiles that lie one after the other."""
         return SharedTile(self.layout, self.data + index * self.layout.size)
 
-    def fetch(self, source: Matrix, threads: Any) -> None:
+    def fetch(self, source: Matrix, threads: Any, whole: bool = False) -> None:
         """Start to copy the top left corner of `source` here, with zeros past its edges.
 
         The source's rows must be contiguous and aligned to 16 bytes. All `threads` of the block take part.
-        The tile is ready after `commit_fetches`, `wait_fetches` and a barrier.
+        `whole` promises that no edge is in the way. The tile is ready after `commit_fetches`,
+        `wait_fetches` and a barrier.
         """
         layout = self.layout
         per_row = layout.cols // layout.chunk
         row, col = ptx.thread_id() // per_row, ptx.thread_id() % per_row * layout.chunk
         step = threads // per_row
-        if row >= layout.rows and step > layout.rows:
+        if step > layout.rows and row >= layout.rows:
             return  # a small tile has fewer chunks than the block has threads
         origin, stride = source.data + (row * source.row_stride + col), step * source.row_stride
-        if source.rows >= layout.rows and source.cols >= layout.cols:
+        if whole or (source.rows >= layout.rows and source.cols >= layout.cols):
             for down in static_range(0, layout.rows, step):
                 _copy(self.beyond(row + down % 8, col, down - down % 8, 0), origin, layout.chunk)
                 origin += stride
