@@ -47,6 +47,11 @@ def widened(dtype: np.dtype) -> np.dtype:
     return float32 if dtype in NARROW_FLOATS else dtype
 
 
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """The type in which products of `dtype` are summed."""
+    return int32 if dtype == int8 else widened(dtype)
+
+
 def promote(first: np.dtype, second: np.dtype) -> np.dtype:
     """NumPy's promotion, extended to the narrow floats that NumPy does not order."""
     if first == second:
@@ -61,7 +66,8 @@ def promote(first: np.dtype, second: np.dtype) -> np.dtype:
 
 
 def round_to_tf32(values: Any) -> Any:
-    """float32 values rounded to 10 bits of mantissa, ties away from zero, as `cvt.rna.tf32` does."""
+    """float32 values rounded to 10 bits of mantissa, ties to even, as Hopper's copy engine does."""
     values = np.asarray(values, np.float32)
-    rounded = ((values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)).view(np.float32)
+    bits = values.view(np.uint32)
+    rounded = ((bits + np.uint32(0xFFF) + (bits >> 13 & 1)) & np.uint32(0xFFFFE000)).view(np.float32)
     return np.where(np.isnan(values), np.float32(np.nan), rounded)

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 import scipy.sparse as sp
 from hypothesis import strategies as st
 
@@ -14,13 +15,12 @@ GUARD = 77
 
 def _runnable(architecture):
     gpu = driver.device(driver.current_ordinal()) if HAS_GPU else None
-    return not gpu or (
-        architecture.shared_bytes <= gpu.shared_bytes and (gpu.number >= 80 or architecture.number < 80)
-    )
+    return not gpu or architecture.runs_on(gpu.number, gpu.shared_bytes)
 
 
 ARCHS = [name for name, architecture in ARCHITECTURES.items() if _runnable(architecture)]
-archs = st.sampled_from(ARCHS)
+archs = st.sampled_from(ARCHS + ["sm_90"] * 3 * ("sm_90" in ARCHS))  # it has kernels of its own
+needs_hopper = pytest.mark.skipif("sm_90" not in ARCHS, reason="this GPU cannot run Hopper's kernels")
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
 layouts = st.sampled_from(["packed", "transposed", "sliced", "reversed", "offset"])
 
@@ -67,7 +67,7 @@ def roundoff(dtype):
 
 def round_to_tf32(array):
     mantissa, exponent = np.frexp(wide(array))
-    return np.ldexp(np.trunc(mantissa * 2**11 + np.copysign(0.5, mantissa)), exponent - 11)
+    return np.ldexp(np.rint(mantissa * 2**11), exponent - 11)
 
 
 def assert_within(result, expected, bound):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from ml_dtypes import float8_e4m3fn
 from support import bfloat16
 
 import numba_kernels as nk
@@ -19,29 +20,27 @@ def compiled(monkeypatch):
         pytest.skip(str(error))
 
     def run(arch, function, simulate=False):
-        found, launch_on_simulator = {}, Call.launch
+        found, launch_on_simulator = {}, Call._launch
 
-        def launch(call, kernel, args, blocks, threads, shared_bytes=0, blocks_per_sm=1):
-            binary = build(
-                kernel, flatten(args, [], []), threads, blocks_per_sm, call.arch.number, call.arch.number
-            )
+        def launch(call, kernel, args, blocks, shape, shared_bytes):
+            binary = build(kernel, flatten(args, [], []), shape, call.arch.number, call.arch.number)
             assert binary.cubin.startswith(b"\x7fELF")
             assert shared_bytes <= call.arch.shared_bytes
             assert binary.local_bytes == 0 and ".local" not in binary.ptx, kernel.__name__
             found[kernel.__name__] = binary.ptx
             if simulate:
-                launch_on_simulator(call, kernel, args, blocks, threads, shared_bytes)
+                launch_on_simulator(call, kernel, args, blocks, shape, shared_bytes)
 
         with monkeypatch.context() as patch, nk.using("sim", arch):
-            patch.setattr(Call, "launch", launch)
+            patch.setattr(Call, "_launch", launch)
             function()
         return found
 
     return run
 
 
-def matmul(dtype, n=2048, **options):
-    return lambda: nk.matmul(np.empty((n, n), dtype), np.empty((n, n), dtype), **options)
+def matmul(dtype, m=2048, n=2048, k=2048, order="C", **options):
+    return lambda: nk.matmul(np.empty((m, k), dtype), np.empty((k, n), dtype, order), **options)
 
 
 def attention(dtype, queries, dim):
@@ -62,7 +61,8 @@ TENSOR_CORES = {
     "spmm_mma": spmm(np.float16, 64),
 }
 PLAIN = {
-    "gemm_tiled": matmul(np.float32),
+    "gemm_fma": matmul(np.float32),
+    "gemm_tiled": lambda: nk.matmul(np.empty((99, 0), np.float32), np.empty((0, 99), np.float32)),
     "attention_scalar": attention(np.float32, 256, 64),
     "spmm_general": spmm(np.float32, 3),
 }
@@ -71,7 +71,11 @@ PLAIN = {
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("kernel", TENSOR_CORES)
 def test_tensor_core_kernels(compiled, kernel, arch):
-    ptx = compiled(arch, TENSOR_CORES[kernel])[kernel]
+    found = compiled(arch, TENSOR_CORES[kernel])
+    if (kernel, arch) == ("gemm_mma", "sm_90"):
+        assert "wgmma.mma_async" in found["gemm_wgmma"]
+        return
+    ptx = found[kernel]
     assert "ldmatrix" in ptx and ".f64" not in ptx
     assert ("cp.async" in ptx) == (arch != "sm_75")
     assert f"mma.sync.aligned.{'m16n8k8' if arch == 'sm_75' else 'm16n8k16'}.row.col.f32.f16" in ptx
@@ -92,6 +96,13 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_75", matmul(bfloat16), "fma.rn.f32"),
         ("sm_75", matmul(np.float32, precision="tf32"), "fma.rn.f32"),
         ("sm_120", matmul(np.complex128), "fma.rn.f64"),
+        ("sm_75", matmul(np.complex64), "fma.rn.f32"),
+        ("sm_80", matmul(np.float64), "m8n8k4.row.col.f64"),
+        ("sm_86", matmul(np.float64), "fma.rn.f64"),
+        ("sm_90", matmul(np.float64), "m16n8k8.row.col.f64"),
+        ("sm_80", matmul(np.int8, order="F"), "m16n8k32.row.col.s32.s8"),
+        ("sm_89", matmul(float8_e4m3fn, order="F"), "m16n8k32.row.col.f32.e4m3"),
+        ("sm_120", matmul(float8_e4m3fn, order="F"), "m16n8k32.row.col.f32.e4m3"),
         ("sm_80", attention(bfloat16, 256, 64), "m16n8k16.row.col.f32.bf16"),
         ("sm_75", attention(np.float16, 256, 256), "m16n8k8.row.col.f32.f16"),
         ("sm_75", attention(np.float16, 1, 256), "m16n8k8.row.col.f32.f16"),
@@ -106,6 +117,28 @@ def test_other_types_and_sizes(compiled, arch, call, instruction):
     (ptx,) = compiled(arch, call).values()
     assert instruction in ptx
     assert ".f64" not in ptx or "f64" in instruction
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")  # the assembler's word that it serialised wgmma
+@pytest.mark.parametrize(
+    ("call", "instruction"),
+    [
+        (matmul(bfloat16, 8192, 8192, 1024), "k16.f32.bf16.bf16"),
+        (matmul(np.float16, bias=np.empty(2048, np.float16), epilogue="gelu"), "k16.f32.f16.f16"),
+        (matmul(bfloat16, 16, 4096, 4096, epilogue=lambda x: max(x, 0) ** 2), "k16.f32.bf16.bf16"),
+        (matmul(bfloat16, 256, 256, 65536, epilogue="silu"), "k16.f32.bf16.bf16"),
+        (matmul(np.float32, precision="tf32"), "k8.f32.tf32.tf32"),
+        (matmul(np.int8), "k32.s32.s8.s8"),
+        (matmul(float8_e4m3fn), "k32.f32.e4m3.e4m3"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_hopper_products(compiled, call, instruction):
+    found = compiled("sm_90", call)
+    assert all(
+        text in found["gemm_wgmma"] for text in (instruction, "cp.async.bulk.tensor", "mbarrier.try_wait")
+    )
+    assert not [name for name, ptx in found.items() if ".f64" in ptx]
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

@@ -12,6 +12,8 @@ SHAPES = [
     ("m16n8k8", "float16"),
     ("m16n8k16", "float16"),
     ("m16n8k16", "bfloat16"),
+    ("m16n8k8", "float64"),
+    ("m16n8k32", "int8"),
 ]
 
 
@@ -57,7 +59,7 @@ def test_known_coordinates(shape, operand, dtype, expected):
     ],
 )
 def test_bad_arguments(call):
-    with pytest.raises(ValueError, match="expected|takes"):
+    with pytest.raises(ValueError, match=r"expected|takes"):
         call()
 
 

@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -8,21 +9,28 @@ from support import (
     archs,
     assert_guards_intact,
     assert_product,
+    assert_within,
     bfloat16,
     kernels_of,
     laid_out,
     layouts,
     name_of,
+    needs_hopper,
     random_array,
     rngs,
+    roundoff,
 )
 
 import numba_kernels as nk
+from numba_kernels._gemm import hopper_plan, plan
+from numba_kernels._runtime import Call
 
 BATCHES = [((), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (1,))]
 
 
-@pytest.mark.parametrize("kind", ["float16", "bfloat16", "tf32", "float32", "float64", "complex64", "int8"])
+@pytest.mark.parametrize(
+    "kind", ["float16", "bfloat16", "tf32", "float32", "float64", "complex64", "complex128", "int8"]
+)
 @given(data=st.data(), rng=rngs, arch=archs, orders=st.tuples(layouts, layouts, layouts))
 def test_matches_einsum(backend, kind, data, rng, arch, orders):
     dtype = np.dtype("float32" if kind == "tf32" else kind)
@@ -46,10 +54,11 @@ def test_matches_einsum(backend, kind, data, rng, arch, orders):
 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("order", ["NN", "TT"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32], ids=name_of)
 @pytest.mark.gpu
-def test_large_tiles_are_exact_on_whole_numbers(arch, order):
+def test_large_tiles_are_exact_on_whole_numbers(arch, order, dtype):
     rng = np.random.default_rng(0)
-    a, b = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((1544, 328), (328, 1608)))
+    a, b = (rng.integers(-2, 3, shape).astype(dtype) for shape in ((1544, 328), (328, 1608)))
     if order == "TT":
         a, b = np.asfortranarray(a), np.asfortranarray(b)
     with nk.using("cuda", arch):
@@ -138,22 +147,143 @@ def test_more_than_2_to_the_31_elements():
     assert result.min() == result.max() == result[-1, -1] == 16
 
 
-@pytest.mark.parametrize(("arch", "kernel"), [("sm_75", "gemm_tiled"), ("sm_80", "gemm_mma")])
-def test_bfloat16_uses_tensor_cores_where_there_are_any(arch, kernel):
-    a = np.ones((8, 8), bfloat16)
+@pytest.mark.parametrize(
+    ("dtype", "arch", "kernel"),
+    [
+        (bfloat16, "sm_75", "gemm_tiled"),
+        (bfloat16, "sm_80", "gemm_mma"),
+        (bfloat16, "sm_90", "gemm_wgmma"),
+        (np.int8, "sm_75", "gemm_tiled"),
+        (np.int8, "sm_86", "gemm_mma"),
+        (np.int8, "sm_90", "gemm_wgmma"),
+        (ml_dtypes.float8_e5m2, "sm_89", "gemm_mma"),
+        (ml_dtypes.float8_e5m2, "sm_90", "gemm_wgmma"),
+        (np.float64, "sm_86", "gemm_fma"),
+        (np.float64, "sm_90", "gemm_mma"),
+    ],
+    ids=name_of,
+)
+def test_unaligned_operands_use_tensor_cores_where_there_are_any(dtype, arch, kernel):
+    a = laid_out(np.ones((3, 3), dtype), "offset")
     with nk.using("sim", arch), nk.trace() as trace:
-        nk.matmul(a, a)
-    assert kernels_of(trace) == [kernel]
+        assert (nk.matmul(a, a) == 3).all()
+    assert kernels_of(trace)[-1] == kernel
+
+
+@given(
+    rng=rngs,
+    arch=archs,
+    types=st.tuples(*[st.sampled_from([ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])] * 2),
+)
+def test_float8(backend, rng, arch, types):
+    """Quarters, so that the short sums inside the tensor cores are exact."""
+    m, n, k = rng.integers(1, 20 if backend == "sim" else 300, 3) * (1, 1, 8)
+    a, b = (
+        (rng.integers(-4, 5, shape) / 4).astype(dtype)
+        for shape, dtype in zip(((m, k), (k, n)), types, strict=True)
+    )
+    with nk.using(arch=arch):
+        result = nk.matmul(a, b, out_dtype=np.float32)
+    np.testing.assert_array_equal(result, a.astype(float) @ b.astype(float))
+
+
+def test_a_long_float8_sum_keeps_its_small_terms(fast_backend):
+    a = np.full((256, 2**16), 0.875, ml_dtypes.float8_e4m3fn)
+    assert (nk.matmul(a, a.T, out_dtype=np.float32) == 0.875**2 * 2**16).all()
+
+
+EPILOGUES = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * scipy.special.ndtr(x),
+    "silu": lambda x: x * scipy.special.expit(x),
+    lambda x: max(x, 0) ** 2: lambda x: np.maximum(x, 0) ** 2,
+}
+
+
+@pytest.mark.parametrize("epilogue", EPILOGUES, ids=lambda name: getattr(name, "__name__", None))
+@given(
+    data=st.data(),
+    rng=rngs,
+    arch=archs,
+    dtype=st.sampled_from([np.float16, np.float32]),
+    order=st.sampled_from("CF"),
+)
+def test_bias_and_epilogue(backend, epilogue, data, rng, arch, dtype, order):
+    m, n, k = (data.draw(st.sampled_from([8, 19] if backend == "sim" else [8, 19, 200])) for _ in range(3))
+    bias_shape = data.draw(st.sampled_from([(n,), (m, 1), (2, m, n), ()]))
+    # Eighths: all is exact up to the epilogue.
+    a, b, old, bias = (rng.integers(-4, 5, shape) / 8 for shape in ((2, m, k), (k, n), (2, m, n), bias_shape))
+    out = laid_out(old.astype(dtype), "packed" if order == "C" else "transposed")
+    with nk.using(arch=arch):
+        nk.matmul(a.astype(dtype), b.astype(dtype), alpha=2, beta=-1, out=out, bias=bias, epilogue=epilogue)
+    x = 2 * a @ b - old + bias
+    expected = EPILOGUES[epilogue](x)
+    # float32 rounds gelu's argument, which erfc magnifies by x * x.
+    assert_within(out, expected, (roundoff(dtype) + (8 + x * x) * 2**-23) * abs(expected) + 2**-25)
+
+
+def test_an_epilogue_is_fused_and_keeps_nan(kernel_backend):
+    a = np.eye(8, dtype=np.float16)
+    with nk.trace() as trace:
+        result = nk.matmul(a, -a, bias=np.array([np.nan, *range(7)]), epilogue="relu")
+    assert len(trace.launches) == 1
+    np.testing.assert_array_equal(result[7], [np.nan, 0, 1, 2, 3, 4, 5, 5])
+
+
+def test_bias_with_vectors(backend):
+    a, x = np.arange(6.0).reshape(2, 3), np.ones(3)
+    assert nk.matmul(a, x, bias=[10, 20]).tolist() == nk.matmul(x, a.T, bias=[10, 20]).tolist() == [13, 32]
+    assert nk.matmul(x, x, bias=1, epilogue=lambda y: -y) == -4
+
+
+def test_many_batch_axes(backend):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, shape).astype(np.float16) for shape in ((2, 1, 2, 3, 8), (1, 2, 1, 8, 8)))
+    np.testing.assert_array_equal(nk.matmul(a, b), a @ b)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_90", marks=needs_hopper)])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8], ids=name_of)
+def test_a_split_k_gives_the_same_bits_each_time(kernel_backend, monkeypatch, arch, dtype):
+    rng, k = np.random.default_rng(0), 400 // np.dtype(dtype).itemsize if kernel_backend == "sim" else 50_000
+    if kernel_backend == "sim":  # a k that short is not worth splitting
+        choose, tiling_of = hopper_plan.choose, plan.tiling_of
+        monkeypatch.setattr(hopper_plan, "choose", lambda *args: choose(*args)._replace(splits=3))
+        monkeypatch.setattr(plan, "tiling_of", lambda *args: (tiling_of(*args)[0], 3))
+    a, b = random_array(rng, (2, 5, k), dtype), random_array(rng, (k, 8), dtype)
+    with nk.using(arch=arch), nk.trace() as trace:
+        first, second = nk.matmul(a, b, alpha=2), nk.matmul(a, b, alpha=2)
+    assert kernels_of(trace)[-1] == "sum_parts"
+    assert first.tobytes() == second.tobytes()
+    assert_product(first, a, b, alpha=2)
+
+
+@pytest.mark.parametrize(
+    "shapes", [((2, 20, 9), (9, 21)), ((2, 200), (200, 2))], ids=["halved", "one long row"]
+)
+def test_scratch_memory_is_bounded(kernel_backend, monkeypatch, shapes):
+    rng, sizes, empty = np.random.default_rng(0), [0], Call.empty
+    a, b = (laid_out(rng.integers(-3, 4, shape).astype(np.float16), "offset") for shape in shapes)
+    if kernel_backend == "cuda":
+        a, b = (pytest.importorskip("cupy").asarray(np.repeat(x, 2, -1))[..., ::2] for x in (a, b))
+    out = a @ b * 0
+    monkeypatch.setattr(plan, "SCRATCH_BYTES", 200)
+    monkeypatch.setattr(
+        Call, "empty", lambda call, *args: (sizes.append(np.prod(args[0]) * 2), empty(call, *args))[1]
+    )
+    assert (nk.matmul(a, b, out=out, bias=out[..., :1, :] + 1) == a @ b + 1).all()
+    assert max(sizes) <= 2 * 200  # rows are padded to 16 bytes
 
 
 @pytest.mark.parametrize("order", ["CC", "CF", "FC", "FF"])
 def test_pipeline_is_free_of_bank_conflicts(order):
-    a, b = (np.ones((64, 64), np.float16, side) for side in order)
+    a, b = np.ones((64, 64), np.float16, order[0]), np.ones((64, 128), np.float16, order[1])
     with nk.using("sim", "sm_80"), nk.trace() as trace:
         nk.matmul(a, b)
     (launch,) = trace.launches
     assert launch.bank_conflicts == 0
-    assert launch.instructions["mma.sync"] == 4 * 8 * 4
+    assert launch.instructions["mma.sync"] == 4 * 16 * 4
     assert launch.instructions["ldmatrix"] and launch.instructions["cp.async"]
 
 
@@ -176,6 +306,12 @@ ONES = np.ones((2, 2), np.float32)
         ({"out": np.broadcast_to(ONES, (2, 2))}, ValueError, "read-only"),
         ({"out": [[0.0, 0.0], [0.0, 0.0]]}, ValueError, "immutable"),
         ({"out_dtype": "text"}, TypeError, "out_dtype"),
+        ({"bias": np.ones(3)}, ValueError, "bias has shape"),
+        ({"bias": np.ones((2, 2, 2))}, ValueError, "bias has shape"),
+        ({"bias": 1j}, TypeError, "bias is complex128"),
+        ({"epilogue": "tanh"}, ValueError, "epilogue"),
+        ({"epilogue": lambda x, y: x}, TypeError, "epilogue"),
+        ({"a": ONES + 1j, "epilogue": "relu"}, TypeError, "real"),
         ({"stream": "fast"}, TypeError, "stream"),
     ],
 )

@@ -58,7 +58,7 @@ def test_using_refuses_unknown_names(arguments):
 
 @pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
 def test_cuda_without_a_gpu_says_what_is_missing():
-    with pytest.raises(RuntimeError, match="not available: .+"), nk.using("cuda"):
+    with pytest.raises(RuntimeError, match=r"not available: .+"), nk.using("cuda"):
         pass
 
 

@@ -3,6 +3,8 @@ import pytest
 from numba import cuda, float32
 
 import numba_kernels as nk
+from numba_kernels import ptx
+from numba_kernels._gemm import hopper_plan
 from numba_kernels.device import _pipeline
 
 
@@ -91,7 +93,27 @@ def test_a_shipped_kernel_without_its_wait_fails(monkeypatch):
         nk.matmul(a, a)
 
 
+@pytest.mark.parametrize(
+    ("instruction", "message"),
+    [
+        ("mbarrier_wait", "race|more within one phase"),
+        ("wgmma_wait", "meets the wgmma"),
+        ("wgmma_fence", "no wgmma.fence"),
+        ("fence_async", "no fence.proxy.async"),
+        ("warp_barrier", "race"),
+        ("wait_stores", "tensor store"),
+        ("mbarrier_arrive", "deadlock"),
+        ("barrier", "after its initialisation"),
+    ],
+)
+def test_the_hopper_kernel_without_an_instruction_fails(monkeypatch, instruction, message):
+    monkeypatch.setattr(ptx, instruction, lambda *args: None)
+    monkeypatch.setattr(hopper_plan, "choose", lambda *args: hopper_plan.Choice(64, 32, 1, 1))
+    with nk.using("sim", "sm_90"), pytest.raises(nk.SimulationError, match=message):
+        nk.matmul(np.ones((64, 1024), np.float16), np.ones((1024, 32), np.float16))
+
+
 @pytest.mark.parametrize("configuration", [(0, 32), (1, 2048), ((1, 1, 1, 1), 32), (1, 32, 0, 2**20)])
 def test_bad_launches(configuration):
-    with pytest.raises(ValueError, match="expected|shared memory"):
+    with pytest.raises(ValueError, match=r"expected|shared memory"):
         nk.simulate(reverser("all"))[configuration](np.zeros(64, np.float32))

@@ -57,7 +57,7 @@ def attention(
     shift = _shift(causal, shape[-2], inputs[1].shape[-2])
     scale = _check_scale(scale, inputs[0].shape[-1])
     with Call(stream, *inputs, target) as call:
-        results = [Result(call, shape, target.dtype if target else dtype, target and (out, target))]
+        results = [Result(call, shape, target.dtype if target else dtype, out, target)]
         if return_lse:
             results.append(Result(call, shape[:-1], _dtypes.widened(dtype)))
         if math.prod(shape[:-1]):

@@ -25,7 +25,7 @@ def attention_few_queries(tiling: MmaTiling, problem: Problem) -> None:
     up through the swizzled output tile, which takes the place of Q, K and V in shared memory.
     """
     thread, layout = cuda.threadIdx.x, tiling.output_tile
-    task = problem.task(cuda.blockIdx.x, 16)
+    task = problem.task(cuda.blockIdx.x, tiling)
     acc = register_array((1, tiling.value_dim // 8, 4), float32)
     softmax = start_softmax(register_array((2, 1, 2), float32))
     attend(acc, softmax, tiling, task, 0, thread // 32 * tiling.warp_keys)

@@ -19,7 +19,7 @@ from .softmax import OnlineSoftmax, start_softmax
 @cuda.jit
 def attention_mma(tiling: MmaTiling, problem: Problem) -> None:
     """softmax(q @ k.T) @ v for `tiling.queries` queries of one head. Each warp has its own queries."""
-    task = problem.task(cuda.blockIdx.x, tiling.queries)
+    task = problem.task(cuda.blockIdx.x, tiling)
     query = cuda.threadIdx.x // 32 * tiling.warp_queries
     acc = register_array((tiling.warp_queries // 16, tiling.value_dim // 8, 4), float32)
     softmax = start_softmax(register_array((2, tiling.warp_queries // 16, 2), float32))
@@ -57,8 +57,8 @@ def attend(
 
         scores = register_array((row_tiles, key_tiles, 4), float32)
         for d in static_range(0, tiling.dim, 16):
-            load_a(a, q_shared, query, d, True)
-            load_b(k_part, k_shared, key, d, True)
+            load_a(a, q_shared, query, d)
+            load_b(k_part, k_shared.transposed(), d, key)
             mma_tiles(scores, a, k_part)
 
         wait_fetches(0)
@@ -72,5 +72,5 @@ def attend(
             # Two accumulator tiles side by side have the layout of one A fragment: no data moves.
             for i in static_range(row_tiles):
                 narrow(a[i], scores[i].reshape(-1, 8)[step])
-            load_b(v_part, v_shared, 0, key + 16 * step, False)
+            load_b(v_part, v_shared, key + 16 * step, 0)
             mma_tiles(acc, a, v_part)

@@ -24,6 +24,7 @@ class MmaTiling:
     value_dim: int
     warps: int
     splits_keys: bool = False
+    slices: int = 1  # of Dv, each `value_dim` wide and with blocks of its own
 
     @property
     def threads(self) -> int:

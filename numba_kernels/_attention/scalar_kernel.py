@@ -22,9 +22,7 @@ def attention_scalar(tiling: ScalarTiling, problem: Problem) -> None:
     Scores and outputs keep the tensor cores' register layout, so the mask and the softmax are those of the
     other kernels. Every load into shared memory stands between two barriers.
     """
-    slices = max((problem.first.v.cols - 1) // tiling.value_dim + 1, 1)
-    task = problem.task(cuda.blockIdx.x // slices, tiling.queries)
-    task = task.from_column(cuda.blockIdx.x % slices * tiling.value_dim)
+    task = problem.task(cuda.blockIdx.x, tiling)
     lane, query = cuda.threadIdx.x % 32, cuda.threadIdx.x // 32 * 16
     q_shared = shared_tile(tiling.q_tile, 0)
     k_shared = shared_tile(tiling.k_tile, tiling.q_tile.nbytes)

@@ -2,24 +2,25 @@
 
 import ctypes
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import nvjitlink, nvvm
 from numba.cuda import compiler, dispatcher, types
 from numba.cuda.core.compiler_lock import global_compiler_lock
-from numba.cuda.cudadrv.nvvm import set_launch_bounds
 from numba.cuda.np.numpy_support import from_dtype
 
 from .cache import Entry, cached
+from .callables import i32
 from .functions import fingerprint
 from .pipeline import compile_function
-from .pointers import PointerArgument, PointerType
+from .pointers import BLOB, BlobArgument, PointerArgument, PointerType
 from .structs import Struct, is_static
 from .values import Static
 
@@ -35,6 +36,12 @@ class Binary:
     cubin: bytes
 
 
+class BlockShape(NamedTuple):
+    threads: int
+    blocks_per_sm: int = 1  # how many must fit on a multiprocessor, which limits the registers
+    cluster: int = 1  # consecutive blocks that run together, and can reach each other's shared memory
+
+
 def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:
     """Append the kernel parameters that carry `value`, and return a hashable stand-in for its type."""
     if isinstance(value, PointerArgument):
@@ -46,6 +53,10 @@ def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:
         values.extend(part.item() for part in parts)
         c_types.extend(_C_TYPES[part.dtype] for part in parts)
         return np.generic, value.dtype
+    if isinstance(value, BlobArgument):
+        values.append(value)
+        c_types.append(None)
+        return BlobArgument, None
     if is_static(value):
         return Static, value
     items = value if isinstance(value, tuple) else [getattr(value, name) for name in value.__slots__]
@@ -56,6 +67,8 @@ def _numba_type(key: Any) -> Any:
     kind, detail = key
     if kind is PointerArgument:
         return PointerType(detail, "global")
+    if kind is BlobArgument:
+        return PointerType(np.dtype(np.uint8), "parameter")
     if kind is np.generic:
         return from_dtype(detail)
     if kind is Static:
@@ -64,9 +77,7 @@ def _numba_type(key: Any) -> Any:
     return types.Tuple(items) if kind is tuple else Struct(kind, items)
 
 
-def build(
-    kernel: Any, key: Any, threads: int, blocks_per_sm: int, source_arch: int, target_arch: int
-) -> Binary:
+def build(kernel: Any, key: Any, shape: BlockShape, source_arch: int, target_arch: int) -> Binary:
     """Compile for arguments whose `flatten` gave `key`.
 
     The PTX uses the instructions of `source_arch`; the cubin runs on `target_arch`, which may be newer.
@@ -74,18 +85,23 @@ def build(
     kinds = tuple(_numba_type(key))
 
     def make() -> Entry:
-        entry, library = _lower(kernel, kinds, threads, blocks_per_sm)
+        entry, library = _lower(kernel, kinds, shape)
         # The "a" targets unlock instructions that only this very architecture has.
         suffix = "a" if source_arch == target_arch == 90 else ""
         with global_compiler_lock:
-            ptx = library.get_asm_str(cc=(*divmod(source_arch, 10), suffix))
-        cubin, report = _assemble(ptx, f"sm_{target_arch}{suffix}")
+            ptx = library.get_asm_str(cc=(cc := (*divmod(source_arch, 10), suffix)))
+            # Given PTX, the linker allows for calls between modules, and so ignores `setmaxnreg`.
+            whole_program = "setmaxnreg" in ptx
+            code = library.get_ltoir(cc=cc) if whole_program else ptx.encode()
+        cubin, report = _assemble(code, f"sm_{target_arch}{suffix}", whole_program)
+        if loss := re.search(r"Potential Performance Loss: (.*)", report):
+            warnings.warn(f"{kernel.__name__}: {loss[1]}", RuntimeWarning, stacklevel=1)
         registers, stack = (
             int(re.findall(rf"(\d+) {what}", report)[0]) for what in ("registers", "bytes stack")
         )
         return {"entry": entry, "ptx": ptx, "registers": registers, "local_bytes": stack}, cubin
 
-    identity = (fingerprint(kernel), list(map(str, kinds)), threads, blocks_per_sm, source_arch, target_arch)
+    identity = (fingerprint(kernel), list(map(str, kinds)), shape, source_arch, target_arch)
     facts, cubin = cached(kernel.__name__, (identity, toolchain_versions()), make)
     return Binary(**facts, cubin=cubin)
 
@@ -102,14 +118,28 @@ def toolchain_versions() -> dict[str, str]:
 
 
 @cache
-def _lower(kernel: Any, kinds: tuple[Any, ...], threads: int, blocks_per_sm: int) -> tuple[str, Any]:
+def _lower(kernel: Any, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[str, Any]:
     with global_compiler_lock, _no_device_needed():
         result = compile_function(kernel.py_func, kinds, inline=False)
         entry = result.fndesc.llvm_func_name
         function = result.library.get_function(entry)
         compiler.kernel_fixup(function, debug=False)
-        set_launch_bounds(function, (threads, blocks_per_sm))
+        _annotate(function, shape)
     return entry, result.library
+
+
+def _annotate(function: Any, shape: BlockShape) -> None:
+    facts = {"maxntidx": i32(shape.threads), "minctasm": i32(shape.blocks_per_sm)}
+    if shape.cluster > 1:
+        facts |= {"cluster_dim_x": i32(shape.cluster), "cluster_dim_y": i32(1), "cluster_dim_z": i32(1)}
+    blobs = {number: arg for number, arg in enumerate(function.args, 1) if arg.type == BLOB}
+    for arg in blobs.values():
+        arg.attributes._to_list = lambda kind: ["byval", "align 64"]  # NVVM cannot read llvmlite's spelling
+    module = function.module
+    if blobs:  # or each thread would copy them to local memory, where the copy engine cannot read them
+        facts["grid_constant"] = module.add_metadata(list(map(i32, blobs)))
+    for name, value in facts.items():
+        module.add_named_metadata("nvvm.annotations", [function, name, value])
 
 
 @contextmanager
@@ -123,13 +153,14 @@ def _no_device_needed() -> Iterator[None]:
         dispatcher.get_current_device = original
 
 
-def _assemble(ptx: str, arch: str) -> tuple[bytes, str]:
+def _assemble(code: bytes, arch: str, whole_program: bool) -> tuple[bytes, str]:
     # A cubin loads on any driver of the same major version; PTX from a newer toolkit would not.
-    options = [f"-arch={arch}", "-Xptxas=-v", "-no-cache"]
+    options = [f"-arch={arch}", "-Xptxas=-v", "-no-cache"] + ["-lto"] * whole_program
+    kind = nvjitlink.InputType.LTOIR if whole_program else nvjitlink.InputType.PTX
     linker = nvjitlink.create(len(options), options)
     try:
         try:
-            nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), "kernel")
+            nvjitlink.add_data(linker, kind, code, len(code), "kernel")
             nvjitlink.complete(linker)
         except nvjitlink.nvJitLinkError as error:
             raise RuntimeError(

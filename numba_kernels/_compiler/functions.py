@@ -3,14 +3,21 @@
 import dis
 import hashlib
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from functools import cache
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 _PACKAGE = __name__.partition(".")[0]
+
+# For `math` on the simulator: Python's raises errors where a GPU's gives an infinity or NaN.
+_FROM_NUMPY = (
+    "acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 pow sin sinh sqrt tan tanh"
+)
+gpu_math = SimpleNamespace(**{**vars(math), **{name: getattr(np, name) for name in _FROM_NUMPY.split()}})
 
 
 def _all_code(code: CodeType) -> Iterator[CodeType]:

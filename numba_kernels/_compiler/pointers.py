@@ -33,6 +33,15 @@ class PointerArgument:
     dtype: np.dtype
 
 
+class BlobArgument:
+    """128 bytes that a kernel takes by value and sees as a pointer. `getPtr` gives their host address."""
+
+    __slots__ = ()
+
+
+BLOB = ir.ArrayType(i8, 128).as_pointer()
+
+
 class PointerType(Named):
     def __init__(self, dtype: np.dtype, space: str) -> None:
         self.dtype, self.space = dtype, space
@@ -44,7 +53,8 @@ class PointerType(Named):
 
 @register_model(PointerType)
 def _model(manager: Any, kind: PointerType) -> Any:
-    return models.PrimitiveModel(manager, kind, i32 if kind.space == "shared" else i8.as_pointer(_GLOBAL))
+    by_space = {"shared": i32, "global": i8.as_pointer(_GLOBAL), "parameter": BLOB}
+    return models.PrimitiveModel(manager, kind, by_space[kind.space])
 
 
 declare_attributes(PointerType, PointerType.attribute)
@@ -113,7 +123,7 @@ def _shared_memory(dtype: Any, byte_offset: Any) -> tuple[Any, Emit]:
         start = builder.module.globals.get("shared_memory")
         if start is None:
             start = ir.GlobalVariable(builder.module, ir.ArrayType(i8, 0), "shared_memory", _SHARED)
-            start.linkage, start.align = "external", 128
+            start.linkage, start.align = "external", 1024  # the period of the widest swizzle
         return builder.add(
             builder.ptrtoint(start, i32), context.cast(builder, offset, byte_offset, types.int32)
         )

@@ -1,6 +1,7 @@
 """A caller's Python function, such as a semiring's `add`, as part of a kernel."""
 
 import inspect
+import math
 import os
 import re
 import traceback
@@ -11,7 +12,7 @@ import numpy as np
 
 from .callables import Builtin, UserFunctionError
 from .elements import check_storable, register_type
-from .functions import fingerprint, foreign_function, rebind
+from .functions import fingerprint, foreign_function, gpu_math, rebind
 from .routines import device_function
 from .values import STATIC_CLASSES
 
@@ -38,12 +39,16 @@ class UserFunction:
     def __call__(self, *args: Any) -> Any:
         """The meaning in Python."""
         try:
-            value = self.function(*args)
+            value = self._simulated(*args)
             if not isinstance(value, int | float | complex | np.number | np.bool_):
                 raise TypeError(f"a value of type {type(value).__name__} cannot become {self.result}")
             return self.result.type(value)
         except Exception as error:
             raise self.blame(error) from None
+
+    @cached_property
+    def _simulated(self) -> Any:
+        return rebind(self.function, lambda value: gpu_math if value is math else value)
 
     def __repr__(self) -> str:
         return self._identity

@@ -1,17 +1,15 @@
-"""`nk.matmul`: checks, and the choice of kernel."""
+"""`nk.matmul`: its checks."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._runtime import Call, Product, Result, Tensor, check_lengths, check_product, merge_axes, view
-from ..device._matrix import matrix_of
-from ..device._output import output_of
-from . import cpu, plan
-from .mma_kernel import gemm_mma
-from .schedule import Batch
-from .tiled_kernel import gemm_tiled
+from .._runtime import Call, Result, Tensor, check_lengths, check_product, rank, view
+from . import cpu, launch
+from .epilogues import epilogue_of
+from .problem import Problem
 
 
 def matmul(
@@ -21,11 +19,13 @@ def matmul(
     alpha: complex = 1,
     beta: complex = 0,
     out: Any = None,
+    bias: Any = None,
+    epilogue: str | Callable[[Any], Any] | None = None,
     out_dtype: Any = None,
     precision: str = "ieee",
     stream: Any = None,
 ) -> Any:
-    """`alpha * a @ b + beta * out`, with `np.matmul`'s rules for batches, broadcasting and vectors.
+    """`epilogue(alpha * a @ b + beta * out + bias)`, with `np.matmul`'s rules for batches and vectors.
 
     Parameters
     ----------
@@ -36,6 +36,10 @@ def matmul(
         `beta != 0` needs `out`; with `beta == 0`, `out` is never read.
     out : array, optional
         Written in place and returned.
+    bias : array, optional
+        Broadcasts against the result.
+    epilogue : "relu", "gelu" (the erf form), "silu" or a Python function of one number, optional
+        Compiled into the kernel, and applied before the result is rounded to its type.
     out_dtype : type, optional
         The result's type when there is no `out`.
     precision : "ieee" or "tf32"
@@ -46,15 +50,16 @@ def matmul(
     left, right, target = view("a", a), view("b", b), None if out is None else view("out", out)
     shape = _result_shape(left.shape, right.shape)
     product = check_product(left.dtype, right.dtype, shape, alpha, beta, target, out_dtype, precision)
-    with Call(stream, left, right, target) as call:
-        result = Result(call, shape, product.result, target and (out, target), keep_old=product.beta != 0)
+    added, function = None if bias is None else view("bias", bias), epilogue_of(epilogue, product.alpha.dtype)
+    if added:
+        _check_bias(added, shape, product.result)
+    with Call(stream, left, right, target, added) as call:
+        result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
         if math.prod(shape):
-            left, right, into = call.input(left), call.input(right), result.tensor
-            if right.ndim == 1:
-                right, into = right.with_axis(1), into.with_axis(into.ndim)
-            if left.ndim == 1:
-                left, into = left.with_axis(0), into.with_axis(into.ndim - 1)
-            (cpu.matmul if call.backend == "cpu" else _launch)(call, product, left, right, into)
+            tensors = _as_matrices(
+                call.input(left), call.input(right), result.tensor, added and call.input(added)
+            )
+            (cpu if call.backend == "cpu" else launch).matmul(call, Problem(product, function, *tensors))
         return result.deliver()
 
 
@@ -71,19 +76,27 @@ def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return (*batch, *a[-2:-1], *b[1:][-1:])
 
 
-def _launch(call: Call, product: Product, a: Tensor, b: Tensor, out: Tensor) -> None:
-    if out.is_column_major():
-        a, b, out = b.transposed(), a.transposed(), out.transposed()  # so that stores run along rows
-    batch_shape, (rows, cols) = out.shape[:-2], out.shape[-2:]
-    tiling: Any
-    if product.tensor_cores(call.arch.number):
-        (a, a_by_rows), (b, b_by_rows) = (call.in_either_order(factor, product.factors) for factor in (a, b))
-        tiling = plan.mma_tiling(product.factors, out.shape, a_by_rows, not b_by_rows, call.arch)
-        kernel = gemm_mma
-    else:
-        kernel, tiling = gemm_tiled, plan.ScalarTiling(product.accumulator, product.tf32)
-    a, b = (factor.broadcast_to(batch_shape + factor.shape[-2:]) for factor in (a, b))
-    batch = Batch(*merge_axes(batch_shape, a.steps[:-2], b.steps[:-2], out.steps[:-2]))
-    blocks = math.prod(batch_shape) * -(-rows // tiling.rows) * -(-cols // tiling.cols)
-    args = (tiling, matrix_of(a), matrix_of(b), output_of(out, product.alpha, product.beta), batch)
-    call.launch(kernel, args, blocks, tiling.threads, tiling.shared_bytes)
+def _check_bias(bias: Tensor, shape: tuple[int, ...], result: np.dtype) -> None:
+    if bias.ndim > len(shape) or any(
+        n not in (1, m) for n, m in zip(bias.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"bias has shape {bias.shape}; expected one that broadcasts to the result's, {shape}"
+        )
+    if rank(bias.dtype) > rank(result):
+        raise TypeError(
+            f"bias is {bias.dtype}; expected values that the result, {result}, can hold (see out_dtype)"
+        )
+
+
+def _as_matrices(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """With an axis put back where a vector has none, and broadcast over the batch."""
+    results = [out, *([bias.broadcast_to(out.shape)] if bias else [])]
+    if b.ndim == 1:
+        b, results = b.with_axis(1), [tensor.with_axis(tensor.ndim) for tensor in results]
+    if a.ndim == 1:
+        a, results = a.with_axis(0), [tensor.with_axis(tensor.ndim - 1) for tensor in results]
+    a, b = (factor.broadcast_to(results[0].shape[:-2] + factor.shape[-2:]) for factor in (a, b))
+    return a, b, results[0], results[1] if bias else None

@@ -1,20 +1,41 @@
 """The dense product on the CPU, by NumPy's BLAS."""
 
+from typing import Any
+
 import numpy as np
 
 from .. import _dtypes
-from .._runtime import Call, Product, Tensor, record
+from .._compiler import native
+from .._runtime import Call, in_parallel, record
+from .problem import Problem
 
 
-def matmul(call: Call, product: Product, a: Tensor, b: Tensor, out: Tensor) -> None:
+def _epilogue_loop(function: Any) -> Any:
+    def loop(start: int, stop: int, values: Any) -> None:
+        for i in range(start, stop):
+            values[i] = function(values[i])
+
+    return loop
+
+
+def matmul(call: Call, problem: Problem) -> None:
     record("gemm_cpu", "cpu")
+    product, out = problem.product, problem.out.numpy()
     # BLAS has no integers, but float64 holds any sum of int8 products exactly.
     through_floats = product.factors == _dtypes.int8
     factors = []
-    for tensor in (a, b):
+    for tensor in (problem.a, problem.b):
         stored = tensor.without_repeats().numpy()
         wide = stored.astype(np.float64) if through_floats else product.widen(stored)
         factors.append(np.broadcast_to(wide, tensor.shape))
     with np.errstate(all="ignore"):
         result = factors[0] @ factors[1]
-    product.finish(result.astype(np.int64).astype(np.int32) if through_floats else result, out.numpy())
+        result = product.scaled(result.astype(np.int64).astype(np.int32) if through_floats else result, out)
+        if problem.bias:
+            result += problem.bias.without_repeats().numpy().astype(result.dtype)
+        if problem.epilogue:
+            result = np.ascontiguousarray(result)
+            in_parallel(
+                "epilogue_cpu", result.size, native(_epilogue_loop, (problem.epilogue,), result), 2**16
+            )
+        out[...] = result

@@ -1,38 +1,120 @@
-"""Tile sizes, from the shape and the architecture."""
+"""Which kernel takes a product; and, except for Hopper's, its tile and its split of k."""
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, ClassVar
 
 import numpy as np
 
+from .. import _dtypes
 from .._compiler import static
-from .._runtime import Architecture
-from ..device._pipeline import Tiling
+from .._runtime import Architecture, Product
+from ..device._tilings import FmaTiling, MmaTiling
 from ..layout import Padded
 
-_ENOUGH_BLOCKS = 128  # about one for each multiprocessor of a large GPU
+SCRATCH_BYTES = 128 << 20  # the most for a copy of A, for one of B, and for the parts of a split k
+_WORTH_TRANSPOSING = 1024  # rows and columns of the result, from which a copy costs less than it gains
 
 
-def mma_tiling(
-    dtype: np.dtype, out_shape: tuple[int, ...], a_k_major: bool, b_k_major: bool, arch: Architecture
-) -> Tiling:
-    """Large tiles read the least from memory; small ones fill the GPU when the result is small."""
-    *batch, rows, cols = out_shape
-    large = min(rows, cols) > 64 and math.prod(batch) * -(-rows // 128) * -(-cols // 128) >= _ENOUGH_BLOCKS
-    side = 128 if large else 64
-    # Rows of 128 bytes need the fewest barriers, if two blocks still fit on a multiprocessor.
-    row_bytes = 128 if 2 * 3 * 2 * side * 128 <= arch.shared_bytes else 64
+@dataclass(frozen=True)
+class Route:
+    """The kernel, and the form in which it needs the factors."""
+
+    kernel: str  # "wgmma", "mma", "fma" or "tiled"
+    a_type: np.dtype
+    b_type: np.dtype
+    k_major: bool = False  # if not, it takes either order
+
+
+def route_of(
+    product: Product, a: np.dtype, b: np.dtype, k_major: bool, shortest: int, arch: Architecture
+) -> Route:
+    """`k_major` says whether both factors are so already; `shortest` is the lesser of m and n."""
+    dtype, tensor_cores = product.factors, "wgmma" if arch.has_wgmma else "mma"
+    if (a in _dtypes.FLOAT8 and b in _dtypes.FLOAT8 and arch.number >= 89) or (
+        a == b == _dtypes.int8 and arch.number >= 80
+    ):
+        return Route(tensor_cores, a, b, k_major=True)
+    if product.tensor_cores(arch.number) and not product.tf32:
+        return Route(tensor_cores, dtype, dtype)
+    if product.tensor_cores(arch.number):
+        transposes = arch.has_wgmma and (k_major or shortest >= _WORTH_TRANSPOSING)
+        return Route("wgmma" if transposes else "mma", dtype, dtype, k_major=transposes)
+    if dtype == _dtypes.float64 and arch.number in (80, 90, 100):
+        return Route("mma", dtype, dtype)
+    if dtype.kind in "fc" and dtype.itemsize >= 4 and not product.tf32:
+        return Route("fma", dtype, dtype)
+    return Route("tiled", a, b)
+
+
+def splits_of(
+    out_shape: tuple[int, ...], k: int, rows: int, cols: int, depth: int, itemsize: int, slots: int
+) -> set[int]:
+    """1, and the number of parts of k that would fill `slots` places for blocks, if there is one."""
+    tiles = math.prod(out_shape[:2]) * -(-out_shape[2] // rows) * -(-out_shape[3] // cols)
+    most = min(slots // tiles, k // (4 * depth), SCRATCH_BYTES // (math.prod(out_shape) * itemsize))
+    return {1, max(most, 1) if out_shape[0] == 1 else 1}
+
+
+def _candidates(route: Route, arch: Architecture) -> list[tuple[int, ...]]:
+    """(rows, cols, depth, warps down, warps across), the large tile first."""
+    size = route.a_type.itemsize
+    if route.kernel == "fma":
+        depth = 64 // size
+        return {
+            4: [(128, 128, depth, 2, 2), (64, 64, depth, 2, 2)],
+            8: [(64, 128, depth, 2, 2), (32, 64, depth, 2, 2)],
+        }.get(size, [(64, 64, 2 * depth, 2, 2), (32, 32, 2 * depth, 2, 2)])
+    if size == 8:
+        return [(128, 64, 16, 2, 2), (64, 32, 16, 2, 2)]
+    # Lines of 128 bytes need the fewest barriers, if two blocks still fit on a multiprocessor.
+    depth = (128 if arch.shared_bytes > 192 * 1024 else 64) // size
+    return [(128, 128, depth, 2, 2), (64, 64, 128 // size, 2, 2), (16, 128, 128 // size, 1, 4)]
+
+
+@lru_cache(4096)
+def tiling_of(
+    route: Route,
+    out_shape: tuple[int, ...],
+    k: int,
+    a_k_major: bool,
+    b_k_major: bool,
+    arch: Architecture,
+    sms: int,
+) -> tuple[Any, int]:
+    """The tiling, and the number of parts of k.
+
+    Large tiles read the least from memory. Small ones, and then a split k, fill the GPU when the result is small.
+    """
+    members, (m, n) = math.prod(out_shape[:2]), out_shape[2:]
+
+    def cost(choice: tuple[Any, int]) -> float:
+        tiling, splits = choice
+        waves = -(-members * splits * -(-m // tiling.rows) * -(-n // tiling.cols) // sms)
+        per_k = tiling.rows * tiling.cols + 32 * (tiling.rows + tiling.cols)  # products, and loads
+        return float(waves * per_k * (k / splits + 4 * tiling.depth) + (splits > 1) * 2e6)
+
+    kind = FmaTiling if route.kernel == "fma" else MmaTiling
     stages = 3 if arch.number >= 80 else 2  # copies that block gain nothing from a longer ring
-    return Tiling(dtype, side, side, row_bytes // dtype.itemsize, 2, 2, stages, a_k_major, b_k_major)
+    choices = []
+    for rows, cols, depth, down, across in _candidates(route, arch):
+        tiling = kind(
+            route.a_type, route.b_type, rows, cols, depth, down, across, stages, a_k_major, b_k_major
+        )
+        tiling = tiling if tiling.shared_bytes <= arch.shared_bytes else replace(tiling, stages=2)
+        choices += [
+            (tiling, s) for s in splits_of(out_shape, k, rows, cols, depth, tiling.sum_type.itemsize, 2 * sms)
+        ]
+    return min(choices, key=cost)
 
 
 @static
 @dataclass(frozen=True)
 class ScalarTiling:
-    """For the kernel without tensor cores: 16 x 16 threads with 4 x 4 results each."""
+    """For the kernel that takes anything: 16 x 16 threads with 4 x 4 results each."""
 
-    dtype: np.dtype
+    sum_type: np.dtype
     tf32: bool
     rows: ClassVar[int] = 64
     cols: ClassVar[int] = 64
@@ -42,7 +124,7 @@ class ScalarTiling:
     @property
     def tile(self) -> Padded:
         """For both A and the transpose of B."""
-        return Padded(self.rows, self.depth, self.dtype)
+        return Padded(self.rows, self.depth, self.sum_type)
 
     @property
     def shared_bytes(self) -> int:

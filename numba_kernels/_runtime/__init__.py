@@ -2,13 +2,13 @@
 
 from .architectures import ARCHITECTURES, Architecture
 from .call import Call
-from .copy_kernel import strided_offset
 from .libraries import view
-from .products import Product, check_lengths, check_product
+from .products import Product, check_lengths, check_product, rank
 from .results import Result, check_out, copy_of, fetch_to_host, to_device
 from .settings import using
 from .simulation import simulate
 from .summary import info
 from .tensor import Tensor, merge_axes
+from .tensor_maps import TensorMap, suits_tensor_map
 from .threads import in_parallel
 from .tracing import record, trace

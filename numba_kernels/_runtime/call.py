@@ -1,15 +1,17 @@
 """One call of an operation: where it runs, its operands there, its scratch memory and its launches."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
 import numpy as np
 
 from .. import _dtypes
-from .._compiler import build, flatten
+from .._compiler import BlockShape, build, flatten
 from . import driver, simulation, tracing
-from .copy_kernel import strided_copy
+from .copy_kernel import TILE, strided_copy, tiled_copy_launch
 from .libraries import NUMPY, Library, stream_handle
 from .settings import current_architecture, current_backend
 from .tensor import Shape, Tensor, merge_axes, packed_strides
@@ -44,9 +46,10 @@ class Call:
         if ordinals or self.backend == "cuda":
             self.gpu = driver.device(ordinals[0] if ordinals else driver.current_ordinal())
         self.here: int | None = self.gpu.ordinal if self.backend == "cuda" else None
-        self.arch = (
-            current_architecture(self.gpu.architecture) if self.backend == "cuda" else current_architecture()
-        )
+        self.arch = current_architecture(self.gpu.architecture if self.backend == "cuda" else None)
+        if self.backend == "cuda" and not self.arch.runs_on(self.gpu.number, self.gpu.shared_bytes):
+            raise ValueError(f"arch is {self.arch.name}, whose kernels {self.gpu.name} cannot run")
+        self.multiprocessors: int = (self.gpu if self.backend == "cuda" else self.arch).multiprocessors
         self._scratch: list[int] = []
         # Memory whose owner does not know of our stream must not be reused before the work is done.
         self._keep = [t.owner for t in on_device if not (t.library and t.library.has_current_stream)]
@@ -71,6 +74,14 @@ class Call:
                     self.gpu.keep_until_done(self._keep, self.stream)
             finally:
                 self.gpu.__exit__()
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Scratch memory taken inside the `with` block is free for reuse after it."""
+        outer = len(self._scratch)
+        yield
+        while len(self._scratch) > outer:
+            self.gpu.free(self._scratch.pop(), self.stream)
 
     def empty(self, shape: Shape, dtype: np.dtype, lasting: bool = False) -> Tensor:
         """Contiguous memory here, aligned to 16 bytes, that ends with the call unless it is `lasting`."""
@@ -178,6 +189,9 @@ class Call:
             into, source = (
                 tensor.restrided(tensor.shape, tensor.strides, 0, bits) for tensor in (target, source)
             )
+        if into.ndim > 1 and min(into.shape[-2:]) >= TILE // 2:
+            self.launch(*tiled_copy_launch(into, source))
+            return target
         axes = merge_axes(into.shape, into.steps, source.steps)
         self.each(strided_copy, into.size, into, source, np.int64(into.size), *axes)
         return target
@@ -187,24 +201,32 @@ class Call:
         self.launch(kernel, args, -(-count // _EACH), _EACH)
 
     def launch(
-        self, kernel: Any, args: Any, blocks: int, threads: int, shared_bytes: int = 0, blocks_per_sm: int = 1
+        self,
+        kernel: Any,
+        args: Any,
+        blocks: int,
+        threads: int,
+        shared_bytes: int = 0,
+        blocks_per_sm: int = 1,
+        cluster: int = 1,
     ) -> None:
         """Arguments are tensors here, NumPy scalars, static values, and tuples and structs of those."""
         if blocks >= 2**31:
             raise ValueError(f"the problem needs {blocks:,} thread blocks; one launch can have {2**31 - 1:,}")
-        if not blocks:
-            return
-        grid, block = (blocks, 1, 1), (threads, 1, 1)
+        if blocks:
+            self._launch(kernel, args, blocks, BlockShape(threads, blocks_per_sm, cluster), shared_bytes)
+
+    def _launch(self, kernel: Any, args: Any, blocks: int, shape: BlockShape, shared_bytes: int) -> None:
+        grid, block = (blocks, 1, 1), (shape.threads, 1, 1)
         if self.backend == "sim":
-            simulation.run(kernel, args, grid, block, shared_bytes, self.arch, np.int32)
+            simulation.run(kernel, args, grid, block, shared_bytes, self.arch, np.int32, shape.cluster)
             return
         values: list[Any] = []
         c_types: list[Any] = []
-        key = (kernel, flatten(args, values, c_types), threads, blocks_per_sm, self.arch.number)
+        key = (kernel, flatten(args, values, c_types), shape, self.arch.number)
         if (function := self.gpu.functions.get(key)) is None:
-            if shared_bytes > self.gpu.shared_bytes or self.gpu.number < 80 <= self.arch.number:
-                raise ValueError(f"arch is {self.arch.name}, whose kernels {self.gpu.name} cannot run")
-            binary = build(*key[:4], min(self.arch.number, self.gpu.number), self.gpu.number)
+            binary = build(*key[:3], min(self.arch.number, self.gpu.number), self.gpu.number)
             function = self.gpu.functions[key] = self.gpu.load(binary)
-        driver.launch(function, blocks, threads, shared_bytes, self.stream, (tuple(values), tuple(c_types)))
+        parameters = tuple(values), tuple(c_types)
+        driver.launch(function, blocks, shape.threads, shared_bytes, self.stream, parameters)
         tracing.record(kernel.__name__, "cuda", grid, block, shared_bytes)

@@ -22,7 +22,8 @@ def check_lengths(**shapes: Shape) -> None:
             raise ValueError(f"{name} has shape {shape}; expected at most {MAX_LENGTH:,} along each axis")
 
 
-def _rank(dtype: np.dtype) -> int:
+def rank(dtype: np.dtype) -> int:
+    """Integers, real numbers, complex numbers: each kind can hold the ones before."""
     return 2 if dtype.kind == "c" else 0 if dtype.kind in "biu" else 1
 
 
@@ -46,13 +47,13 @@ class Product:
         """A factor as the CPU backend multiplies it."""
         return _dtypes.round_to_tf32(factor) if self.tf32 else factor.astype(self.accumulator, copy=False)
 
-    def finish(self, product: np.ndarray, out: np.ndarray) -> None:
-        """On the CPU backend: out = alpha * product + beta * out."""
+    def scaled(self, product: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """On the CPU backend: alpha * product + beta * out."""
         with np.errstate(all="ignore"):
             product = product.astype(self.alpha.dtype, copy=False)
             if self.alpha != 1:
                 product = self.alpha * product
-            out[...] = product + self.beta * out.astype(self.alpha.dtype) if self.beta != 0 else product
+            return product + self.beta * out.astype(self.alpha.dtype) if self.beta != 0 else product
 
 
 def check_product(
@@ -79,10 +80,10 @@ def check_product(
     if out is not None:
         check_out(out, shape)
         result = out.dtype
-    if result not in _RESULTS or _rank(result) < _rank(natural):
-        fitting = _names([dtype for dtype in _RESULTS if _rank(dtype) >= _rank(natural)])
+    if result not in _RESULTS or rank(result) < rank(natural):
+        fitting = _names([dtype for dtype in _RESULTS if rank(dtype) >= rank(natural)])
         raise TypeError(f"{'out_dtype' if out is None else 'out'} is {result}; expected one of {fitting}")
-    accumulator = _dtypes.widened(natural)
+    accumulator = _dtypes.accumulator(factors)
     scaling = np.promote_types(accumulator, _dtypes.widened(result))
     alpha, beta = _scalar("alpha", alpha, scaling), _scalar("beta", beta, scaling)
     if beta != 0 and out is None:

@@ -24,7 +24,8 @@ def check_out(out: Tensor, shape: Shape) -> None:
 class Result:
     """`tensor` is where the kernels write; `deliver` then gives the caller's array.
 
-    `out` is the caller's array and its view, if there is one; with `keep_old`, `tensor` starts with its values.
+    `out` is the caller's array, if there is one, and `target` its view. With `keep_old`, `tensor` starts with
+    its values.
     """
 
     def __init__(
@@ -32,18 +33,18 @@ class Result:
         call: Call,
         shape: Shape,
         dtype: np.dtype,
-        out: tuple[Any, Tensor] | None = None,
+        out: Any = None,
+        target: Tensor | None = None,
         keep_old: bool = False,
     ) -> None:
-        self.call, self.is_new = call, out is None
-        if out is None and call.result_on_device:
-            array = call.library.empty(shape, dtype, call.gpu.ordinal, call.stream)
-            out = array, view("out", array)
-        elif out is None:
-            array = np.empty(shape, dtype) if call.backend != "sim" else call.empty(shape, dtype).numpy()
-            out = array, Tensor.of(array)
-        self.array, self.target = out
-        target = self.tensor = self.target
+        self.call, self.is_new = call, target is None
+        if target is None and call.result_on_device:
+            out = call.library.empty(shape, dtype, call.gpu.ordinal, call.stream)
+            target = view("out", out)
+        elif target is None:
+            out = np.empty(shape, dtype) if call.backend != "sim" else call.empty(shape, dtype).numpy()
+            target = Tensor.of(out)
+        self.array, self.target, self.tensor = out, target, target
         clashes = not self.is_new and any(
             other is not target and other.overlaps(target) for other in call.operands
         )

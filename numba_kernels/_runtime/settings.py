@@ -65,6 +65,6 @@ def current_backend() -> str:
     return _chosen.get()[0] or default_backend()[0]
 
 
-def current_architecture(default: Architecture = ARCHITECTURES["sm_90"]) -> Architecture:
+def current_architecture(default: Architecture | None = None) -> Architecture:
     name = _chosen.get()[1]
-    return ARCHITECTURES[name] if name else default
+    return ARCHITECTURES[name] if name else default or ARCHITECTURES["sm_90"]

@@ -31,14 +31,23 @@ def _as_kernel_sees(value: Any) -> Any:
 
 
 def run(
-    kernel: Any, args: Any, grid: Any, block: Any, shared_bytes: int, arch: Architecture, index: Any
+    kernel: Any,
+    args: Any,
+    grid: Any,
+    block: Any,
+    shared_bytes: int,
+    arch: Architecture,
+    index: Any,
+    cluster: int = 1,
 ) -> None:
     if not 0 <= shared_bytes <= arch.shared_bytes:
         raise ValueError(
             f"the launch asks for {shared_bytes} bytes of shared memory; {arch.name} has {arch.shared_bytes}"
         )
     function = foreign_function(kernel)
-    seen = _simulator.run(function, _as_kernel_sees(args), grid, block, shared_bytes, arch.number, index)
+    seen = _simulator.run(
+        function, _as_kernel_sees(args), grid, block, shared_bytes, arch.number, index, cluster
+    )
     tracing.record(
         function.__name__, "sim", grid, block, shared_bytes, seen.instructions, seen.bank_conflicts
     )

@@ -82,9 +82,10 @@ class Tensor(PointerArgument):
         shape, strides = self.shape, self.strides
         return self.restrided((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
 
-    def part(self, start: int, stop: int) -> "Tensor":
-        """`self[start:stop]`."""
-        return self.restrided((stop - start, *self.shape[1:]), self.strides, start * self.strides[0])
+    def part(self, start: int, stop: int, axis: int = 0) -> "Tensor":
+        """`self[start:stop]` along an axis."""
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        return self.restrided(shape, self.strides, start * self.strides[axis])
 
     def broadcast_to(self, shape: Shape) -> "Tensor":
         kept = [stride if length > 1 else 0 for length, stride in zip(self.shape, self.strides, strict=True)]

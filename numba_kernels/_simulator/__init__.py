@@ -1,4 +1,4 @@
-"""Runs a kernel's own Python source on the CPU: one greenlet for each thread, one block at a time."""
+"""Runs a kernel's own source on the CPU: a greenlet for each thread, one block or cluster at a time."""
 
 from .launch import run
 from .memory import GlobalMemory

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,10 +10,9 @@ import numba
 import numpy as np
 from numba import cuda as real_cuda
 
-from .._compiler import rebind
-from .memory import SharedMemory
-from .numba_api import cuda, gpu_math
-from .threads import Block, Dim3, Statistics
+from .._compiler import gpu_math, rebind
+from .numba_api import cuda
+from .threads import Cluster, Dim3, Launch, Statistics
 
 
 def _simulated(value: Any) -> Any:
@@ -38,12 +38,13 @@ def run(
     shared_bytes: int,
     arch: int,
     index: Callable[[int], Any],
+    cluster: int,
 ) -> Statistics:
     """Run `function(*args)` in every thread. `index` is the type of `threadIdx.x` and its kin."""
-    body, statistics = rebind(function, _simulated), Statistics()
-    sizes, threads = (Dim3(*map(index, block)), Dim3(*map(index, grid))), _positions(block, index)
+    body, blocks = partial(rebind(function, _simulated), *args), _positions(grid, index)
+    sizes = Dim3(*map(index, grid)), Dim3(*map(index, block))
+    launch = Launch(sizes[0], sizes[1], _positions(block, index), shared_bytes, arch, body, Statistics())
     with np.errstate(all="ignore"):  # a GPU does not warn either
-        for position in _positions(grid, index):
-            shared = SharedMemory(shared_bytes, statistics)
-            Block(position, *sizes, arch, statistics, shared).run(lambda: body(*args), threads)
-    return statistics
+        for first in range(0, len(blocks), cluster):
+            Cluster(blocks[first : first + cluster], launch).run()
+    return launch.statistics

@@ -2,17 +2,20 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from greenlet import getcurrent
 
 from ..layout._banks import extra_passes
 from ..ptx import SimulationError
-from .threads import Site, Statistics, site_of
+from .sites import Site, site_of
 
 _POISON = 0xFF  # NaN in every float type, so that a result that depends on unwritten memory shows it
+_UNDER_WAY = 2**31 - 1  # a time that no clock reaches
+_ASYNCHRONOUS = ("cp.async", "tensor load", "tensor store", "wgmma")
+_VERBS = {"ld": "read", "st": "write", "atom": "atomic update", "cp.async": "asynchronous copy"}
 
 
 class GlobalMemory:
@@ -41,30 +44,34 @@ class GlobalMemory:
         return self.span(address, nbytes)
 
 
-class _Access(NamedTuple):
-    covered: int  # a bit for each byte of the 16-byte cell
-    thread: Any
-    epoch: int
-    operation: str
-    site: Site
+class Access:
+    """It is ordered before a thread whose clock has reached `time` for `agent`."""
 
+    __slots__ = ("agent", "covered", "fences", "operation", "site", "thread", "time")
 
-_VERBS = {"ld": "read", "st": "write", "atom": "atomic update", "cp.async": "asynchronous copy"}
+    def __init__(self, thread: Any, operation: str, site: Site, covered: int = 0xFFFF) -> None:
+        self.thread, self.operation, self.site = thread, operation, site
+        self.covered = covered  # a bit for each byte of the 16-byte cell
+        self.agent, self.fences = thread.agent, thread.fences
+        self.time = _UNDER_WAY if operation in _ASYNCHRONOUS else thread.time
+
+    def complete(self, agent: int, time: int) -> None:
+        self.agent, self.time = agent, time
 
 
 class SharedMemory(GlobalMemory):
-    """Remembers every access since the last barrier, by 16-byte cell: no aligned access straddles two."""
+    """Remembers the latest accesses to each 16-byte cell: no aligned access straddles two."""
 
     space = "shared"
 
-    def __init__(self, dynamic_bytes: int, statistics: Statistics) -> None:
+    def __init__(self, dynamic_bytes: int, statistics: Any) -> None:
         self.data, self.base = np.full(dynamic_bytes, _POISON, np.uint8), 0
         self.dynamic_bytes, self.statistics = dynamic_bytes, statistics
         self.arrays: dict[Site, int] = {}
-        self.reads: dict[int, set[_Access]] = {}
-        self.writes: dict[int, set[_Access]] = {}
-        self.in_flight: dict[int, _Access] = {}
-        self.visits: Counter[tuple[Any, Site]] = Counter()
+        self.writes: dict[int, tuple[Access, ...]] = {}
+        self.reads: dict[int, dict[tuple[int, int], Access]] = {}
+        self.bulk_reads: dict[Any, dict[int, Access]] = {}  # by reader, then by cell
+        self.visits: Counter[tuple[int, Site]] = Counter()
         self.requests: dict[Any, dict[int, int]] = {}
 
     def allocate(self, site: Site, nbytes: int) -> int:
@@ -76,64 +83,90 @@ class SharedMemory(GlobalMemory):
 
     def access(self, address: int, nbytes: int, operation: str) -> np.ndarray:
         thread: Any = getcurrent()
+        thread.issue(operation + ".shared")
+        self.record(thread, address, nbytes, operation)
+        return self.data[address : address + nbytes]
+
+    def record(self, thread: Any, address: int, nbytes: int, operation: str) -> Access:
+        """One thread's access within one cell."""
         site = site_of(sys._getframe(2))
-        visit = self.visits[thread, site] = self.visits[thread, site] + 1
+        visit = self.visits[thread.agent, site] = self.visits[thread.agent, site] + 1
         if visit % 4096 == 0:
             thread.give_way()
-        data = self.span(address, nbytes)
-        self._record(thread, address, nbytes, operation, site)
-        if operation != "cp.async":
-            thread.issue(operation + ".shared")
         # The lanes' n-th visits to one place are taken to be one instruction of their warp.
         self.requests.setdefault((thread.warp, site, visit, nbytes), {})[thread.lane] = address
-        return data
+        return self._note(
+            Access(thread, operation, site, ((1 << nbytes) - 1) << address % 16), address, nbytes
+        )
 
-    def read_rows(self, rows: list[tuple[Any, int]]) -> np.ndarray:
-        """16 bytes for each (thread, address), as one instruction."""
+    def record_rows(self, rows: list[tuple[Any, int]], operation: str) -> np.ndarray:
+        """16 bytes for each (thread, address), as one instruction. Gives the addresses of all the bytes."""
         site = site_of(sys._getframe(1))
         for thread, address in rows:
             self.require_alignment(address, 16)
-            self._record(thread, address, 16, "ld", site)
-        self.statistics.bank_conflicts += extra_passes({thread.lane: address for thread, address in rows}, 16)
-        return np.concatenate([self.span(address, 16) for _, address in rows])
+            self._note(Access(thread, operation, site), address, 16)
+        self.statistics.bank_conflicts += extra_passes({thread.lane: at for thread, at in rows}, 16)
+        return np.add.outer([address for _, address in rows], np.arange(16))
 
-    def start_copy(self, address: int, data: bytes) -> Callable[[], None]:
-        """Claim 16 bytes for an asynchronous copy. They arrive only when the result is called."""
-        thread: Any = getcurrent()
-        self.require_alignment(address, 16)
-        self.access(address, 16, "cp.async")
-        site = site_of(sys._getframe(1))
-        self.in_flight[address // 16] = _Access(0xFFFF, thread, 0, "cp.async", site)
+    def _note(self, access: Access, address: int, nbytes: int) -> Access:
+        self.span(address, nbytes)
+        cell = address // 16
+        writes = self.writes.get(cell, ())
+        self._check(access, writes, cell)
+        if access.operation == "ld":
+            self.reads.setdefault(cell, {})[access.agent, access.covered] = access
+            return access
+        self._check(access, self.reads.get(cell, {}).values(), cell)
+        self._check(access, [reads[cell] for reads in self.bulk_reads.values() if cell in reads], cell)
+        unordered = access.operation == "atom"
+        kept = [w for w in writes if w.covered & ~access.covered or (unordered and w.agent != access.agent)]
+        self.writes[cell] = (*kept, access)
+        return access
 
-        def land() -> None:
-            del self.in_flight[address // 16]
-            self._record(thread, address, 16, "cp.async", site)
-            self.data[address : address + 16] = np.frombuffer(data, np.uint8)
+    def record_bulk(self, thread: Any, cells: list[int], operation: str, reader: Any = None) -> Access:
+        """An asynchronous access to whole cells, given in rising order. A write has no `reader`."""
+        self.span(16 * cells[0], 16 * (cells[-1] - cells[0] + 1))
+        access = Access(thread, operation, site_of(sys._getframe(1)))
+        for writes, cell in dict(zip(map(self.writes.get, cells), cells, strict=True)).items():
+            self._check(access, writes or (), cell)
+            for write in writes or ():
+                if (
+                    reader is not None
+                    and write.operation != "tensor load"
+                    and write.fences == write.thread.fences
+                ):
+                    raise self._race(cell, access, write, "has no fence.proxy.async after it")
+        if reader is not None:
+            self.bulk_reads.setdefault(reader, {}).update(dict.fromkeys(cells, access))
+            return access
+        for cell in self.reads.keys() & cells:
+            self._check(access, self.reads.pop(cell).values(), cell)
+        for reads in self.bulk_reads.values():
+            for read, cell in dict(zip(map(reads.get, cells), cells, strict=True)).items():
+                self._check(access, [read] if read else (), cell)
+        self.writes.update(dict.fromkeys(cells, (access,)))
+        return access
 
-        return land
+    def _check(self, access: Access, earlier: Iterable[Access], cell: int) -> None:
+        clock = access.thread.clock
+        for other in earlier:
+            unordered = other.covered & access.covered and clock[other.agent] < other.time
+            if unordered and not access.operation == other.operation == "atom":
+                own = other.agent == other.thread.agent and other.time != _UNDER_WAY
+                raise self._race(
+                    cell, access, other, "has no barrier after it" if own else "was not waited for"
+                )
 
-    def _record(self, thread: Any, address: int, nbytes: int, operation: str, site: Site) -> None:
-        cell, warp = address // 16, thread.warp
-        access = _Access(((1 << nbytes) - 1) << (address % 16), thread, warp.epoch, operation, site)
-        if cell in self.in_flight:
-            raise self._race(address, access, self.in_flight[cell], "was not waited for")
-        for history in (self.writes,) if operation == "ld" else (self.writes, self.reads):
-            for earlier in history.get(cell, ()):
-                if earlier.covered & access.covered and earlier.thread is not thread:
-                    ordered = earlier.thread.warp is warp and earlier.epoch < warp.epoch
-                    if not ordered and not operation == earlier.operation == "atom":
-                        raise self._race(address, access, earlier, "has no barrier after it")
-        (self.reads if operation == "ld" else self.writes).setdefault(cell, set()).add(access)
-
-    def _race(self, address: int, access: _Access, earlier: _Access, why: str) -> SimulationError:
+    def _race(self, cell: int, access: Access, earlier: Access, why: str) -> SimulationError:
+        this, that = (_VERBS.get(one.operation, one.operation) for one in (access, earlier))
         return SimulationError(
-            f"race on shared memory at byte {address}: this {_VERBS[access.operation]} meets the "
-            f"{_VERBS[earlier.operation]} by thread {earlier.thread.number} at {earlier.site}, which {why}"
+            f"race on shared memory near byte {16 * cell}: this {this} meets the {that} by thread "
+            f"{earlier.thread.number} at {earlier.site}, which {why}"
         )
 
-    def synchronise(self) -> None:
-        """Every thread has passed a barrier."""
+    def count_conflicts(self) -> None:
+        """Call when no warp is in the middle of an instruction."""
         for (_, _, _, width), offsets in self.requests.items():
             self.statistics.bank_conflicts += extra_passes(offsets, width)
-        for history in (self.reads, self.writes, self.visits, self.requests):
-            history.clear()
+        self.visits.clear()
+        self.requests.clear()

@@ -1,4 +1,4 @@
-"""What a kernel sees in place of the modules `numba.cuda` and `math`."""
+"""What a kernel sees in place of the `numba.cuda` module."""
 
 import math
 import operator
@@ -12,7 +12,8 @@ import numpy as np
 from .. import _dtypes
 from ..ptx import SimulationError, current_thread
 from ..ptx.threads import count_votes, exchange
-from .threads import FULL_MASK, site_of
+from .sites import site_of
+from .threads import FULL_MASK
 
 _STATIC_LIMIT = 48 * 1024
 
@@ -161,9 +162,3 @@ cuda = _Cuda(
         cas=_atomic(lambda old, expected, new: new if old == expected else old),
     ),
 )
-
-# Python's functions raise errors where a GPU's give an infinity or NaN, and they widen float32.
-_FROM_NUMPY = (
-    "acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 pow sin sinh sqrt tan tanh"
-)
-gpu_math = SimpleNamespace(**{**vars(math), **{name: getattr(np, name) for name in _FROM_NUMPY.split()}})

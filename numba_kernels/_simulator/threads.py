@@ -1,44 +1,32 @@
-"""A block's threads and the places where they wait for each other."""
+"""Threads, and the places where they wait for each other.
+
+What a thread may rely on is kept as a vector clock: for each agent, the latest of its actions that is
+ordered before the thread's next. Agents are threads, and whatever completes asynchronous work.
+"""
 
 import contextvars
-import os
 import sys
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 from greenlet import greenlet
 
-from .. import ptx
 from ..ptx import SimulationError
+from .barriers import Barrier, MemoryBarrier
+from .memory import SharedMemory
+from .sites import site_of, site_of_error
 
 FULL_MASK = 0xFFFFFFFF
-_MACHINERY = (os.path.dirname(__file__), os.path.dirname(ptx.__file__))
+_MEMORY_BARRIERS = 96  # the most that a block can have
 
 
 class Dim3(NamedTuple):
     x: Any
     y: Any
     z: Any
-
-
-class Site(NamedTuple):
-    """A place in a kernel's source."""
-
-    file: str
-    line: int
-    instruction: int
-
-    def __str__(self) -> str:
-        return f"{self.file}, line {self.line}"
-
-
-def site_of(frame: FrameType | None) -> Site:
-    while frame is not None and frame.f_code.co_filename.startswith(_MACHINERY):
-        frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti) if frame else Site("?", 0, 0)
 
 
 @dataclass
@@ -48,54 +36,76 @@ class Statistics:
 
 
 class Warp:
-    def __init__(self, lanes: int) -> None:
-        self.alive = (1 << lanes) - 1
-        self.epoch = 0  # how many times its lanes have synchronised
+    def __init__(self, number: int, lanes: int, agent: int) -> None:
+        self.number, self.alive = number, (1 << lanes) - 1
+        self.agent, self.time = agent, 0  # of its asynchronous products
         self.meetings: dict[Any, dict[int, Any]] = {}  # (meaning, mask, ...) -> arguments by lane
         self.threads: list[Thread] = []
+        self.products: Any = None  # `ptx.warpgroups` keeps those under way here
 
 
 class Thread(greenlet):
     """What an instruction's meaning gets from `ptx.current_thread()`."""
 
     def __init__(self, block: "Block", number: int, index: Dim3, body: Callable[[], None]) -> None:
-        super().__init__(body)
+        super().__init__()
         self.gr_context = contextvars.copy_context()  # carries NumPy's error state
-        self.block, self.number, self.index = block, number, index
+        self.block, self.number, self.index, self._body = block, number, index, body
         self.lane, self.warp = number % 32, block.warps[number // 32]
         self.warp.threads.append(self)
+        self.agent, self.time = block.cluster.new_agent(), 1
+        self.clock = np.zeros(block.cluster.agents, np.int32)
+        self.clock[self.agent] = 1
+        self.fences = 0  # how often it has made its writes visible to asynchronous readers
         self.copy_groups: list[list[Callable[[], None]]] = [[]]
+        self.store_groups: list[list[Callable[[], None]]] = [[]]
         self.answer: Any = None
 
-    def issue(self, mnemonic: str, since: int = 0, count: int = 1) -> None:
+    def run(self) -> None:  # type: ignore[override]
+        self._body()
+        if any(self.store_groups):
+            raise SimulationError("the thread returned while a tensor store was still reading shared memory")
+        self.block.alive -= 1
+        self.warp.alive &= ~(1 << self.lane)
+        for key in list(self.warp.meetings):
+            self.hold_meeting(key)
+
+    def issue(self, mnemonic: str, since: int = 0, only: bool = False) -> None:
         """Count an instruction, and refuse it if the architecture lacks it."""
-        if self.block.arch < since:
-            raise SimulationError(
-                f"this form of {mnemonic} needs sm_{since}; the arch is sm_{self.block.arch}"
-            )
-        self.block.statistics.instructions[mnemonic] += count
+        arch = self.block.arch
+        if arch < since or (only and arch != since):
+            raise SimulationError(f"this form of {mnemonic} needs sm_{since}; the arch is sm_{arch}")
+        self.block.statistics.instructions[mnemonic] += 1
+
+    def publish(self, clock: np.ndarray) -> None:
+        """Let whoever later `observe`s this clock rely on all that the thread has done and seen."""
+        np.maximum(clock, self.clock, out=clock)
+        self.time = self.clock[self.agent] = self.time + 1
+
+    def observe(self, clock: np.ndarray) -> None:
+        np.maximum(self.clock, clock, out=self.clock)
 
     def pause(self) -> None:
         """Let the others run until someone puts this thread back among the ready ones."""
-        self.block.scheduler.switch()
+        self.block.cluster.scheduler.switch()
+
+    def resume(self) -> None:
+        self.block.cluster.ready.append(self)
 
     def give_way(self) -> None:
         """Let the others run once, so that a thread that polls cannot starve the one it waits for."""
-        self.block.ready.append(self)
+        self.resume()
         self.pause()
 
     def barrier(self) -> None:
+        """All the block's threads must come to this very line."""
         block = self.block
-        block.at_barrier.append((self, site_of(sys._getframe())))
-        if len(block.at_barrier) == len(block.threads) and len({site for _, site in block.at_barrier}) == 1:
+        if block.barrier(site_of(sys._getframe()), len(block.threads)).wait(self):
             self.issue("bar.sync")
-            block.shared.synchronise()
-            block.ready.extend(thread for thread, _ in block.at_barrier)
-            block.at_barrier.clear()
-        self.pause()
+            block.shared.count_conflicts()
 
     def warp_barrier(self, mask: int = FULL_MASK) -> None:
-        self.together("bar.warp.sync", _begin_epoch, self.warp, mask)
+        self.together("bar.warp.sync", _order_lanes, self, mask)
 
     def together(
         self,
@@ -105,85 +115,128 @@ class Thread(greenlet):
         mask: int = FULL_MASK,
         whole_warp: bool = False,
         since: int = 0,
+        only: bool = False,
     ) -> Any:
         """A warp-wide instruction. The last lane to arrive runs `meaning` once, on everyone's arguments.
 
         Lanes that have returned are not waited for, unless the instruction needs the `whole_warp`.
         """
-        key = (mnemonic, meaning, mask, whole_warp, since)
+        key = (mnemonic, meaning, mask, whole_warp, since, only)
         self.warp.meetings.setdefault(key, {})[self.lane] = arguments
         self.hold_meeting(key)
         self.pause()
         return self.answer
 
     def hold_meeting(self, key: Any) -> None:
-        mnemonic, meaning, mask, whole_warp, since = key
+        mnemonic, meaning, mask, whole_warp, since, only = key
         warp = self.warp
         if len(warp.meetings[key]) == (mask if whole_warp else mask & warp.alive).bit_count():
             lanes = warp.meetings.pop(key)
-            self.issue(mnemonic, since)
+            self.issue(mnemonic, since, only)
             answers = meaning(lanes) or {}
             for lane in sorted(lanes, reverse=True):
                 warp.threads[lane].answer = answers.get(lane)
                 # To the front: a warp runs as far ahead as it can, which is what brings races out.
-                self.block.ready.appendleft(warp.threads[lane])
+                self.block.cluster.ready.appendleft(warp.threads[lane])
 
 
-def _begin_epoch(lanes: dict[int, Warp]) -> None:
-    next(iter(lanes.values())).epoch += 1
+def _order_lanes(lanes: dict[int, Thread]) -> None:
+    joint = np.zeros_like(next(iter(lanes.values())).clock)
+    for thread in lanes.values():
+        thread.publish(joint)
+    for thread in lanes.values():
+        thread.observe(joint)
+
+
+@dataclass(frozen=True)
+class Launch:
+    grid: Dim3
+    size: Dim3
+    indices: list[Dim3]  # of a block's threads
+    shared_bytes: int
+    arch: int
+    body: Callable[[], None]
+    statistics: Statistics
 
 
 class Block:
-    def __init__(
-        self, index: Dim3, size: Dim3, grid: Dim3, arch: int, statistics: Statistics, shared: Any
-    ) -> None:
-        self.index, self.size, self.grid = index, size, grid
-        self.arch, self.statistics, self.shared = arch, statistics, shared
-        count = int(size.x * size.y * size.z)
-        self.warps = [Warp(min(32, count - first)) for first in range(0, count, 32)]
-        self.threads: list[Thread] = []
-        self.ready: deque[Thread] = deque()
-        self.at_barrier: list[tuple[Thread, Site]] = []
+    def __init__(self, cluster: "Cluster", rank: int, index: Dim3, launch: Launch) -> None:
+        self.cluster, self.rank, self.index = cluster, rank, index
+        self.size, self.grid, self.arch, self.statistics = (
+            launch.size,
+            launch.grid,
+            launch.arch,
+            launch.statistics,
+        )
+        self.shared = SharedMemory(launch.shared_bytes, launch.statistics)
+        self.alive = count = len(launch.indices)
+        self.warps = [Warp(n // 32, min(32, count - n), cluster.new_agent()) for n in range(0, count, 32)]
+        self.threads = [Thread(self, n, index, launch.body) for n, index in enumerate(launch.indices)]
+        self._barriers: dict[Any, Barrier] = {}
+        self._memory_barriers: dict[int, MemoryBarrier] = {}
+
+    def barrier(self, name: Any, threads: int) -> Barrier:
+        if name not in self._barriers:
+            self._barriers[name] = Barrier(threads, self.cluster.agents)
+        return self._barriers[name]
+
+    def make_memory_barrier(self, address: int, arrivals: int, access: Any) -> None:
+        if len(self._memory_barriers) == _MEMORY_BARRIERS:
+            raise SimulationError(f"the simulator has room for {_MEMORY_BARRIERS} mbarriers in a block")
+        self._memory_barriers[address] = MemoryBarrier(
+            arrivals, self.cluster.new_agent(), self.cluster.agents, access
+        )
+
+    def memory_barrier(self, thread: Thread, address: int) -> MemoryBarrier:
+        if not self.alive:
+            raise SimulationError(f"access to block {self.rank} of the cluster, which has finished")
+        found = self._memory_barriers.get(address)
+        if found is None or thread.clock[found.made.agent] < found.made.time:
+            raise SimulationError(
+                f"the mbarrier at byte {address} is used with no barrier after its initialisation"
+            )
+        return found
+
+
+class Cluster:
+    """Blocks that run at the same time; usually one."""
+
+    def __init__(self, indices: list[Dim3], launch: Launch) -> None:
+        threads = len(launch.indices)
+        self.agents = len(indices) * (threads + -(-threads // 32) + _MEMORY_BARRIERS)
+        self.new_agent = iter(range(self.agents)).__next__
         self.scheduler = greenlet.getcurrent()
+        self.blocks = [Block(self, rank, index, launch) for rank, index in enumerate(indices)]
+        self.barrier = Barrier(len(indices) * threads, self.agents)
+        self.ready = deque(thread for block in self.blocks for thread in block.threads)
 
-    def run(self, body: Callable[[], None], indices: list[Dim3]) -> None:
-        def thread_body() -> None:
-            body()
-            thread = ptx.current_thread()
-            thread.warp.alive &= ~(1 << thread.lane)
-            for key in list(thread.warp.meetings):
-                thread.hold_meeting(key)
-
-        self.threads = [Thread(self, number, index, thread_body) for number, index in enumerate(indices)]
-        self.ready.extend(self.threads)
+    def run(self) -> None:
+        threads = list(self.ready)
         try:
             while self.ready:
-                self._step(self.ready.popleft())
-            if not all(thread.dead for thread in self.threads):
-                raise SimulationError(
-                    f"deadlock in block {tuple(map(int, self.index))}: {self._whereabouts()}"
-                )
-            self.shared.synchronise()
+                _step(self.ready.popleft())
+            for block in self.blocks:
+                if block.alive:
+                    raise SimulationError(
+                        f"deadlock in block {tuple(map(int, block.index))}: {_whereabouts(block)}"
+                    )
+                block.shared.count_conflicts()
         finally:
-            for thread in self.threads:
+            for thread in threads:
                 thread.throw()  # a paused greenlet is never collected
 
-    def _step(self, thread: Thread) -> None:
-        try:
-            thread.switch()
-        except (SimulationError, IndexError) as error:
-            last = error.__traceback__
-            site = site_of(None)
-            while last is not None:
-                if not last.tb_frame.f_code.co_filename.startswith(_MACHINERY):
-                    site = Site(last.tb_frame.f_code.co_filename, last.tb_lineno, 0)
-                last = last.tb_next
-            who = f"thread {thread.number} of block {tuple(map(int, self.index))}"
-            raise SimulationError(f"{error} ({who}, at {site})") from error
 
-    def _whereabouts(self) -> str:
-        places: dict[str, list[int]] = {}
-        for thread in self.threads:
-            place = "returned" if thread.dead else f"wait at {site_of(thread.gr_frame)}"
-            places.setdefault(place, []).append(thread.number)
-        return "; ".join(f"{len(who)} threads (first {who[0]}) {place}" for place, who in places.items())
+def _step(thread: Thread) -> None:
+    try:
+        thread.switch()
+    except (SimulationError, IndexError) as error:
+        who = f"thread {thread.number} of block {tuple(map(int, thread.block.index))}"
+        raise SimulationError(f"{error} ({who}, at {site_of_error(error)})") from error
+
+
+def _whereabouts(block: Block) -> str:
+    places: dict[str, list[int]] = {}
+    for thread in block.threads:
+        place = "returned" if thread.dead else f"wait at {site_of(thread.gr_frame)}"
+        places.setdefault(place, []).append(thread.number)
+    return "; ".join(f"{len(who)} threads (first {who[0]}) {place}" for place, who in places.items())

@@ -57,7 +57,7 @@ def spmm(
     product = check_product(a.dtype, dense.dtype, shape, alpha, beta, target, out_dtype, precision)
     conjugates = bool(conj_a) and a.dtype.kind == "c", trans_b == "C" and dense.dtype.kind == "c"
     with Call(stream, dense, values, target, *a._blocks) as call:
-        result = Result(call, shape, product.result, target and (out, target), keep_old=product.beta != 0)
+        result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
         if math.prod(shape):
             values, dense, into = call.input(values), call.input(dense), result.tensor
             if dense.ndim == 1:

@@ -57,4 +57,5 @@ def spmm(
         sizes,
     )
     in_parallel("spmm_cpu", a.shape[0], loop, grain=2**18 // (left.shape[1] * right.shape[1] + 1) + 1)
-    product.finish(result, out.numpy())
+    with np.errstate(all="ignore"):
+        out.numpy()[...] = product.scaled(result, out.numpy())

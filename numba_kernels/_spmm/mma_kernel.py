@@ -9,7 +9,8 @@ from .._dtypes import float32
 from ..device import register_array
 from ..device._matrix import Matrix
 from ..device._output import Output
-from ..device._pipeline import Tiling, accumulate_product
+from ..device._pipeline import accumulate_product
+from ..device._tilings import Tiling
 from .plan import BlockSize
 
 
@@ -41,7 +42,7 @@ class _AlongBlocks:
         b = self.b.window(self.blocks.columns[block] * size + within, 0)
         a = self.values.window(0, self.blocks.slots[block] * size + within)
         # A ragged last block may hold anything past B's last row, and NaN times zero is NaN.
-        return Matrix(a.data, a.rows, b.rows, a.row_stride, a.col_stride), b
+        return a.cut(a.rows, b.rows), b
 
 
 @cuda.jit
@@ -58,7 +59,8 @@ def spmm_mma(tiling: Tiling, blocks: StoredBlocks, values: Matrix, b: Matrix, ou
     whole_steps = steps if b.rows % size == 0 and b.cols - col >= tiling.cols else 0
     acc = register_array(tiling.accumulators, float32)
     accumulate_product(
-        acc, tiling, _AlongBlocks(tiling, blocks, first, values.window(row, 0), b.window(0, col), steps, whole_steps)
+        acc,
+        tiling,
+        _AlongBlocks(tiling, blocks, first, values.window(row, 0), b.window(0, col), steps, whole_steps),
     )
-    down, across = tiling.warp_origin(cuda.threadIdx.x)
-    out.store_tiles(acc, row + down, col + across)
+    tiling.store(out.window(row, col), acc)

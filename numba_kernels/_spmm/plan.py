@@ -6,7 +6,7 @@ import numpy as np
 
 from .._compiler import static
 from .._runtime import Architecture, Product
-from ..device._pipeline import Tiling
+from ..device._tilings import MmaTiling, Tiling
 
 
 @static
@@ -29,7 +29,7 @@ def mma_tiling(dtype: np.dtype, block_size: int, cols: int, b_k_major: bool, arc
     warp_rows = 2 if rows == 128 else 1
     width = min(max(_power_of_two_above(cols), 64), 128 if rows >= 64 else 256)
     stages = 3 if arch.number >= 80 else 2
-    return Tiling(dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, True, b_k_major)
+    return MmaTiling(dtype, dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, True, b_k_major)
 
 
 @static

@@ -6,36 +6,44 @@ from .. import _dtypes, ptx
 from .._compiler import device_function, static, static_range
 from ..layout import Fragment, mma_fragment
 from ..ptx import RegisterArray
+from ._numbers import nearest_tf32
 from ._tiles import SharedTile
 
 static(Fragment)
 
-# Both shapes take 32 bytes along k, in four registers of A and two of B.
-_A16, _B16, ACCUMULATOR = (mma_fragment("m16n8k16", operand, "float16") for operand in "abc")
-_A32, _B32 = (mma_fragment("m16n8k8", operand, "tf32") for operand in "ab")
+ACCUMULATOR = mma_fragment("m16n8k16", "c", "float16")
+# For inputs of 1, 2, 4 and 8 bytes. Up to 4, every shape takes 32 bytes along k: four registers of A, two of B.
+_SHAPES = [("m16n8k32", "int8"), ("m16n8k16", "float16"), ("m16n8k8", "tf32"), ("m16n8k8", "float64")]
+_A, _B = (tuple(mma_fragment(shape, side, kind) for shape, kind in _SHAPES) for side in "ab")
 
 
 @device_function
 def mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     """acc += a @ b for one 16 x 8 tile, by the whole warp, on the tensor cores.
 
-    The arguments are register arrays laid out as `layout.mma_fragment` says. `acc` is 4 of float32.
+    The arguments are register arrays laid out as `layout.mma_fragment` says. `acc` has 4 elements.
 
-    ========  ==========================  ===========
-    shape     a and b                     needs
-    ========  ==========================  ===========
-    m16n8k16  8 and 4 of float16          sm_75
-    m16n8k16  8 and 4 of bfloat16         sm_80
-    m16n8k8   4 and 2 of float16          sm_75
-    m16n8k8   4 and 2 of float32 (tf32)   sm_80
-    m16n8k4   2 and 1 of float32 (tf32)   sm_80
-    ========  ==========================  ===========
+    ========  ==========================  =======  ======
+    shape     a and b                     acc      needs
+    ========  ==========================  =======  ======
+    m16n8k16  8 and 4 of float16          float32  sm_75
+    m16n8k16  8 and 4 of bfloat16         float32  sm_80
+    m16n8k8   4 and 2 of float16          float32  sm_75
+    m16n8k8   4 and 2 of float32 (tf32)   float32  sm_80
+    m16n8k4   2 and 1 of float32 (tf32)   float32  sm_80
+    m16n8k8   4 and 2 of float64          float64  sm_80
+    m16n8k32  16 and 8 of int8            int32    sm_80
+    m16n8k32  16 and 8 of float8          float32  sm_89
+    ========  ==========================  =======  ======
 
     tf32 uses the upper 19 bits of each float32, and ignores the rest.
     """
     if a.dtype == _dtypes.float16 and a.size == 8 and b.size == 4 and ptx.capability() < 80:
         for half in static_range(2):  # m16n8k16 is two m16n8k8, side by side
             ptx.mma_sync(acc, a.reshape(2, 4)[half], b.reshape(2, 2)[half])
+    elif a.dtype == _dtypes.float64 and a.size == 4 and b.size == 2 and ptx.capability() < 90:
+        for part in static_range(4):  # m16n8k8 is four m8n8k4
+            ptx.mma_sync(acc.reshape(2, 2)[part % 2], a.reshape(4, 1)[part], b.reshape(2, 1)[part // 2])
     else:
         ptx.mma_sync(acc, a, b)
 
@@ -49,42 +57,41 @@ def mma_tiles(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
 
 
 @device_function
-def load_a(a: RegisterArray, tile: SharedTile, row: Any, k: Any, k_major: bool) -> None:
-    """Fragments a[i] for the 16 rows from `row + 16 i`. The tile is (m, k) if `k_major`, else (k, m)."""
-    fragment = _A32 if a.dtype == _dtypes.float32 else _A16
-    lane = ptx.thread_id() % 32
+def load_a(a: RegisterArray, tile: SharedTile, row: Any, k: Any) -> None:
+    """Fragments a[i] for the 16 rows from `row + 16 i` of an m x k tile.
+
+    A swizzled tile is read by `ldmatrix`, which can transpose 16-bit elements only.
+    """
+    fragment, lane = _A[min(a.dtype.itemsize // 2, 3)], ptx.thread_id() % 32
     # Each register is an 8 x 8 matrix to `ldmatrix`, whose corner is where lane 0's share of it starts.
     down, along = fragment.coord(0, lane // 8 * fragment.run)
     for i in static_range(len(a)):
-        first = row + 16 * i
-        if k_major:
-            ptx.load_matrices(a[i], tile.beyond(down + lane % 8, along, first, k), False)
-        elif a.dtype != _dtypes.float32:
-            ptx.load_matrices(a[i], tile.beyond(along + lane % 8, down, k, first), True)
-        else:  # `ldmatrix` can transpose 16-bit elements only
+        if not tile.layout.is_swizzled:
             for element in static_range(fragment.size):
                 m, depth = fragment.coord(lane, element)
-                a[i, element] = tile.get(k + depth, first + m)
+                a[i, element] = tile.beyond(m, depth, row + 16 * i, k)[0]
+        elif tile.layout.by_columns:
+            ptx.load_matrices(a[i], tile.beyond(down, along + lane % 8, row + 16 * i, k), True)
+        else:
+            ptx.load_matrices(a[i], tile.beyond(down + lane % 8, along, row + 16 * i, k), False)
     _round_if_tf32(a.reshape(-1))
 
 
 @device_function
-def load_b(b: RegisterArray, tile: SharedTile, col: Any, k: Any, k_major: bool) -> None:
-    """Fragments b[j] for the 8 columns from `col + 8 j`. The tile is (n, k) if `k_major`, else (k, n)."""
-    fragment = _B32 if b.dtype == _dtypes.float32 else _B16
-    lane = ptx.thread_id() % 32
+def load_b(b: RegisterArray, tile: SharedTile, k: Any, col: Any) -> None:
+    """Fragments b[j] for the 8 columns from `col + 8 j` of a k x n tile."""
+    fragment, lane = _B[min(b.dtype.itemsize // 2, 3)], ptx.thread_id() % 32
     pairs = b.reshape(len(b) // 2, -1)  # one `ldmatrix` fills two fragments
     along, across = fragment.coord(0, lane // 8 % 2 * fragment.run)[0], lane // 16 * 8
     for j in static_range(len(pairs)):
-        first = col + 16 * j
-        if k_major:
-            ptx.load_matrices(pairs[j], tile.beyond(across + lane % 8, along, first, k), False)
-        elif b.dtype != _dtypes.float32:
-            ptx.load_matrices(pairs[j], tile.beyond(along + lane % 8, across, k, first), True)
-        else:
+        if not tile.layout.is_swizzled:
             for element in static_range(2 * fragment.size):
                 depth, n = fragment.coord(lane, element % fragment.size)
-                pairs[j, element] = tile.get(k + depth, first + element // fragment.size * 8 + n)
+                pairs[j, element] = tile.beyond(depth, n, k, col + 16 * j + element // fragment.size * 8)[0]
+        elif tile.layout.by_columns:
+            ptx.load_matrices(pairs[j], tile.beyond(along, across + lane % 8, k, col + 16 * j), False)
+        else:
+            ptx.load_matrices(pairs[j], tile.beyond(along + lane % 8, across, k, col + 16 * j), True)
     _round_if_tf32(b.reshape(-1))
 
 
@@ -92,7 +99,7 @@ def load_b(b: RegisterArray, tile: SharedTile, col: Any, k: Any, k_major: bool) 
 def _round_if_tf32(values: RegisterArray) -> None:
     if values.dtype == _dtypes.float32:
         for i in static_range(len(values)):
-            values[i] = ptx.round_tf32(values[i])
+            values[i] = nearest_tf32(values[i])
 
 
 @device_function

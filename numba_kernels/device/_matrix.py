@@ -9,13 +9,17 @@ from .._compiler import struct
 
 @struct
 class Matrix:
-    """Lengths are int32 and strides, counted in elements, int64. A length below 1 means empty."""
+    """The first of a batch, which has two axes. A length below 1 means empty.
+
+    Lengths are int32. Strides count elements, and are int64.
+    """
 
     data: Any
     rows: Any
     cols: Any
     row_stride: Any
     col_stride: Any
+    batch_strides: Any
 
     def pointer(self, row: Any, col: Any) -> Any:
         return self.data + (row * self.row_stride + col * self.col_stride)
@@ -23,20 +27,33 @@ class Matrix:
     def contains(self, row: Any, col: Any) -> Any:
         return (row < self.rows) & (col < self.cols)
 
+    def nearest(self, row: Any, col: Any) -> Any:
+        """The element, or past an edge the last one before it: a read that needs no branch."""
+        return self.pointer(min(row, self.rows - 1), min(col, self.cols - 1))[0]
+
+    def _part(self, data: Any, rows: Any, cols: Any) -> "Matrix":
+        return Matrix(data, rows, cols, self.row_stride, self.col_stride, self.batch_strides)
+
     def window(self, row: Any, col: Any) -> "Matrix":
         """The part from (row, col) on."""
-        return Matrix(
-            self.pointer(row, col), self.rows - row, self.cols - col, self.row_stride, self.col_stride
-        )
+        return self._part(self.pointer(row, col), self.rows - row, self.cols - col)
 
-    def moved(self, elements: Any) -> "Matrix":
-        """Another member of a batch."""
-        return Matrix(self.data + elements, self.rows, self.cols, self.row_stride, self.col_stride)
+    def cut(self, rows: Any, cols: Any) -> "Matrix":
+        """The part before (rows, cols)."""
+        return self._part(self.data, min(rows, self.rows), min(cols, self.cols))
+
+    def member(self, outer: Any, inner: Any) -> "Matrix":
+        """Another matrix of the batch."""
+        offset = outer * self.batch_strides[0] + inner * self.batch_strides[1]
+        return self._part(self.data + offset, self.rows, self.cols)
 
     def transposed(self) -> "Matrix":
-        return Matrix(self.data, self.cols, self.rows, self.col_stride, self.row_stride)
+        return Matrix(self.data, self.cols, self.rows, self.col_stride, self.row_stride, self.batch_strides)
 
 
 def matrix_of(tensor: Any) -> Matrix:
-    """On the host: the last two axes of a tensor, as a kernel argument."""
-    return Matrix(tensor, *map(np.int32, tensor.shape[-2:]), *map(np.int64, tensor.steps[-2:]))
+    """On the host: a tensor of two to four axes, as a kernel argument."""
+    outer, inner, down, across = map(np.int64, (0, 0, *tensor.steps)[-4:])
+    return Matrix(
+        tensor, np.int32(tensor.shape[-2]), np.int32(tensor.shape[-1]), down, across, (outer, inner)
+    )

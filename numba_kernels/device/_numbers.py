@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes, ptx
-from .._compiler import device_function
+from .._compiler import convert, device_function, struct
 
 
 @device_function
 def nearest_tf32(x: Any) -> Any:
-    """A float32 rounded to 10 bits of mantissa, ties away from zero."""
-    if ptx.capability() >= 80:
+    """A float32 rounded to 10 bits of mantissa, ties to even."""
+    if ptx.capability() >= 90:
         return ptx.round_tf32(x)
-    if math.isnan(x):
-        return x
-    return np.int32((np.float32(x).view(np.int32) + 0x1000) & -0x2000).view(np.float32)
+    bits = np.float32(x).view(np.int32)
+    rounded = np.int32((bits + 0xFFF + (bits >> 13 & 1)) & -0x2000).view(np.float32)
+    return math.nan if math.isnan(x) else rounded
 
 
 @device_function
@@ -30,3 +30,31 @@ def exp2(x: Any, dtype: np.dtype) -> Any:
 def log(x: Any) -> Any:
     """`math.log`, which in Python, unlike on a GPU, would raise an error at 0."""
     return -math.inf if x == 0 else math.log(x)
+
+
+@device_function
+def multiply_add(x: Any, y: Any, total: Any, dtype: np.dtype) -> Any:
+    """total + x * y. For complex numbers this order gives four fused instructions, where `*` gives six."""
+    if dtype.kind != "c":
+        return total + x * y
+    real, imag = total.real + x.real * y.real, total.imag + x.real * y.imag
+    return convert(complex(real - x.imag * y.imag, imag + x.imag * y.real), dtype)
+
+
+@struct
+class Divisor:
+    """A run-time int32 to divide by. A GPU has no such instruction, so the host prepares a multiplier."""
+
+    value: Any
+    multiplier: Any
+    shift: Any
+
+    def split(self, n: Any) -> tuple[Any, Any]:
+        """`divmod(n, value)` for an int32 that is not negative."""
+        quotient = np.int32(np.uint64(np.uint32(n)) * self.multiplier >> self.shift)
+        return quotient, n - quotient * self.value
+
+
+def divisor_of(value: int) -> Divisor:
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(np.int32(value), np.uint32(-(-(1 << shift) // value)), np.uint32(shift))

@@ -1,4 +1,4 @@
-"""The end of a product: `out = alpha * product + beta * out`."""
+"""The end of a product: `out = epilogue(alpha * product + beta * out + bias)`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,59 +15,87 @@ from ._matrix import Matrix, matrix_of
 @static
 @dataclass(frozen=True)
 class OutputStyle:
+    """What is compiled in."""
+
     dtype: np.dtype  # of the arithmetic
     reads: bool  # with beta 0 the old values, which may be NaN, are never looked at
     pairs: bool  # two neighbours can go out in one store
+    has_bias: bool
+    bias_by_row: bool  # where the bias does not vary, one load serves many elements
+    bias_by_col: bool
+    epilogue: Any  # a function of one number, or None
 
 
 @struct
 class Output:
     style: OutputStyle
     matrix: Matrix
+    bias: Matrix
     alpha: Any
     beta: Any
 
-    def onto(self, matrix: Matrix) -> "Output":
-        return Output(self.style, matrix, self.alpha, self.beta)
+    def member(self, outer: Any, inner: Any) -> "Output":
+        matrix, bias = self.matrix.member(outer, inner), self.bias.member(outer, inner)
+        return Output(self.style, matrix, bias, self.alpha, self.beta)
 
-    def scaled(self, target: Any, product: Any) -> Any:
-        value = self.alpha * convert(product, self.style.dtype)
-        if self.style.reads:
-            value += self.beta * convert(target[0], self.style.dtype)
-        return value
+    def window(self, row: Any, col: Any) -> "Output":
+        return Output(
+            self.style, self.matrix.window(row, col), self.bias.window(row, col), self.alpha, self.beta
+        )
+
+    def value(self, row: Any, col: Any, product: Any) -> Any:
+        """What is to be stored there. Past the edges it means nothing, but is safe to ask for."""
+        style = self.style
+        value = self.alpha * convert(product, style.dtype)
+        if style.reads:
+            value += self.beta * convert(self.matrix.nearest(row, col), style.dtype)
+        if style.has_bias:
+            bias = self.bias.nearest(row if style.bias_by_row else 0, col if style.bias_by_col else 0)
+            value += convert(bias, style.dtype)
+        if style.epilogue is None:
+            return value
+        return style.epilogue(value)
+
+    def pair(self, into: RegisterArray, row: Any, col: Any, left: Any, right: Any) -> None:
+        """The values of two neighbours, in the output's type."""
+        narrow(into, ptx.make_array(self.value(row, col, left), self.value(row, col + 1, right)))
 
     def store(self, row: Any, col: Any, product: Any) -> None:
         """One element; nothing happens past the edges."""
         if self.matrix.contains(row, col):
-            target = self.matrix.pointer(row, col)
-            target[0] = self.scaled(target, product)
+            self.matrix.pointer(row, col)[0] = self.value(row, col, product)
+
+    def store_pair(self, row: Any, col: Any, left: Any, right: Any) -> None:
+        if self.style.pairs:
+            pair = ptx.register_array(2, self.matrix.data.dtype)
+            self.pair(pair, row, col, left, right)
+            target = self.matrix.data + row * self.matrix.row_stride + col
+            ptx.store_vector_if(self.matrix.contains(row, col), target, pair)
+        else:
+            self.store(row, col, left)
+            self.store(row, col + 1, right)
 
     def store_tiles(self, acc: RegisterArray, row: Any, col: Any) -> None:
         """A warp's accumulators acc[i, j], the 16 x 8 tiles at (row + 16 i, col + 8 j)."""
         down, across = ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
-        mine = self.onto(self.matrix.window(row + down, col + across))
+        mine = self.window(row + down, col + across)
         for i in static_range(acc.shape[0]):
             for half in static_range(2):
-                line = mine.onto(mine.matrix.window(16 * i + 8 * half, 0))
+                line = mine.window(16 * i + 8 * half, 0)
                 for j in static_range(acc.shape[1]):
                     line.store_pair(0, 8 * j, acc[i, j, 2 * half], acc[i, j, 2 * half + 1])
 
-    def store_pair(self, row: Any, col: Any, left: Any, right: Any) -> None:
-        if not self.style.pairs:
-            self.store(row, col, left)
-            self.store(row, col + 1, right)
-        elif not self.style.reads or self.matrix.contains(row, col):
-            target = self.matrix.data + row * self.matrix.row_stride + col
-            pair = ptx.register_array(2, self.matrix.data.dtype)
-            narrow(pair, ptx.make_array(self.scaled(target, left), self.scaled(target + 1, right)))
-            ptx.store_vector_if(self.matrix.contains(row, col), target, pair)
+    def finish(self) -> None:
+        """These stores need no waiting for, unlike those of a `StagedOutput`."""
 
 
-def output_of(tensor: Any, alpha: Any, beta: Any) -> Output:
-    """On the host: the last two axes of a tensor as a kernel argument. `alpha` is a NumPy scalar."""
+def output_of(tensor: Any, alpha: Any, beta: Any, bias: Any = None, epilogue: Any = None) -> Output:
+    """On the host. `alpha` is a NumPy scalar of the arithmetic's type, and `bias` has the tensor's shape."""
     pairs = (
-        tensor.dtype in (*_dtypes.HALVES, _dtypes.float32)
+        tensor.dtype in (*_dtypes.HALVES, _dtypes.float32, _dtypes.int32, _dtypes.float64)
         and tensor.shape[-1] % 2 == 0
         and tensor.has_aligned_rows(2 * tensor.dtype.itemsize)
     )
-    return Output(OutputStyle(alpha.dtype, bool(beta != 0), pairs), matrix_of(tensor), alpha, beta)
+    by_row, by_col = (bool(bias and bias.strides[axis]) for axis in (-2, -1))
+    style = OutputStyle(alpha.dtype, bool(beta != 0), pairs, bias is not None, by_row, by_col, epilogue)
+    return Output(style, matrix_of(tensor), matrix_of(bias or tensor), alpha, beta)

@@ -1,5 +1,6 @@
 """Tiles in shared memory, and the copies that fill them."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from .. import ptx
@@ -28,18 +29,20 @@ class SharedTile:
     def get(self, row: Any, col: Any) -> Any:
         return self.pointer(row, col)[0]
 
-    def stage(self, index: Any) -> "SharedTile":
-        """The `index`-th of several such tiles that lie one after the other."""
-        return SharedTile(self.layout, self.data + index * self.layout.size)
+    def transposed(self) -> "SharedTile":
+        return SharedTile(self.layout.transposed, self.data)
 
     def fetch(self, source: Matrix, threads: Any, whole: bool = False) -> None:
         """Start to copy the top left corner of `source` here, with zeros past its edges.
 
-        The source's rows must be contiguous and aligned to 16 bytes. All `threads` of the block take part.
+        The source's lines must be the tile's, contiguous and aligned to 16 bytes. All `threads` take part.
         `whole` promises that no edge is in the way. The tile is ready after `commit_fetches`,
         `wait_fetches` and a barrier.
         """
         layout = self.layout
+        if layout.by_columns:
+            self.transposed().fetch(source.transposed(), threads, whole)
+            return
         per_row = layout.cols // layout.chunk
         row, col = ptx.thread_id() // per_row, ptx.thread_id() % per_row * layout.chunk
         step = threads // per_row
@@ -60,7 +63,7 @@ class SharedTile:
         """As `fetch`, but element by element, from any strides and type. It is ready after a barrier."""
         layout = self.layout
         by_rows = abs(source.col_stride) <= abs(source.row_stride)  # neighbours read neighbouring addresses
-        for first in range(0, layout.rows * layout.cols, threads):
+        for first in rolled_range(0, layout.rows * layout.cols, threads):
             index = first + ptx.thread_id()
             row = index // layout.cols if by_rows else index % layout.rows
             col = index % layout.cols if by_rows else index // layout.rows
@@ -68,6 +71,19 @@ class SharedTile:
             if source.contains(row, col):
                 value = convert(source.pointer(row, col)[0], layout.dtype)
             self.pointer(row, col)[0] = value
+
+
+@static
+@dataclass(frozen=True)
+class Tiles:
+    """`count` tiles in a row in shared memory. Made by `SharedPlan.tiles`."""
+
+    layout: Any
+    count: int
+    byte_offset: int
+
+    def at(self, index: Any) -> SharedTile:
+        return shared_tile(self.layout, self.byte_offset + index * self.layout.nbytes)
 
 
 @device_function
@@ -78,7 +94,7 @@ def shared_tile(layout: Any, byte_offset: Any) -> SharedTile:
 @device_function
 def _copy(target: Any, source: Any, count: Any) -> None:
     """Fill 16 bytes with `count` elements and then zeros. sm_75 has no asynchronous copy, and uses registers."""
-    if ptx.capability() >= 80:
+    if source.dtype.itemsize == 1 or ptx.capability() >= 80:  # no plan for sm_75 has types of one byte
         ptx.copy_async(target, source, count * source.dtype.itemsize)
         return
     chunk = ptx.register_array(16 // source.dtype.itemsize, source.dtype)

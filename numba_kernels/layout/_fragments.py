@@ -10,7 +10,13 @@ from typing import Any
 
 from .. import _dtypes
 
-_INPUT_TYPES = {"m16n8k4": ("tf32",), "m16n8k8": ("tf32", "float16"), "m16n8k16": ("float16", "bfloat16")}
+_INPUT_TYPES = {
+    "m16n8k4": ("tf32",),
+    "m16n8k8": ("tf32", "float16", "float64"),
+    "m16n8k16": ("float16", "bfloat16"),
+    "m16n8k32": ("int8", "float8_e4m3fn", "float8_e5m2"),
+    "m8n8k4": ("float64",),
+}
 
 
 @dataclass(frozen=True)
@@ -55,9 +61,9 @@ def mma_fragment(shape: str, operand: str, dtype: Any) -> Fragment:
 
     Parameters
     ----------
-    shape : "m16n8k4", "m16n8k8" or "m16n8k16"
+    shape : "m16n8k4", "m16n8k8", "m16n8k16", "m16n8k32" or "m8n8k4"
     operand : "a" (m x k), "b" (k x n) or "c" (m x n)
-    dtype : the type of the inputs, also for operand "c": "tf32", "float16" or "bfloat16"
+    dtype : the type of the inputs, also for operand "c": "tf32", or an element type
     """
     if shape not in _INPUT_TYPES:
         raise ValueError(f"shape is {shape!r}; expected one of {', '.join(_INPUT_TYPES)}")
@@ -66,7 +72,8 @@ def mma_fragment(shape: str, operand: str, dtype: Any) -> Fragment:
     name = "tf32" if str(dtype) == "tf32" else _dtypes.parse(dtype).name
     if name not in _INPUT_TYPES[shape]:
         raise ValueError(f"dtype is {name}; {shape} takes {' or '.join(_INPUT_TYPES[shape])}")
-    depth, run = int(shape.removeprefix("m16n8k")), 1 if name == "tf32" else 2
+    rows, depth = (int(length) for length in shape[1:].split("n8k"))
+    run = 1 if name == "tf32" else max(4 // _dtypes.parse(name).itemsize, 1)  # as many as fill a register
     if operand == "c":
-        return Fragment("c", 16, 8, 2)
-    return Fragment("a", 16, depth, run) if operand == "a" else Fragment("b", depth, 8, run)
+        return Fragment("c", rows, 8, 2)
+    return Fragment("a", rows, depth, run) if operand == "a" else Fragment("b", depth, 8, run)

@@ -3,15 +3,35 @@
 The simulator runs the bodies, and tests hold them to the hardware. Not part of the public interface.
 """
 
+from .barriers import (
+    cluster_rank,
+    mbarrier_arrive,
+    mbarrier_arrive_at,
+    mbarrier_expect,
+    mbarrier_init,
+    mbarrier_wait,
+    publish_mbarriers,
+)
 from .copies import commit_copies, copy_async, wait_copies
 from .maths import exp2, lowest_set_bit, multiply, pack, round_tf32
-from .matrix import load_matrices, mma_sync
+from .matrix import load_matrices, mma_sync, store_matrices
 from .memory import Pointer, atomic_add, load_vector, shared_memory, store_vector, store_vector_if
 from .registers import RegisterArray, make_array, register_array
+from .tensor_copies import (
+    commit_stores,
+    fence_async,
+    load_box,
+    multicast_box,
+    prefetch_map,
+    store_box,
+    wait_stores,
+)
 from .threads import (
     SimulationError,
     ballot,
     barrier,
+    block_count,
+    block_id,
     capability,
     current_thread,
     shuffle,
@@ -19,6 +39,19 @@ from .threads import (
     thread_id,
     thread_index,
     warp_barrier,
+)
+from .warpgroups import (
+    claim_registers,
+    descriptor_low,
+    elect,
+    join_halves,
+    release_registers,
+    tie,
+    wgmma,
+    wgmma_commit,
+    wgmma_fence,
+    wgmma_from_registers,
+    wgmma_wait,
 )
 
 __all__: list[str] = []

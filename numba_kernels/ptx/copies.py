@@ -17,7 +17,14 @@ def copy_async(target: Pointer, source: Pointer, nbytes: Any) -> None:
     if nbytes:
         source.memory.require_alignment(source.address, 16)
         data = source.memory.span(source.address, int(nbytes)).tobytes()
-    thread.copy_groups[-1].append(target.memory.start_copy(target.address, data.ljust(16, b"\0")))
+    target.memory.require_alignment(target.address, 16)
+    access = target.memory.record(thread, target.address, 16, "cp.async")
+
+    def land() -> None:
+        target.memory.span(target.address, 16)[:] = list(data.ljust(16, b"\0"))
+        access.complete(thread.agent, thread.time)
+
+    thread.copy_groups[-1].append(land)
 
 
 @instruction(Asm("cp.async.commit_group;"))

@@ -33,10 +33,10 @@ def lowest_set_bit(bits: Any) -> Any:
     return np.int32((int(bits) & -int(bits)).bit_length() - 1 if bits else 32)
 
 
-@instruction(Asm("{ .reg .b32 t; cvt.rna.tf32.f32 t, $x; mov.b32 $result, t; }", "f", "f", pure=True))
+@instruction(Asm("{ .reg .b32 t; cvt.rn.tf32.f32 t, $x; mov.b32 $result, t; }", "f", "f", pure=True))
 def round_tf32(x: Any) -> Any:
     """The nearest number with 10 bits of mantissa. The tensor cores would cut the other bits off."""
-    current_thread().issue("cvt.rna.tf32", since=80)
+    current_thread().issue("cvt.rn.tf32", since=90)
     return _dtypes.round_to_tf32(x)[()]
 
 

@@ -1,4 +1,4 @@
-"""The warp-wide matrix instructions: `ldmatrix` and `mma.sync`."""
+"""The warp-wide matrix instructions: `ldmatrix`, `stmatrix` and `mma.sync`."""
 
 from functools import cache
 from typing import Any
@@ -23,8 +23,8 @@ def _load_text(into: Any, row: Any, transpose: Any) -> Asm:
 def _load_meaning(lanes: dict[int, Any]) -> None:
     _, into, pointer, transpose = lanes[0]
     count = into.nbytes // 4
-    rows = pointer.memory.read_rows([(lanes[i][0], lanes[i][2].address) for i in range(8 * count)])
-    matrices = rows.view(np.uint16).reshape(count, 8, 8)
+    places = pointer.memory.record_rows([(lanes[i][0], lanes[i][2].address) for i in range(8 * count)], "ld")
+    matrices = pointer.memory.data[places].view(np.uint16).reshape(count, 8, 8)
     if transpose:
         matrices = matrices.swapaxes(1, 2)
     by_lane = np.ascontiguousarray(matrices.reshape(count, 32, 2).swapaxes(0, 1)).reshape(32, -1)
@@ -43,52 +43,97 @@ def load_matrices(into: RegisterArray, row: Pointer, transpose: bool) -> None:
     thread.together("ldmatrix", _load_meaning, (thread, into, row, transpose), whole_warp=True)
 
 
-_SHAPES = {  # by A's type and elements per lane: the shape, the inputs' type, the first architecture
-    (_dtypes.float16, 4): ("m16n8k8", "float16", 75),
-    (_dtypes.float16, 8): ("m16n8k16", "float16", 80),
-    (_dtypes.bfloat16, 8): ("m16n8k16", "bfloat16", 80),
-    (_dtypes.float32, 2): ("m16n8k4", "tf32", 80),
-    (_dtypes.float32, 4): ("m16n8k8", "tf32", 80),
+def _store_meaning(lanes: dict[int, Any]) -> None:
+    memory = lanes[0][1].memory
+    by_lane = np.array([lanes[lane][2].data.ravel().view(np.uint32) for lane in range(32)])
+    places = memory.record_rows([(lanes[lane][0], lanes[lane][1].address) for lane in range(32)], "st")
+    memory.data[places] = np.ascontiguousarray(by_lane.T).view(np.uint8).reshape(32, 16)
+
+
+@instruction(Asm("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$row], {$values};", "p bits"))
+def store_matrices(row: Pointer, values: RegisterArray) -> None:
+    """The reverse of `load_matrices`, for four matrices."""
+    thread = current_thread()
+    thread.together("stmatrix", _store_meaning, (thread, row, values), whole_warp=True, since=90)
+
+
+# What the tensor cores call each input type; float32 means tf32.
+TYPE_NAMES = {
+    _dtypes.float16: "f16",
+    _dtypes.bfloat16: "bf16",
+    _dtypes.float32: "tf32",
+    _dtypes.float64: "f64",
+    _dtypes.int8: "s8",
+    _dtypes.float8_e4m3: "e4m3",
+    _dtypes.float8_e5m2: "e5m2",
+    _dtypes.int32: "s32",
+}
+_SHAPES = {  # by A's type and elements per lane: the shape, and the first architecture that has it
+    (_dtypes.float16, 4): ("m16n8k8", 75),
+    (_dtypes.float16, 8): ("m16n8k16", 80),
+    (_dtypes.bfloat16, 8): ("m16n8k16", 80),
+    (_dtypes.float32, 2): ("m16n8k4", 80),
+    (_dtypes.float32, 4): ("m16n8k8", 80),
+    (_dtypes.float64, 1): ("m8n8k4", 80),
+    (_dtypes.float64, 4): ("m16n8k8", 90),
+    (_dtypes.int8, 16): ("m16n8k32", 80),
+    (_dtypes.float8_e4m3, 16): ("m16n8k32", 89),
+    (_dtypes.float8_e5m2, 16): ("m16n8k32", 89),
 }
 
 
-def _shape_of(acc: Any, a: Any, b: Any) -> tuple[str, str, int]:
-    found = _SHAPES.get((a.dtype, a.size))
-    if found is None:
-        expected = ", ".join(f"{size} of {dtype}" for dtype, size in _SHAPES)
-        raise TypeError(f"a has {a.size} elements of {a.dtype}; expected one of: {expected}")
-    if (b.dtype, b.size) != (a.dtype, a.size // 2):
-        raise TypeError(f"b has {b.size} elements of {b.dtype}; expected {a.size // 2} of {a.dtype}")
-    if (acc.dtype, acc.size) != (_dtypes.float32, 4):
-        raise TypeError(f"acc has {acc.size} elements of {acc.dtype}; expected 4 of float32")
-    return found
+def types_match(a: np.dtype, b: np.dtype) -> bool:
+    return a == b or (a in _dtypes.FLOAT8 and b in _dtypes.FLOAT8)
 
 
-def _mma_text(acc: Any, a: Any, b: Any) -> Asm:
-    shape, inputs, _ = _shape_of(acc, a, b)
-    kind = {"float16": "f16", "bfloat16": "bf16", "tf32": "tf32"}[inputs]
-    text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {{$acc}}, {{$a}}, {{$b}}, {{$acc}};"
-    return Asm(text, "inout bits bits")
+def as_factor(values: np.ndarray) -> np.ndarray:
+    """What the tensor cores see of these inputs, exactly, as float64."""
+    if values.dtype == _dtypes.float32:
+        values = (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    return values.astype(np.float64)
+
+
+def as_sum(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return (values.astype(np.int64) if dtype.kind == "i" else values).astype(dtype)
 
 
 @cache
-def _positions(shape: str, operand: str, inputs: str) -> tuple[np.ndarray, np.ndarray]:
+def positions(shape: str, operand: str, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """For each element of the matrix, its place in the lanes' registers laid end to end; and the reverse."""
-    fragment = mma_fragment(shape, operand, inputs)
+    fragment = mma_fragment(shape, operand, "tf32" if dtype == _dtypes.float32 else dtype)
     flat = np.array([[row * fragment.cols + col for row, col in fragment.coords(lane)] for lane in range(32)])
     return np.argsort(flat, axis=None).reshape(fragment.rows, fragment.cols), flat
 
 
+def _shape_of(acc: Any, a: Any, b: Any) -> tuple[str, int]:
+    if (a.dtype, a.size) not in _SHAPES:
+        expected = ", ".join(f"{size} of {dtype}" for dtype, size in _SHAPES)
+        raise TypeError(f"a has {a.size} elements of {a.dtype}; expected one of: {expected}")
+    shape, since = _SHAPES[a.dtype, a.size]
+    b_size, acc_size = (positions(shape, operand, a.dtype)[0].size // 32 for operand in "bc")
+    if b.size != b_size or not types_match(a.dtype, b.dtype):
+        raise TypeError(f"b has {b.size} elements of {b.dtype}; expected {b_size} of {a.dtype}")
+    if (acc.dtype, acc.size) != (dtype := _dtypes.accumulator(a.dtype), acc_size):
+        raise TypeError(f"acc has {acc.size} elements of {acc.dtype}; expected {acc_size} of {dtype}")
+    return shape, since
+
+
+def _mma_text(acc: Any, a: Any, b: Any) -> Asm:
+    total = "f32" if acc.dtype == _dtypes.float32 else TYPE_NAMES[acc.dtype]
+    kinds = f"{total}.{TYPE_NAMES[a.dtype]}.{TYPE_NAMES[b.dtype]}.{total}"
+    text = f"mma.sync.aligned.{_shape_of(acc, a, b)[0]}.row.col.{kinds} {{$acc}}, {{$a}}, {{$b}}, {{$acc}};"
+    return Asm(text, "inout in in" if a.dtype == _dtypes.float64 else "inout bits bits")
+
+
 def _mma_meaning(lanes: dict[int, Any]) -> None:
-    shape, inputs, _ = _shape_of(*lanes[0])
-    matrices = []
-    for i, operand in enumerate("cab"):
-        values = np.concatenate([lanes[lane][i].data for lane in range(32)], axis=None)
-        if inputs == "tf32" and operand != "c":
-            values = (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
-        matrices.append(values[_positions(shape, operand, inputs)[0]].astype(np.float64))
-    c, a, b = matrices
-    by_lane = (a @ b + c).astype(np.float32).ravel()[_positions(shape, "c", inputs)[1]]
+    shape, dtype = _shape_of(*lanes[0])[0], lanes[0][1].dtype
+    c, a, b = (
+        np.concatenate([lanes[lane][i].data for lane in range(32)], axis=None)[
+            positions(shape, name, dtype)[0]
+        ]
+        for i, name in enumerate("cab")
+    )
+    by_lane = as_sum(as_factor(a) @ as_factor(b) + c, c.dtype).ravel()[positions(shape, "c", dtype)[1]]
     for lane, values in enumerate(by_lane.reshape(32, *lanes[0][0].shape)):
         lanes[lane][0].data[...] = values
 
@@ -96,5 +141,5 @@ def _mma_meaning(lanes: dict[int, Any]) -> None:
 @instruction(_mma_text)
 def mma_sync(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     """acc += a @ b on the tensor cores. The sizes and types choose the shape; float32 inputs are tf32."""
-    since = _shape_of(acc, a, b)[2]
+    since = _shape_of(acc, a, b)[1]
     current_thread().together("mma.sync", _mma_meaning, (acc, a, b), whole_warp=True, since=since)

@@ -30,6 +30,11 @@ def block_id() -> Any:
     return np.int32(current_thread().block.index.x)
 
 
+@special_register("nctaid.x")
+def block_count() -> Any:
+    return np.int32(current_thread().block.grid.x)
+
+
 @special_register("ntid.x")
 def block_size() -> Any:
     return np.int32(current_thread().block.size.x)

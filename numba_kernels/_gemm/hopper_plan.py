@@ -1,0 +1,109 @@
+"""The Hopper kernel's tile, stages, cluster and split of k, from a small model of their cost."""
+
+import itertools
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import static
+from ..device import Ring, Roles, SharedPlan
+from ..device._staged_output import Staging, staging_layout
+from ..device._tiles import Tiles
+from ..layout import Swizzled
+from .plan import splits_of
+
+_SHARED_BYTES = 227 * 1024
+_STEP_BYTES = 128  # along k: the widest swizzle
+_MAX_STAGES = 12
+_TILES = [(128, 256), (192, 192), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
+
+
+class Choice(NamedTuple):
+    rows: int
+    cols: int
+    cluster: int
+    splits: int
+
+
+def _cycles(choice: Choice, members: int, m: int, n: int, k_bytes: int, out_bytes: int, sms: int) -> float:
+    """An estimate, fitted to an H100."""
+    rows, cols, cluster, splits = choice
+    tiles = members * splits * -(-m // (rows * cluster)) * cluster * -(-n // cols)
+    waves, steps = -(-tiles // sms), -(-k_bytes // (_STEP_BYTES * splits))
+    tensor_cores = rows * max(cols, 64 + cols // 2) / 32
+    loads = (min(rows, m) + cols / cluster) * _STEP_BYTES / 48
+    epilogue = rows * cols * (4 if splits > 1 else out_bytes) / 48
+    busy = waves * (steps * max(tensor_cores, loads, 150) + epilogue + 300)
+    memory = members * (m + n) * k_bytes / 1600
+    summing = 4000 + members * m * n * splits * 4 / 1500 if splits > 1 else 0
+    return max(busy, memory + 0.2 * busy) + summing + 500 * (cluster > 1)
+
+
+@lru_cache(4096)
+def choose(dtype: np.dtype, out_shape: tuple[int, ...], k: int, out_bytes: int, sms: int) -> Choice:
+    outer, inner, m, n = out_shape
+    # float8 needs a second set of accumulators.
+    tiles = [(rows, cols) for rows, cols in _TILES if dtype not in _dtypes.FLOAT8 or rows * cols <= 128 * 192]
+    choices = [
+        Choice(rows, cols, cluster, splits)
+        for (rows, cols), cluster in itertools.product(tiles, (1, 2))
+        for splits in splits_of(out_shape, k, rows, cols, _STEP_BYTES // dtype.itemsize, 4, sms)
+        if cluster == 1 or (m > rows and cols >= 128)
+    ]
+    return min(choices, key=lambda c: _cycles(c, outer * inner, m, n, k * dtype.itemsize, out_bytes, sms))
+
+
+@static
+@dataclass(frozen=True)
+class HopperPlan:
+    roles: Roles
+    ring: Ring
+    a_tiles: Tiles
+    b_tiles: Tiles
+    staging: Staging | None
+    shared_bytes: int
+
+    @property
+    def cols(self) -> int:
+        return int(self.b_tiles.layout.cols)
+
+    @property
+    def depth(self) -> int:
+        return int(self.a_tiles.layout.cols)
+
+    @property
+    def sum_type(self) -> np.dtype:
+        return _dtypes.accumulator(self.a_tiles.layout.dtype)
+
+    @property
+    def is_float8(self) -> bool:
+        return self.a_tiles.layout.dtype in _dtypes.FLOAT8
+
+
+_PER_WARP = 2
+
+
+@lru_cache(1024)
+def hopper_plan(
+    choice: Choice,
+    a_type: np.dtype,
+    b_type: np.dtype,
+    a_k_major: bool,
+    b_k_major: bool,
+    staged: np.dtype | None,
+) -> HopperPlan:
+    """As many stages as fit. `staged` is the output's type, if it is to leave through shared memory."""
+    depth, warps = _STEP_BYTES // a_type.itemsize, choice.rows // 16
+    a = Swizzled(choice.rows, depth, a_type, by_columns=not a_k_major)
+    b = Swizzled(depth, choice.cols, b_type, by_columns=b_k_major)
+    memory, staging = SharedPlan(), None
+    if staged is not None:
+        per_warp = _PER_WARP if warps <= 8 else 1
+        staging = Staging(memory.tiles(staging_layout(choice.cols, staged), per_warp * warps), per_warp)
+    stages = min((_SHARED_BYTES - 1024 - memory.nbytes) // (a.nbytes + b.nbytes), _MAX_STAGES)
+    a_tiles, b_tiles = memory.tiles(a, stages), memory.tiles(b, stages)
+    ring = memory.ring(stages, warps, choice.cluster)
+    return HopperPlan(Roles(warps // 4), ring, a_tiles, b_tiles, staging, memory.nbytes)

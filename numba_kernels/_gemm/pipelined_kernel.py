@@ -1,0 +1,55 @@
+"""The dense product by `mma.sync` or by multiply-adds, behind a `cp.async` pipeline."""
+
+from typing import Any
+
+from numba import cuda
+
+from .. import ptx
+from .._compiler import device_function, struct
+from ..device import Schedule, register_array
+from ..device._matrix import Matrix
+from ..device._output import Output
+from ..device._pipeline import accumulate_product
+from ..device._tilings import FmaTiling, MmaTiling, Tiling
+
+
+@cuda.jit
+def gemm_mma(tiling: MmaTiling, a: Matrix, b: Matrix, out: Output, schedule: Schedule) -> None:
+    """On tensor cores: float64 on Hopper, and every type that has them on the other architectures."""
+    _form_tile(tiling, a, b, out, schedule)
+
+
+@cuda.jit
+def gemm_fma(tiling: FmaTiling, a: Matrix, b: Matrix, out: Output, schedule: Schedule) -> None:
+    """Without tensor cores: float32, complex numbers, and float64 where its tensor cores gain nothing."""
+    _form_tile(tiling, a, b, out, schedule)
+
+
+@struct
+class _AlongK:
+    """The pipeline's operands: consecutive slices of k."""
+
+    tiling: Tiling
+    a: Matrix
+    b: Matrix
+    steps: Any
+    whole_steps: Any
+
+    def at(self, step: Any) -> tuple[Matrix, Matrix]:
+        k = step * self.tiling.depth
+        return self.a.window(0, k), self.b.window(k, 0)
+
+
+@device_function
+def _form_tile(tiling: Any, a: Matrix, b: Matrix, out: Output, schedule: Schedule) -> None:
+    """out = epilogue(alpha * a @ b + beta * out + bias), one `tiling.rows` x `tiling.cols` tile to a block.
+
+    Every warp both copies and multiplies, and keeps its patch of the tile in registers throughout.
+    `accumulate_product` has the loop and its one barrier.
+    """
+    a, b, out = schedule.work(ptx.block_id()).operands(a, b, out)
+    steps = (a.cols + tiling.depth - 1) // tiling.depth
+    whole_steps = a.cols // tiling.depth if a.rows >= tiling.rows and b.cols >= tiling.cols else 0
+    acc = register_array(tiling.accumulators, tiling.sum_type)
+    accumulate_product(acc, tiling, _AlongK(tiling, a, b, steps, whole_steps))
+    tiling.store(out, acc)

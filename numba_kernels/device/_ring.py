@@ -1,0 +1,67 @@
+"""A ring of stages between one thread that fills them and the warps that use them (sm_90)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .. import _dtypes, ptx
+from .._compiler import static, static_range
+
+
+@static
+@dataclass(frozen=True)
+class Ring:
+    """The barriers of the ring. Made by `SharedPlan.ring`.
+
+    Both sides count their steps from 0, and step s uses stage `stage(s)`. Each stage has a "full" barrier,
+    which the copy engine signals, and an "empty" one, which each consumer warp signals. Blocks of a cluster
+    write into each other's stages, so there a stage is empty when the consumers of all the blocks say so.
+    """
+
+    stages: int
+    consumer_warps: int
+    cluster: int
+    byte_offset: int
+
+    def stage(self, step: Any) -> Any:
+        return step % self.stages
+
+    def _full(self, step: Any) -> Any:
+        return ptx.shared_memory(_dtypes.int64, self.byte_offset) + self.stage(step)
+
+    def _empty(self, step: Any) -> Any:
+        return self._full(step) + self.stages
+
+    def start(self) -> None:
+        """Every thread calls this before the roles part. It holds a barrier."""
+        if ptx.thread_id() == 0:
+            for stage in static_range(self.stages):
+                ptx.mbarrier_init(self._full(stage), 1)
+                ptx.mbarrier_init(self._empty(stage), self.consumer_warps * self.cluster)
+            ptx.fence_async()
+        if self.cluster > 1:
+            ptx.publish_mbarriers()
+        ptx.barrier()
+
+    def acquire(self, step: Any, nbytes: Any) -> Any:
+        """The producer waits for the stage to be empty. Gives the barrier for its loads, of `nbytes` in all."""
+        ptx.mbarrier_wait(self._empty(step), (step // self.stages + 1) % 2)
+        ptx.mbarrier_expect(self._full(step), nbytes)
+        return self._full(step)
+
+    def drain(self, steps: Any) -> None:
+        """The producer calls this after its last step: a block must outlive the signals of its cluster."""
+        if self.cluster > 1:
+            for step in range(steps, steps + self.stages):
+                ptx.mbarrier_wait(self._empty(step), (step // self.stages + 1) % 2)
+
+    def wait(self, step: Any) -> None:
+        """A consumer waits for the stage to be full."""
+        ptx.mbarrier_wait(self._full(step), step // self.stages % 2)
+
+    def release(self, step: Any) -> None:
+        """A consumer warp has finished with the stage."""
+        lane = ptx.thread_id() % 32
+        if self.cluster == 1 and lane == 0:
+            ptx.mbarrier_arrive(self._empty(step))
+        if self.cluster > 1 and lane < self.cluster:
+            ptx.mbarrier_arrive_at(self._empty(step), lane)

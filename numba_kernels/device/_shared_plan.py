@@ -1,0 +1,27 @@
+"""Dividing a block's dynamic shared memory, on the host."""
+
+from typing import Any
+
+from ._ring import Ring
+from ._tiles import Tiles
+
+
+class SharedPlan:
+    """Hands out places one after the other. Launch the kernel with `nbytes` of dynamic shared memory."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+    def _take(self, nbytes: int, alignment: int) -> int:
+        start = -(-self.nbytes // alignment) * alignment
+        self.nbytes = start + nbytes
+        return start
+
+    def tiles(self, layout: Any, count: int = 1) -> Tiles:
+        """Room for `count` tiles; in the kernel, `.at(index)` gives one."""
+        return Tiles(
+            layout, count, self._take(count * layout.nbytes, 1024)
+        )  # the period of the widest swizzle
+
+    def ring(self, stages: int, consumer_warps: int, cluster: int = 1) -> Ring:
+        return Ring(stages, consumer_warps, cluster, self._take(2 * stages * 8, 8))

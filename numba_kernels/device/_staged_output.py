@@ -1,0 +1,90 @@
+"""An output that leaves through shared memory and the copy engine, while the warp goes on (sm_90)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes, ptx
+from .._compiler import static, static_range, struct
+from .._runtime import Tensor, suits_tensor_map
+from ..layout import Swizzled
+from ..ptx import RegisterArray
+from ._fragments import ACCUMULATOR
+from ._output import Output
+from ._tiles import SharedTile, Tiles
+from ._tma import TiledMatrix, tiled_matrix_of
+
+
+@static
+@dataclass(frozen=True)
+class Staging:
+    """Each of a block's first warps has `per_warp` of the tiles, and so waits for no other warp."""
+
+    tiles: Tiles
+    per_warp: int
+
+
+@struct
+class StagedOutput:
+    """Has the methods of `Output` that a whole warp calls."""
+
+    out: Output
+    target: TiledMatrix
+    staging: Staging
+
+    def member(self, outer: Any, inner: Any) -> "StagedOutput":
+        return StagedOutput(self.out.member(outer, inner), self.target.member(outer, inner), self.staging)
+
+    def store_tiles(self, acc: RegisterArray, row: Any, col: Any) -> None:
+        """A warp's accumulators acc[0, j], the 16 x 8 tiles at (row, col + 8 j)."""
+        warp, lane = ptx.thread_id() // 32, ptx.thread_id() % 32
+        tiles, per_warp = self.staging.tiles, self.staging.per_warp
+        width = tiles.layout.cols
+        panels = acc.reshape(-1, width // 8, 4)
+        for i in static_range(len(panels)):
+            tile = tiles.at(warp * per_warp + i % per_warp)
+            if lane == 0 and i == 0:
+                ptx.wait_stores(0)
+            if lane == 0 and i >= per_warp:
+                ptx.wait_stores(per_warp - 1)
+            ptx.warp_barrier()
+            self._stage(tile, panels[i], row, col + i * width)
+            ptx.fence_async()
+            ptx.warp_barrier()
+            if lane == 0:
+                self.target.store(tile, row, col + i * width)
+
+    def _stage(self, tile: SharedTile, acc: RegisterArray, row: Any, col: Any) -> None:
+        lane = ptx.thread_id() % 32
+        down, across = ACCUMULATOR.coord(lane, 0)
+        mine = self.out.window(row + down, col + across)
+        pairs = ptx.register_array((4, 2), tile.layout.dtype)
+        for first in static_range(0, len(acc), 2):
+            for i in static_range(4):
+                j, half = first + i // 2, i % 2
+                mine.pair(pairs[i], 8 * half, 8 * j, acc[j, 2 * half], acc[j, 2 * half + 1])
+                if tile.layout.dtype.itemsize == 4:
+                    ptx.store_vector(tile.beyond(down, across, 8 * half, 8 * j), pairs[i])
+            if tile.layout.dtype.itemsize == 2:
+                ptx.store_matrices(tile.beyond(lane % 16, lane // 16 * 8, 0, 8 * first), pairs)
+
+    def finish(self) -> None:
+        """Each warp calls this before it returns."""
+        if ptx.thread_id() % 32 == 0:
+            ptx.wait_stores(0)
+
+
+def can_stage(tensor: Tensor) -> bool:
+    """On the host: whether the copy engine can write this tensor."""
+    narrow = tensor.dtype in (*_dtypes.HALVES, _dtypes.float32, _dtypes.int32)
+    return narrow and suits_tensor_map(tensor) and tensor.shape[-1] * tensor.dtype.itemsize % 16 == 0
+
+
+def staging_layout(cols: int, dtype: np.dtype) -> Swizzled:
+    """One panel of a warp's `cols` columns."""
+    return Swizzled(16, Swizzled(16, cols, dtype).width, dtype)
+
+
+def staged_output_of(out: Output, staging: Staging) -> StagedOutput:
+    return StagedOutput(out, tiled_matrix_of(out.matrix.data, staging.tiles.layout), staging)

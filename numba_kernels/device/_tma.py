@@ -1,0 +1,87 @@
+"""Matrices that Hopper's copy engine moves a tile at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import ptx
+from .._compiler import static, static_range, struct
+from .._runtime import Tensor, TensorMap
+from ..layout import Swizzled
+from ._tiles import SharedTile
+
+
+@static
+@dataclass(frozen=True)
+class _Boxes:
+    """A tile moves as one box for each panel. In a cluster, each block loads its share of a box for all."""
+
+    layout: Swizzled
+    lines: int  # in one box
+    cluster: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.lines * self.cluster * self.layout.line_length * self.layout.dtype.itemsize
+
+
+@struct
+class TiledMatrix:
+    """One matrix of a batch. Past its edges, loads give zeros and stores do nothing.
+
+    One thread calls these methods. `boxes.nbytes` is what a load delivers to its barrier.
+    """
+
+    boxes: _Boxes
+    map: Any
+    last: Any  # the batch's last (outer, inner): along a broadcast axis, every index means 0
+    outer: Any
+    inner: Any
+
+    def member(self, outer: Any, inner: Any) -> "TiledMatrix":
+        return TiledMatrix(
+            self.boxes, self.map, self.last, min(outer, self.last[0]), min(inner, self.last[1])
+        )
+
+    def prefetch(self) -> None:
+        ptx.prefetch_map(self.map)
+
+    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
+        """Start to copy the tile whose corner is (row, col)."""
+        boxes, layout = self.boxes, tile.layout
+        line, place = (col, row) if layout.by_columns else (row, col)
+        for first in static_range(0, layout.line_length, layout.width):
+            panel = tile.data + first * layout.lines
+            if boxes.cluster == 1:
+                ptx.load_box(panel, barrier, self.map, self.outer, self.inner, line, place + first)
+            else:
+                share, everyone = ptx.cluster_rank() * boxes.lines, (1 << boxes.cluster) - 1
+                target = panel + share * layout.width
+                ptx.multicast_box(
+                    everyone, target, barrier, self.map, self.outer, self.inner, line + share, place + first
+                )
+
+    def store(self, tile: SharedTile, row: Any, col: Any) -> None:
+        """Start the reverse copy, as one group. Those who wrote the tile must have called `fence_async`."""
+        layout = tile.layout
+        line, place = (col, row) if layout.by_columns else (row, col)
+        for first in static_range(0, layout.line_length, layout.width):
+            ptx.store_box(
+                tile.data + first * layout.lines, self.map, self.outer, self.inner, line, place + first
+            )
+        ptx.commit_stores()
+
+
+def tiled_matrix_of(
+    tensor: Tensor, layout: Swizzled, cluster: int = 1, lines: int = 0, tf32: bool = False
+) -> TiledMatrix:
+    """On the host, from a tensor of up to four axes whose lines are the layout's.
+
+    If `lines` is given, only so many of a tile's are moved. With `tf32`, loads round to that type.
+    """
+    stored = tensor.transposed() if layout.by_columns else tensor
+    stored = stored.without_repeats().broadcast_to((1, 1, *stored.without_repeats().shape)[-4:])
+    boxes, zero = _Boxes(layout, (lines or layout.lines) // cluster, cluster), np.int32(0)
+    last = tuple(np.int32(length - 1) for length in stored.shape[:2])
+    return TiledMatrix(boxes, TensorMap(stored, boxes.lines, layout.width, tf32), last, zero, zero)

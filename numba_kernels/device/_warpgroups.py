@@ -1,0 +1,94 @@
+"""Warpgroups on sm_90: their roles, and their asynchronous products."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import ptx
+from .._compiler import device_function, static, static_range
+from ..ptx import RegisterArray
+from ._tiles import SharedTile
+
+
+@static
+@dataclass(frozen=True)
+class Roles:
+    """A block of `consumers` warpgroups that compute, and after them one whose only job is to load."""
+
+    consumers: int
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
+
+    def warp(self) -> Any:
+        """This warp's number. The shuffle tells the assembler that all its lanes agree."""
+        return ptx.shuffle(ptx.thread_id() // 32, 0)
+
+    def is_producer(self) -> Any:
+        return self.warp() >= 4 * self.consumers
+
+    def become_producer(self) -> Any:
+        """Give up the registers that only consumers need. True in the one thread that is to issue the loads."""
+        if self.consumers > 1:
+            ptx.release_registers(40 if self.consumers == 2 else 32)
+        return self.warp() == 4 * self.consumers and ptx.elect() != 0
+
+    def become_consumer(self) -> None:
+        if self.consumers > 1:
+            ptx.claim_registers(232 if self.consumers == 2 else 160)
+
+
+@device_function
+def _descriptor(tile: SharedTile, row: Any, k: Any) -> Any:
+    """Of the part of an m x k tile from (row, k) on. `ptx.warpgroups` gives the format."""
+    layout = tile.layout
+    line_bytes = layout.width * layout.dtype.itemsize
+    panels = layout.lines * line_bytes // 16 if layout.by_columns else 1
+    swizzle = 1 << 30 if line_bytes == 128 else -(2 << 30) if line_bytes == 64 else -(1 << 30)
+    low = ptx.descriptor_low(tile.pointer(0, 0), panels << 16)
+    return ptx.join_halves(low + layout.offset(row, k) // layout.chunk, np.int32(swizzle + line_bytes // 2))
+
+
+@device_function
+def start_product(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any) -> None:
+    """Start acc = a[row : row + 64] @ b, plus acc if `accumulate`, as one group, by a whole warpgroup.
+
+    Each warp gets 16 of the rows as acc[j], 16 x 8 tiles in `mma.sync`'s layout. Only 16-bit tiles may have
+    k across their lines. Leave acc and the tiles alone until `wait_products` or `finish_products`.
+    """
+    ptx.tie(acc)
+    ptx.wgmma_fence()
+    for k in static_range(0, a.layout.cols, 2 * a.layout.chunk):
+        left, right = _descriptor(a, row, k), _descriptor(b.transposed(), 0, k)
+        a_type, b_type, add = a.layout.dtype, b.layout.dtype, k > 0 or accumulate
+        ptx.wgmma(acc, a_type, left, a.layout.by_columns, b_type, right, not b.layout.by_columns, add)
+    ptx.wgmma_commit()
+
+
+@device_function
+def start_product_of_registers(acc: RegisterArray, a: RegisterArray, b: SharedTile, accumulate: Any) -> None:
+    """As `start_product`, with each warp's rows of A as fragments a[i], one after the other along k."""
+    ptx.tie(acc)
+    ptx.tie(a)
+    ptx.wgmma_fence()
+    for i in static_range(len(a)):
+        right = _descriptor(b.transposed(), 0, i * 2 * b.layout.chunk)
+        ptx.wgmma_from_registers(
+            acc, a[i], b.layout.dtype, right, not b.layout.by_columns, i > 0 or accumulate
+        )
+    ptx.wgmma_commit()
+
+
+@device_function
+def wait_products(pending: Any) -> None:
+    """Wait for all but the latest `pending` groups, whose tiles are then free."""
+    ptx.wgmma_wait(pending)
+
+
+@device_function
+def finish_products(acc: RegisterArray, pending: Any = 0) -> None:
+    """`wait_products`, after which `acc` may be read."""
+    ptx.wgmma_wait(pending)
+    ptx.tie(acc)

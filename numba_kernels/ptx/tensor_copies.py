@@ -1,0 +1,139 @@
+"""Hopper's copy engine (TMA): one thread moves a whole box between global and swizzled shared memory.
+
+A box's corner is (outer, inner, row, col) in a `TensorMap`. What lies outside the tensor is read as zeros,
+and is not written.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import Asm, instruction
+from .memory import Pointer
+from .threads import SimulationError, current_thread
+
+_CORNER = "[$tensor_map, {$col, $row, $inner, $outer}]"
+_LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+
+def swizzle(addresses: np.ndarray, row_bytes: int) -> np.ndarray:
+    """The hardware's rule: the bits that count 128-byte lines are XORed into those that count 16-byte chunks."""
+    return addresses ^ (addresses >> 3 & row_bytes - 16)
+
+
+@cache
+def _box_bytes(start: int, rows: int, row_bytes: int) -> tuple[np.ndarray, list[int]]:
+    """Where each byte of a box lies in shared memory, and the 16-byte cells that it covers."""
+    if start % 128:
+        raise SimulationError(f"a box starts at byte {start} of shared memory; expected a multiple of 128")
+    places = swizzle(start + np.arange(rows * row_bytes), row_bytes)
+    return places, np.unique(places // 16).tolist()
+
+
+def _box(tensor_map: Any, shared: Pointer, outer: Any, inner: Any, row: Any, col: Any) -> tuple[Any, ...]:
+    """The part of the box that is inside the tensor, and then `_box_bytes`."""
+    array = tensor_map.tensor.numpy()
+    if min(outer, inner, row, col) < 0 or col * array.itemsize % 16:
+        raise SimulationError(
+            f"a box's corner is {outer, inner, row, col}; expected it inside, aligned to 16 bytes"
+        )
+    inside = array[
+        outer : outer + 1, inner : inner + 1, row : row + tensor_map.rows, col : col + tensor_map.cols
+    ]
+    inside = inside[0, 0] if inside.size else np.empty((0, 0), array.dtype)
+    return inside, *_box_bytes(shared.address, tensor_map.rows, tensor_map.cols * array.itemsize)
+
+
+def _load(blocks: list[Any], target: Pointer, barrier: Pointer, tensor_map: Any, *corner: Any) -> None:
+    thread = current_thread()
+    thread.issue("cp.async.bulk.tensor", since=90)
+    inside, places, cells = _box(tensor_map, target, *corner)
+    box = np.zeros((tensor_map.rows, tensor_map.cols), inside.dtype)
+    box[: inside.shape[0], : inside.shape[1]] = _dtypes.round_to_tf32(inside) if tensor_map.rounds else inside
+    for block in blocks:
+        # The bytes land at once, but only a thread that has seen this phase end may touch them.
+        found = block.memory_barrier(thread, barrier.address)
+        block.shared.record_bulk(thread, cells, "tensor load").complete(found.agent, found.phase + 1)
+        block.shared.data[places] = box.view(np.uint8).ravel()
+        found.deliver(box.nbytes)
+
+
+@instruction(Asm(f"{_LOAD} [$target], {_CORNER}, [$barrier];", "p p p r r r r"))
+def load_box(
+    target: Pointer, barrier: Pointer, tensor_map: Any, outer: Any, inner: Any, row: Any, col: Any
+) -> None:
+    """Start a copy to shared memory, whose bytes count towards the mbarrier's current phase."""
+    _load([current_thread().block], target, barrier, tensor_map, outer, inner, row, col)
+
+
+@instruction(
+    Asm(
+        f"{{ .reg .b16 m; cvt.u16.u32 m, $blocks; {_LOAD}.multicast::cluster [$target], {_CORNER}, [$barrier], m; }}",
+        "r p p p r r r r",
+    )
+)
+def multicast_box(
+    blocks: Any,
+    target: Pointer,
+    barrier: Pointer,
+    tensor_map: Any,
+    outer: Any,
+    inner: Any,
+    row: Any,
+    col: Any,
+) -> None:
+    """`load_box` into each block of the cluster whose bit is set in `blocks`, with one read of the source."""
+    chosen = [block for block in current_thread().block.cluster.blocks if blocks >> block.rank & 1]
+    _load(chosen, target, barrier, tensor_map, outer, inner, row, col)
+
+
+@instruction(
+    Asm(f"cp.async.bulk.tensor.4d.global.shared::cta.bulk_group {_CORNER}, [$source];", "p p r r r r")
+)
+def store_box(source: Pointer, tensor_map: Any, outer: Any, inner: Any, row: Any, col: Any) -> None:
+    """Start a copy from shared memory. Each thread that wrote the box must have called `fence_async`."""
+    thread = current_thread()
+    thread.issue("cp.async.bulk.tensor", since=90)
+    inside, places, cells = _box(tensor_map, source, outer, inner, row, col)
+    access = source.memory.record_bulk(thread, cells, "tensor store", reader=thread)
+
+    def land() -> None:
+        box = source.memory.data[places].view(inside.dtype).reshape(tensor_map.rows, tensor_map.cols)
+        inside[...] = box[: inside.shape[0], : inside.shape[1]]
+        access.complete(thread.agent, thread.time)
+
+    thread.store_groups[-1].append(land)
+
+
+@instruction(Asm("cp.async.bulk.commit_group;"))
+def commit_stores() -> None:
+    """Close this thread's current group of stores."""
+    thread = current_thread()
+    thread.issue("cp.async.bulk.commit_group", since=90)
+    thread.store_groups.append([])
+
+
+@instruction(Asm("cp.async.bulk.wait_group.read $pending;", "n"))
+def wait_stores(pending: Any) -> None:
+    """Wait until at most `pending` of this thread's closed groups are still reading shared memory."""
+    thread = current_thread()
+    thread.issue("cp.async.bulk.wait_group", since=90)
+    while len(thread.store_groups) - 1 > pending:
+        for land in thread.store_groups.pop(0):
+            land()
+
+
+@instruction(Asm("fence.proxy.async.shared::cta;"))
+def fence_async() -> None:
+    """Make this thread's writes to shared memory visible to the copy engine and to `wgmma`."""
+    thread = current_thread()
+    thread.issue("fence.proxy.async", since=90)
+    thread.fences += 1
+
+
+@instruction(Asm("prefetch.tensormap [$tensor_map];", "p"))
+def prefetch_map(tensor_map: Any) -> None:
+    """Spare the first copy the wait for its own description."""
+    current_thread().issue("prefetch.tensormap", since=90)

@@ -1,0 +1,236 @@
+"""Each instruction's meaning in Python, held to the hardware: the same kernel must give the same bits on both.
+
+Without a GPU, the simulator's result is still held to NumPy's.
+"""
+
+import itertools
+
+import numpy as np
+import pytest
+from ml_dtypes import float8_e4m3fn, float8_e5m2
+from numba import cuda
+from support import HAS_GPU, bfloat16, name_of, needs_hopper, round_to_tf32
+
+import numba_kernels as nk
+from numba_kernels import _dtypes, device, layout, ptx
+from numba_kernels._runtime import Call, Tensor
+from numba_kernels.device import register_array, static_range
+from numba_kernels.device._fragments import ACCUMULATOR, load_a
+from numba_kernels.device._numbers import divisor_of
+from numba_kernels.device._tma import tiled_matrix_of
+
+pytestmark = needs_hopper
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def launch(request):
+    """Runs a kernel on copies of the arrays, and gives those back. `wrap` makes the arguments from them."""
+
+    def once(backend, kernel, arrays, wrap, blocks, threads, **options):
+        with nk.using(backend, "sm_90"), Call(None) as call:
+            here = [call.input(Tensor.of(array.copy(order="K"))) for array in arrays]
+            call.launch(kernel, wrap(*here), blocks, threads, **options)
+            return [call.to_host(tensor) for tensor in here]
+
+    def run(kernel, *arrays, wrap=lambda *tensors: tensors, blocks=1, threads=32, **options):
+        meant = once("sim", kernel, arrays, wrap, blocks, threads, **options)
+        if request.param == "cuda":
+            assert HAS_GPU
+            for found, expected in zip(
+                once("cuda", kernel, arrays, wrap, blocks, threads, **options), meant, strict=True
+            ):
+                np.testing.assert_array_equal(found.astype(float), expected.astype(float))
+        return meant
+
+    return run
+
+
+def test_lanes_and_numbers(launch):
+    @cuda.jit
+    def kernel(x, out, halves):
+        lane, pair = cuda.threadIdx.x, register_array(2, halves.dtype)
+        votes = ptx.ballot(x[lane] > 0)
+        out[lane] = ptx.shuffle(x[lane], 5)
+        out[32 + lane] = ptx.shuffle_xor(np.float64(x[lane]), 3)
+        out[64 + lane] = ptx.lowest_set_bit(votes >> lane)
+        out[96 + lane] = ptx.round_tf32(x[lane])
+        out[128 + lane] = ptx.multiply(x[lane], x[lane]) - ptx.exp2(np.float32(lane - 16))
+        out[160 + lane] = ptx.elect()
+        ptx.pack(pair, x[lane], -x[lane])
+        ptx.store_vector_if(lane < 30, halves + 2 * lane, pair)
+
+    x = np.random.default_rng(0).standard_normal(32).astype(np.float32)
+    x[31] = 1 + 2**-11
+    _, out, halves = launch(kernel, x, np.zeros((6, 32), np.float32), np.zeros((32, 2), bfloat16))
+    lanes = np.arange(32)
+    next_positive = [np.argmax(x[lane:] > 0) for lane in lanes]
+    squares = x * x - np.exp2(lanes - 16, dtype=np.float32)
+    np.testing.assert_array_equal(
+        out, [[x[5]] * 32, x[lanes ^ 3], next_positive, round_to_tf32(x), squares, lanes == 0]
+    )
+    np.testing.assert_array_equal(halves, (np.c_[x, -x] * (lanes < 30)[:, None]).astype(bfloat16))
+
+
+@pytest.mark.parametrize("value", [1, 3, 7, 128, 641, 2**30 + 1, 2**31 - 1])
+def test_divisor(launch, value):
+    @cuda.jit
+    def kernel(n, divisor):
+        n[cuda.threadIdx.x], n[32 + cuda.threadIdx.x] = divisor.split(n[cuda.threadIdx.x])
+
+    n = np.r_[0, value - 1, value, 2**31 - 1, np.random.default_rng(0).integers(2**31, size=60)].astype(
+        np.int32
+    )
+    (found,) = launch(kernel, n, wrap=lambda tensor: (tensor, divisor_of(value)))
+    np.testing.assert_array_equal(found.reshape(2, 32), np.divmod(n[:32], value))
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_cp_async_ldmatrix_and_stmatrix(launch, transpose):
+    @cuda.jit
+    def kernel(x):
+        lane, shared, values = cuda.threadIdx.x, ptx.shared_memory(x.dtype, 0), register_array(8, x.dtype)
+        ptx.copy_async(shared + 8 * lane, x + 8 * lane, 16 if lane else 6)
+        ptx.commit_copies()
+        ptx.wait_copies(0)
+        ptx.warp_barrier()
+        ptx.load_matrices(values, shared + 8 * lane, transpose)
+        ptx.store_matrices(shared + 256 + 8 * (31 - lane), values)
+        ptx.warp_barrier()
+        ptx.load_vector(values, shared + 256 + 8 * lane)
+        ptx.store_vector(x + 8 * lane, values)
+
+    x = np.arange(1, 257, dtype=np.float16).reshape(4, 8, 8)
+    (found,) = launch(kernel, x, shared_bytes=1024)
+    x[0, 0, 3:] = 0
+    np.testing.assert_array_equal(found[::-1, ::-1], x.mT if transpose else x)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [("m16n8k8", np.float64), ("m8n8k4", np.float64), ("m16n8k32", np.int8), ("m16n8k32", float8_e4m3fn)],
+    ids=name_of,
+)
+def test_mma_sync(launch, shape, dtype):
+    @cuda.jit
+    def kernel(a, b, c):
+        a_part, b_part = register_array(a_layout.size, a.dtype), register_array(b_layout.size, b.dtype)
+        acc = register_array(c_layout.size, c.dtype)
+        for i in static_range(len(a_part)):
+            a_part[i] = a[cuda.threadIdx.x * len(a_part) + i]
+        for i in static_range(len(b_part)):
+            b_part[i] = b[cuda.threadIdx.x * len(b_part) + i]
+        ptx.mma_sync(acc, a_part, b_part)
+        for i in static_range(len(acc)):
+            c[cuda.threadIdx.x * len(acc) + i] = acc[i]
+
+    @cuda.jit
+    def packed_kernel(a, b, c):  # float8 cannot be set one element at a time
+        a_part, b_part, acc = (
+            register_array(16, a.dtype),
+            register_array(8, b.dtype),
+            register_array(4, c.dtype),
+        )
+        ptx.load_vector(a_part, a + 16 * cuda.threadIdx.x)
+        ptx.load_vector(b_part, b + 8 * cuda.threadIdx.x)
+        ptx.mma_sync(acc, a_part, b_part)
+        ptx.store_vector(c + 4 * cuda.threadIdx.x, acc)
+
+    def by_lane(matrix, fragment):
+        return np.array([[matrix[place] for place in fragment.coords(lane)] for lane in range(32)])
+
+    a_layout, b_layout, c_layout = (layout.mma_fragment(shape, operand, dtype) for operand in "abc")
+    a, b = (np.random.default_rng(0).integers(-4, 5, (f.rows, f.cols)) for f in (a_layout, b_layout))
+    arrays = by_lane(a, a_layout).astype(dtype), by_lane(b, b_layout).astype(dtype)
+    c = np.zeros((32, c_layout.size), _dtypes.accumulator(np.dtype(dtype)))
+    *_, c = launch(kernel if dtype == np.float64 else packed_kernel, *arrays, c)
+    np.testing.assert_array_equal(c, by_lane(a @ b, c_layout))
+
+
+@pytest.mark.parametrize(("cols", "cluster"), [(16, 1), (32, 1), (128, 1), (64, 2)])
+def test_tensor_copies_and_mbarriers(launch, cols, cluster):
+    """A box over the edge, loaded, read raw and through its layout, and stored over another edge."""
+    memory, tile_layout = device.SharedPlan(), layout.Swizzled(16, cols, np.float16)
+    tiles, ring = memory.tiles(tile_layout), memory.ring(1, 1, cluster)
+
+    @cuda.jit
+    def kernel(source, target, raw):
+        ring.start()
+        if cuda.threadIdx.x == 0:
+            source.member(0, 1).load(tiles.at(0), 3, 8, ring.acquire(0, source.boxes.nbytes))
+        ring.wait(0)
+        for i in range(cuda.threadIdx.x, tile_layout.size, 32):
+            raw[cuda.blockIdx.x * tile_layout.size + i] = tiles.at(0).data[i]
+        if cuda.threadIdx.x == 0 and cuda.blockIdx.x == 0:
+            target.store(tiles.at(0), 2, 0)
+            ptx.wait_stores(0)
+        ptx.warp_barrier()
+        ring.release(0)
+        if cuda.threadIdx.x == 0:
+            ring.drain(1)
+
+    def wrap(source, target, raw):
+        return tiled_matrix_of(source, tile_layout, cluster), tiled_matrix_of(target, tile_layout), raw
+
+    source = np.random.default_rng(0).standard_normal((2, 14, cols)).astype(np.float16)
+    arrays = source, np.ones((12, cols), np.float16), np.zeros((cluster, 16 * cols), np.float16)
+    _, target, raw = launch(
+        kernel, *arrays, wrap=wrap, blocks=cluster, shared_bytes=memory.nbytes, cluster=cluster
+    )
+    box = np.pad(source[1, 3:, 8:], ((0, 5), (0, 8)))
+    np.testing.assert_array_equal(raw[:, tile_layout.offset(*np.indices(box.shape))], [box] * cluster)
+    np.testing.assert_array_equal(target, np.r_[np.ones((2, cols)), box[:10]])
+
+
+@pytest.mark.parametrize(
+    ("a_type", "b_type", "order", "k_bytes", "cols", "from_registers"),
+    [
+        *((np.float16, np.float16, a + b, 128, 128, False) for a, b in itertools.product("CF", repeat=2)),
+        (bfloat16, bfloat16, "CF", 32, 8, False),
+        (bfloat16, bfloat16, "CC", 64, 48, False),
+        (bfloat16, bfloat16, "FC", 64, 96, False),
+        (bfloat16, bfloat16, "CC", 256, 64, True),
+        (np.float32, np.float32, "CF", 256, 24, False),
+        (np.int8, np.int8, "CF", 64, 32, False),
+        (float8_e4m3fn, float8_e5m2, "CF", 128, 16, False),
+    ],
+    ids=name_of,
+)
+def test_wgmma(launch, a_type, b_type, order, k_bytes, cols, from_registers):
+    depth, memory = k_bytes // np.dtype(a_type).itemsize, device.SharedPlan()
+    a_tiles = memory.tiles(layout.Swizzled(64, depth, a_type, by_columns=order[0] == "F"))
+    b_tiles = memory.tiles(layout.Swizzled(depth, cols, b_type, by_columns=order[1] == "F"))
+    ring = memory.ring(1, 4)
+
+    @cuda.jit
+    def kernel(a, b, c):
+        ring.start()
+        if cuda.threadIdx.x == 0:
+            full = ring.acquire(0, a.boxes.nbytes + b.boxes.nbytes)
+            a.load(a_tiles.at(0), 0, 0, full)
+            b.load(b_tiles.at(0), 0, 0, full)
+        ring.wait(0)
+        acc, top = register_array((cols // 8, 4), c.dtype), cuda.threadIdx.x // 32 * 16
+        acc.fill(7)
+        if from_registers:
+            fragments = register_array((depth // 16, 1, 8), bfloat16)
+            for i in static_range(depth // 16):
+                load_a(fragments[i], a_tiles.at(0), top, 16 * i)
+            device.start_product_of_registers(acc, fragments.reshape(-1, 8), b_tiles.at(0), False)
+        else:
+            device.start_product(acc, a_tiles.at(0), 0, b_tiles.at(0), False)
+        device.start_product(acc, a_tiles.at(0), 0, b_tiles.at(0), True)
+        device.finish_products(acc)
+        for j in static_range(len(acc)):
+            for element in static_range(4):
+                row, col = ACCUMULATOR.coord(cuda.threadIdx.x % 32, element)
+                c[(top + row) * cols + 8 * j + col] = acc[j, element]
+
+    def wrap(a, b, c):
+        return tiled_matrix_of(a, a_tiles.layout), tiled_matrix_of(b, b_tiles.layout), c
+
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-4, 5, (64, depth)), rng.integers(-4, 5, (depth, cols))
+    arrays = a.astype(a_type, order=order[0]), b.astype(b_type, order=order[1])
+    c = np.zeros((64, cols), _dtypes.accumulator(np.dtype(a_type)))
+    *_, c = launch(kernel, *arrays, c, wrap=wrap, threads=128, shared_bytes=memory.nbytes)
+    np.testing.assert_array_equal(c, 2 * a @ b)
