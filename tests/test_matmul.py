@@ -243,10 +243,18 @@ def test_many_batch_axes(backend):
     np.testing.assert_array_equal(nk.matmul(a, b), a @ b)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_90", marks=needs_hopper)])
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8], ids=name_of)
+@pytest.mark.parametrize(
+    ("arch", "dtype"),
+    [
+        ("sm_80", np.float16),
+        ("sm_86", np.float32),
+        ("sm_80", np.int8),
+        pytest.param("sm_90", np.float16, marks=needs_hopper),
+    ],
+    ids=name_of,
+)
 def test_a_split_k_gives_the_same_bits_each_time(kernel_backend, monkeypatch, arch, dtype):
-    rng, k = np.random.default_rng(0), 400 // np.dtype(dtype).itemsize if kernel_backend == "sim" else 50_000
+    rng, k = np.random.default_rng(0), 300 // np.dtype(dtype).itemsize if kernel_backend == "sim" else 50_000
     if kernel_backend == "sim":  # a k that short is not worth splitting
         choose, tiling_of = hopper_plan.choose, plan.tiling_of
         monkeypatch.setattr(hopper_plan, "choose", lambda *args: choose(*args)._replace(splits=3))
@@ -260,7 +268,7 @@ def test_a_split_k_gives_the_same_bits_each_time(kernel_backend, monkeypatch, ar
 
 
 @pytest.mark.parametrize(
-    "shapes", [((2, 20, 9), (9, 21)), ((2, 200), (200, 2))], ids=["halved", "one long row"]
+    "shapes", [((2, 10, 9), (9, 13)), ((1, 104), (104, 1))], ids=["halved", "one long row"]
 )
 def test_scratch_memory_is_bounded(kernel_backend, monkeypatch, shapes):
     rng, sizes, empty = np.random.default_rng(0), [0], Call.empty

@@ -136,10 +136,10 @@ def _launch(
     if dtype == _dtypes.float16 or (dtype == _dtypes.bfloat16 and call.arch.number >= 80):
         q, k, v = (call.with_aligned_rows(tensor, dtype) for tensor in (q, k, v))
         tiling = plan.mma_tiling(dtype, batch * heads, queries, q.shape[-1], value_dim, call.arch)
-        kernel, slices = attention_few_queries if tiling.splits_keys else attention_mma, 1
+        kernel = attention_few_queries if tiling.splits_keys else attention_mma
     else:
         tiling = plan.scalar_tiling(_dtypes.widened(dtype), value_dim)
-        kernel, slices = attention_scalar, max(-(-value_dim // tiling.value_dim), 1)
+        kernel = attention_scalar
     problem = problem_of(q, k, v, out, lse, _dtypes.widened(dtype), scale, shift)
-    blocks = batch * heads * -(-queries // tiling.queries) * slices
+    blocks = batch * heads * -(-queries // tiling.queries) * tiling.slices
     call.launch(kernel, (tiling, problem), blocks, tiling.threads, tiling.shared_bytes)

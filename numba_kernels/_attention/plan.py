@@ -81,9 +81,8 @@ def mma_tiling(
     elif queries > 64 and heads * -(-queries // 128) >= _ENOUGH_BLOCKS and max(dims) <= widest:
         # Two row tiles to a warp halve the reads of K and V from shared memory.
         candidates.append(MmaTiling(dtype, 128, 64 if max(dims) <= 64 else 32, *dims, 4))
-    candidates += [
-        MmaTiling(dtype, 64, keys, *dims, 4) for keys in (64, 32) if keys == 32 or max(dims) <= 128
-    ]
+    keys, slices = (64, 1) if max(dims) <= 128 else (32, 2 if dims[1] > 128 and arch.number < 80 else 1)
+    candidates.append(MmaTiling(dtype, 64, keys, dims[0], dims[1] // slices, 4, slices=slices))
     return next(tiling for tiling in candidates if tiling.shared_bytes <= arch.shared_bytes)
 
 
@@ -94,6 +93,7 @@ class ScalarTiling:
 
     dtype: np.dtype
     value_dim: int
+    slices: int
     queries: ClassVar[int] = 64
     keys: ClassVar[int] = 32
     depth: ClassVar[int] = 32
@@ -119,4 +119,5 @@ class ScalarTiling:
 
 
 def scalar_tiling(dtype: np.dtype, value_dim: int) -> ScalarTiling:
-    return ScalarTiling(dtype, min(_padded(value_dim), 512 // dtype.itemsize))  # 64 registers of accumulators
+    width = min(_padded(value_dim), 512 // dtype.itemsize)  # 64 registers of accumulators
+    return ScalarTiling(dtype, width, max(-(-value_dim // width), 1))
