@@ -82,5 +82,6 @@ def masked(data: Path | None) -> Suite:
 
         return Case(lambda: nk.masked_spgemm(low, low, low, transpose_b=True), peers, check)
 
-    for name, build in [("R-MAT 14", partial(graphs.rmat, 14)), *graphs.files(data)]:
+    yield "R-MAT 14", partial(make, partial(graphs.rmat, 14))
+    for name, build in graphs.files(data):
         yield name, partial(make, build)

@@ -28,7 +28,7 @@ def lower_triangle(u: np.ndarray, v: np.ndarray, count: int) -> sp.csr_array:
 
 
 def rmat(scale: int) -> sp.csr_array:
-    """R-MAT (0.57, 0.19, 0.19, 0.05), 16 edges a vertex. Scale 20 keeps 15,703,162, with 422,934,867 triangles."""
+    """R-MAT (0.57, 0.19, 0.19, 0.05), 16 edges a vertex. Scale 20 keeps 15,703,162 of them."""
     rng, edges = np.random.default_rng(1), 16 << scale
     u, v = np.zeros(edges, np.int32), np.zeros(edges, np.int32)
     for _ in range(scale):
@@ -48,7 +48,7 @@ def mesh(side: int) -> sp.csr_array:
 
 def _from_file(path: Path) -> sp.csr_array:
     graph = nk.read_graph(path).tocoo()
-    return lower_triangle(*graph.coords, graph.shape[0])
+    return lower_triangle(graph.row, graph.col, graph.shape[0])
 
 
 def files(data: Path | None) -> Iterator[tuple[str, Callable[[], sp.csr_array]]]:

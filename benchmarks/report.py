@@ -28,7 +28,8 @@ def means(rows: list[Row]) -> list[str]:
         if row.group and row.ratio:
             groups.setdefault(f"{row.suite}, {row.group}", []).append(row.ratio)
     return [
-        f"{name}: geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x, {len(ratios)} rows"
+        f"{name}: geometric mean {statistics.geometric_mean(ratios):.2f}x, "
+        f"lowest {min(ratios):.2f}x, {len(ratios)} rows"
         for name, ratios in groups.items()
     ]
 

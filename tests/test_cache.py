@@ -11,7 +11,8 @@ PROGRAM = """
 import sys, operator, scipy.sparse as sp, numba_kernels as nk
 WEIGHT = int(sys.argv[1])
 one = sp.csr_array([[1]])
-print(nk.masked_spgemm(one, one, one, transpose_b=True, semiring=nk.Semiring(operator.add, lambda x, y: WEIGHT * x, 0)).data[0])
+ring = nk.Semiring(operator.add, lambda x, y: WEIGHT * x, 0)
+print(nk.masked_spgemm(one, one, one, transpose_b=True, semiring=ring).data[0])
 """
 
 

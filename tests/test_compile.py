@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from ml_dtypes import float8_e4m3fn
+from numba import cuda
 from support import bfloat16
 
 import numba_kernels as nk
@@ -100,6 +101,7 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_80", matmul(np.float64), "m8n8k4.row.col.f64"),
         ("sm_86", matmul(np.float64), "fma.rn.f64"),
         ("sm_90", matmul(np.float64), "m16n8k8.row.col.f64"),
+        ("sm_90", matmul(np.complex128, 1024, 1024), "m16n8k8.row.col.f64"),
         ("sm_80", matmul(np.int8, order="F"), "m16n8k32.row.col.s32.s8"),
         ("sm_89", matmul(float8_e4m3fn, order="F"), "m16n8k32.row.col.f32.e4m3"),
         ("sm_120", matmul(float8_e4m3fn, order="F"), "m16n8k32.row.col.f32.e4m3"),
@@ -139,6 +141,22 @@ def test_hopper_products(compiled, call, instruction):
         text in found["gemm_wgmma"] for text in (instruction, "cp.async.bulk.tensor", "mbarrier.try_wait")
     )
     assert not [name for name, ptx in found.items() if ".f64" in ptx]
+
+
+def test_a_branch_on_the_thread_is_not_taken_for_a_constant(compiled):
+    @cuda.jit
+    def kernel(out):
+        if cuda.threadIdx.x == 0:
+            out[0] = 12345
+        if not cuda.laneid:
+            out[1] = 23456
+
+    def launch():
+        with Call(None) as call:
+            call.launch(kernel, (call.empty((2,), np.dtype(np.int32)),), 1, 32)
+
+    ptx = compiled("sm_80", launch)["kernel"]
+    assert "12345" in ptx and "23456" in ptx
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)

@@ -64,7 +64,8 @@ def test_an_empty_file_is_an_empty_graph(read):
 
 
 def test_matrix_market(read):
-    untidy = "%%matrixMARKET Matrix COORDINATE Real General\n% note\n\n  4  4 4\n\n3 1   5\n 1\t2 6\n2 3 7\n\n2 4 8 "
+    untidy = "%%matrixMARKET Matrix COORDINATE Real General\n% note\n\n  4  4 4\n"
+    untidy += "\n3 1   5\n 1\t2 6\n2 3 7\n\n2 4 8 "
     for text in (MARKET, untidy):
         assert read(text).toarray().tolist() == ADJACENCY
         np.testing.assert_array_equal(read(text, weight=2, directed=True).data, [6, 7, 8, 5])

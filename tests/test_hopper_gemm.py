@@ -22,9 +22,11 @@ pytestmark = needs_hopper
         (Choice(128, 256, 1, 1), np.float16, np.float32, "FF"),
         (Choice(192, 192, 1, 1), np.float16, np.float16, "FC"),
         (Choice(128, 192, 2, 1), float8_e4m3fn, bfloat16, "CF"),
+        (Choice(192, 96, 2, 1), np.float16, np.float16, "CC"),
+        (Choice(128, 160, 1, 1), bfloat16, bfloat16, "CC"),
         (Choice(128, 128, 2, 2), np.int8, np.int32, "CF"),
         (Choice(128, 64, 1, 1), np.float32, np.float32, "CF"),
-        (Choice(64, 128, 2, 1), np.float16, np.float64, "CF"),
+        (Choice(64, 128, 1, 1), np.float16, np.float64, "CF"),
         (Choice(64, 64, 1, 2), bfloat16, np.float32, "FC"),
         (Choice(64, 32, 1, 1), np.float16, np.float16, "CC"),
     ],
@@ -74,6 +76,6 @@ def test_tf32_rounds_ties_to_even_on_every_path(backend):
     ],
 )
 def test_the_cost_model_fills_most_of_the_gpu(m, n, k):
-    rows, cols, _, splits = hopper_plan.choose(np.dtype(bfloat16), (1, 1, m, n), k, 2, 132)
+    rows, cols, _, splits = hopper_plan.choose(np.dtype(bfloat16), (1, 1, m, n), k, 2, True, 132)
     assert -(-m // rows) * -(-n // cols) * splits >= 100
     assert splits == 1 or k >= 4096

@@ -1,4 +1,4 @@
-"""Each instruction's meaning in Python, held to the hardware: the same kernel must give the same bits on both.
+"""Each instruction's meaning in Python, held to the hardware: a kernel must give the same bits on both.
 
 Without a GPU, the simulator's result is still held to NumPy's.
 """

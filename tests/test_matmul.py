@@ -249,6 +249,7 @@ def test_many_batch_axes(backend):
         ("sm_80", np.float16),
         ("sm_86", np.float32),
         ("sm_80", np.int8),
+        ("sm_80", np.complex128),
         pytest.param("sm_90", np.float16, marks=needs_hopper),
     ],
     ids=name_of,
@@ -259,7 +260,7 @@ def test_a_split_k_gives_the_same_bits_each_time(kernel_backend, monkeypatch, ar
         choose, tiling_of = hopper_plan.choose, plan.tiling_of
         monkeypatch.setattr(hopper_plan, "choose", lambda *args: choose(*args)._replace(splits=3))
         monkeypatch.setattr(plan, "tiling_of", lambda *args: (tiling_of(*args)[0], 3))
-    a, b = random_array(rng, (2, 5, k), dtype), random_array(rng, (k, 8), dtype)
+    a, b = random_array(rng, (2, 5, k), dtype), random_array(rng, (k, 7), dtype)
     with nk.using(arch=arch), nk.trace() as trace:
         first, second = nk.matmul(a, b, alpha=2), nk.matmul(a, b, alpha=2)
     assert kernels_of(trace)[-1] == "sum_parts"

@@ -25,7 +25,7 @@ import numba_kernels as nk
 
 
 def random_blocked(rng, shape, size, slots, dtype, base):
-    """A matrix with padding anywhere and NaN in all that is unused; and each slot's blocks as a dense matrix."""
+    """A matrix with padding anywhere and NaN in all that is unused; and each slot as a dense matrix."""
     rows, cols = (-(-length // size) for length in shape)
     columns = rng.integers(-1, cols, (rows, slots))
     values = random_array(rng, (rows, size, slots, size), dtype)

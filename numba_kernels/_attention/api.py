@@ -50,7 +50,7 @@ def attention(
         By default, the current stream of the arrays' library.
     """
     inputs, target = [view("q", q), view("k", k), view("v", v)], None if out is None else view("out", out)
-    dtype = _check_types(*inputs, target)
+    dtype = _check_types(target, *inputs)
     shape = _check_shapes(*(tensor.shape for tensor in inputs))
     if target:
         check_out(target, shape)
@@ -70,7 +70,7 @@ def attention(
     return delivered if return_lse else delivered[0]
 
 
-def _check_types(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None) -> np.dtype:
+def _check_types(out: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> np.dtype:
     for name, tensor in {"q": q, "k": k, "v": v, "out": out}.items():
         if tensor and tensor.dtype not in _TYPES:
             raise TypeError(f"{name} is {tensor.dtype}; expected float16, bfloat16, float32 or float64")

@@ -113,7 +113,7 @@ def toolchain_versions() -> dict[str, str]:
         return {"NVVM": "{}.{}".format(*nvvm.version()), "nvJitLink": "{}.{}".format(*nvjitlink.version())}
     except RuntimeError as error:
         raise RuntimeError(
-            "the CUDA compiler (NVVM and nvJitLink) is missing; install numba_kernels with the extra cu12 or cu13"
+            "the CUDA compiler (NVVM and nvJitLink) is missing; install the extra cu12 or cu13"
         ) from error
 
 

@@ -11,6 +11,7 @@ from numba.cuda.core.rewrites import Rewrite, register_rewrite
 
 from .values import STATIC_CLASSES, Frozen, Static
 
+_DATA = (int, float, complex, str, tuple, frozenset, np.generic, np.dtype)
 _PURE = (min, max, len, abs, bool, int, float, np.dtype)
 
 
@@ -44,6 +45,13 @@ class _Evaluator:
             raise _Unknown
         return value
 
+    def data(self, node: Any) -> Any:
+        """A known value to compute with. `cuda.threadIdx.x` and its kin only stand for one."""
+        value = self.known(node)
+        if value is None or isinstance(value, _DATA) or type(value) in STATIC_CLASSES:
+            return value
+        raise _Unknown
+
     def partial(self, node: Any) -> Any:
         if isinstance(node, ir.var_types):
             # Taking the definition out while it is evaluated ends any cycle.
@@ -74,11 +82,11 @@ class _Evaluator:
                 return _from_type(owner.kind.attribute(node.attr))
             return getattr(owner, node.attr)
         if node.op == "binop":
-            return node.fn(self.known(node.lhs), self.known(node.rhs))
+            return node.fn(self.data(node.lhs), self.data(node.rhs))
         if node.op == "unary":
-            return node.fn(self.known(node.value))
+            return node.fn(self.data(node.value))
         if node.op == "build_tuple":
-            return tuple(map(self.known, node.items))
+            return tuple(map(self.data, node.items))
         if node.op in ("getitem", "static_getitem"):
             index = self.known(node.index) if node.op == "getitem" else node.index
             return operator.getitem(self.known(node.value), index)
@@ -92,7 +100,7 @@ class _Evaluator:
                 function = function.cast_python_value
             elif function not in _PURE and not issubclass(function, np.generic):
                 raise _Unknown
-            return function(*map(self.known, node.args))
+            return function(*map(self.known if function is np.dtype else self.data, node.args))
         raise _Unknown
 
 
@@ -117,7 +125,7 @@ def fold_constants(state: Any) -> None:
             for position, statement in enumerate(block.body):
                 try:
                     if isinstance(statement, ir.branch_types):
-                        taken = statement.truebr if evaluator.known(statement.cond) else statement.falsebr
+                        taken = statement.truebr if evaluator.data(statement.cond) else statement.falsebr
                         block.body[position], pruned = ir.Jump(taken, statement.loc), True
                     elif isinstance(statement, ir.assign_types) and not isinstance(
                         statement.value, ir.arg_types + ir.const_types
@@ -142,7 +150,7 @@ class _FreezeArguments(Rewrite):
 
     def match(self, func_ir: Any, block: Any, typemap: Any, calltypes: Any) -> bool:
         self.block = block
-        self.calls = []
+        self.calls: list[tuple[Any, Any]] = []
         for statement in block.find_insts(ir.assign_types):
             call = statement.value
             if isinstance(call, ir.expr_types) and call.op == "call" and id(call) not in self.done:
@@ -150,7 +158,7 @@ class _FreezeArguments(Rewrite):
                     function = self.evaluator.known(call.func)
                 except _Unknown:
                     continue
-                if inspect.isfunction(function) and getattr(function, "_constants", ()):
+                if inspect.isfunction(function) and vars(function).get("_constants"):
                     self.calls.append((statement, function))
         return bool(self.calls)
 

@@ -18,7 +18,18 @@ from .plan import splits_of
 _SHARED_BYTES = 227 * 1024
 _STEP_BYTES = 128  # along k: the widest swizzle
 _MAX_STAGES = 12
-_TILES = [(128, 256), (192, 192), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)]
+_TILES = [
+    (192, 192),
+    (192, 96),
+    (128, 256),
+    (128, 192),
+    (128, 160),
+    (128, 128),
+    (128, 64),
+    (64, 128),
+    (64, 64),
+    (64, 32),
+]
 
 
 class Choice(NamedTuple):
@@ -28,32 +39,45 @@ class Choice(NamedTuple):
     splits: int
 
 
-def _cycles(choice: Choice, members: int, m: int, n: int, k_bytes: int, out_bytes: int, sms: int) -> float:
-    """An estimate, fitted to an H100."""
+def _nanoseconds(
+    choice: Choice, members: int, m: int, n: int, k_bytes: int, out_bytes: int, aligned: bool, sms: int
+) -> float:
+    """An estimate, whose constants are a least-squares fit to the times of 20 shapes on an H100."""
     rows, cols, cluster, splits = choice
     tiles = members * splits * -(-m // (rows * cluster)) * cluster * -(-n // cols)
     waves, steps = -(-tiles // sms), -(-k_bytes // (_STEP_BYTES * splits))
-    tensor_cores = rows * max(cols, 64 + cols // 2) / 32
-    loads = (min(rows, m) + cols / cluster) * _STEP_BYTES / 48
-    epilogue = rows * cols * (4 if splits > 1 else out_bytes) / 48
-    busy = waves * (steps * max(tensor_cores, loads, 150) + epilogue + 300)
-    memory = members * (m + n) * k_bytes / 1600
-    summing = 4000 + members * m * n * splits * 4 / 1500 if splits > 1 else 0
-    return max(busy, memory + 0.2 * busy) + summing + 500 * (cluster > 1)
+    step = max(
+        rows * cols / 52, (rows + cols) * _STEP_BYTES / 132, 167
+    )  # tensor cores, shared memory, latency
+    computing = waves * (steps * step + rows * cols * (4 if splits > 1 else out_bytes) / 87)
+    # A line of a tile that straddles two lines of the cache costs both.
+    from_cache = (
+        tiles * steps * (min(rows, m) + cols / cluster) * _STEP_BYTES / (14_000 if aligned else 6_600)
+    )
+    from_memory = members * ((m + n) * k_bytes + m * n * out_bytes) / 2450
+    summing = 3500 + members * m * n * splits * 4 / 1500 if splits > 1 else 0
+    return float((computing**4 + from_cache**4 + from_memory**4) ** 0.25 + summing + 640 * (cluster > 1))
 
 
 @lru_cache(4096)
-def choose(dtype: np.dtype, out_shape: tuple[int, ...], k: int, out_bytes: int, sms: int) -> Choice:
+def choose(
+    dtype: np.dtype, out_shape: tuple[int, ...], k: int, out_bytes: int, aligned: bool, sms: int
+) -> Choice:
+    """`aligned` says whether the factors' lines start at multiples of 128 bytes."""
     outer, inner, m, n = out_shape
-    # float8 needs a second set of accumulators.
-    tiles = [(rows, cols) for rows, cols in _TILES if dtype not in _dtypes.FLOAT8 or rows * cols <= 128 * 192]
+    most = 128 * 192 if dtype in _dtypes.FLOAT8 else 192 * 192  # float8 needs a second set of accumulators
     choices = [
         Choice(rows, cols, cluster, splits)
-        for (rows, cols), cluster in itertools.product(tiles, (1, 2))
-        for splits in splits_of(out_shape, k, rows, cols, _STEP_BYTES // dtype.itemsize, 4, sms)
-        if cluster == 1 or (m > rows and cols >= 128)
+        for (rows, cols), cluster in itertools.product(_TILES, (1, 2))
+        if rows * cols <= most and (cluster == 1 or m > rows >= 128)
+        for splits in splits_of(
+            out_shape, k, rows * cluster, cols, _STEP_BYTES // dtype.itemsize, 4, sms // cluster
+        )
     ]
-    return min(choices, key=lambda c: _cycles(c, outer * inner, m, n, k * dtype.itemsize, out_bytes, sms))
+    return min(
+        choices,
+        key=lambda c: _nanoseconds(c, outer * inner, m, n, k * dtype.itemsize, out_bytes, aligned, sms),
+    )
 
 
 @static
@@ -83,9 +107,6 @@ class HopperPlan:
         return self.a_tiles.layout.dtype in _dtypes.FLOAT8
 
 
-_PER_WARP = 2
-
-
 @lru_cache(1024)
 def hopper_plan(
     choice: Choice,
@@ -101,7 +122,7 @@ def hopper_plan(
     b = Swizzled(depth, choice.cols, b_type, by_columns=b_k_major)
     memory, staging = SharedPlan(), None
     if staged is not None:
-        per_warp = _PER_WARP if warps <= 8 else 1
+        per_warp = 2 if warps <= 8 else 1
         staging = Staging(memory.tiles(staging_layout(choice.cols, staged), per_warp * warps), per_warp)
     stages = min((_SHARED_BYTES - 1024 - memory.nbytes) // (a.nbytes + b.nbytes), _MAX_STAGES)
     a_tiles, b_tiles = memory.tiles(a, stages), memory.tiles(b, stages)

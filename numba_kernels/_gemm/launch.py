@@ -8,6 +8,7 @@ import numpy as np
 
 from .._runtime import Call, Tensor, suits_tensor_map
 from ..device._matrix import matrix_of
+from ..device._numbers import divisor_of
 from ..device._output import Output, output_of
 from ..device._schedule import schedule_of
 from ..device._staged_output import can_stage, staged_output_of
@@ -68,7 +69,8 @@ def _launch(call: Call, problem: Problem, route: Route) -> None:
     stored = a if a_k_major else a.transposed(), b.transposed() if b_k_major else b
 
     if route.kernel == "wgmma" and all(map(suits_tensor_map, stored)):
-        choice = hopper_plan.choose(a.dtype, shape, k, problem.out.dtype.itemsize, sms)
+        aligned = all(tensor.has_aligned_rows(128) for tensor in stored)
+        choice = hopper_plan.choose(a.dtype, shape, k, problem.out.dtype.itemsize, aligned, sms)
 
         def on_hopper(out: Output, part: int) -> None:
             target = out.matrix.data
@@ -119,6 +121,19 @@ def _in_parts(
         launch(out, 0)
         return
     part = -(-k // (splits * depth)) * depth
-    parts = call.empty((-(-k // part), *problem.out.shape[1:]), product.accumulator)
-    launch(output_of(parts, parts.dtype.type(1), parts.dtype.type(0)), part)
-    call.each(sum_parts, problem.out.size, matrix_of(parts), *map(np.int32, parts.shape[:2]), out)
+    _, members, rows, cols = problem.out.shape
+    run = 16 // product.accumulator.itemsize  # what a thread reads at a time
+    runs = -(-cols // run)
+    parts = call.empty((-(-k // part), members, rows, runs * run), product.accumulator)
+    launch(output_of(parts.part(0, cols, axis=3), parts.dtype.type(1), parts.dtype.type(0)), part)
+    count = members * rows * runs
+    call.each(
+        sum_parts,
+        count,
+        parts,
+        np.int32(parts.shape[0]),
+        np.int32(count),
+        divisor_of(runs),
+        divisor_of(rows),
+        out,
+    )

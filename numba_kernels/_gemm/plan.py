@@ -41,7 +41,7 @@ def route_of(
     if product.tensor_cores(arch.number):
         transposes = arch.has_wgmma and (k_major or shortest >= _WORTH_TRANSPOSING)
         return Route("wgmma" if transposes else "mma", dtype, dtype, k_major=transposes)
-    if dtype == _dtypes.float64 and arch.number in (80, 90, 100):
+    if dtype in (_dtypes.float64, _dtypes.complex128) and arch.number in (80, 90, 100):
         return Route("mma", dtype, dtype)
     if dtype.kind in "fc" and dtype.itemsize >= 4 and not product.tf32:
         return Route("fma", dtype, dtype)
@@ -60,14 +60,13 @@ def splits_of(
 def _candidates(route: Route, arch: Architecture) -> list[tuple[int, ...]]:
     """(rows, cols, depth, warps down, warps across), the large tile first."""
     size = route.a_type.itemsize
-    if route.kernel == "fma":
-        depth = 64 // size
-        return {
-            4: [(128, 128, depth, 2, 2), (64, 64, depth, 2, 2)],
-            8: [(64, 128, depth, 2, 2), (32, 64, depth, 2, 2)],
-        }.get(size, [(64, 64, 2 * depth, 2, 2), (32, 32, 2 * depth, 2, 2)])
+    if route.kernel == "fma" and size == 4:
+        return [(64, 128, 16, 1, 4), (32, 64, 16, 1, 4)]
+    if size == 16:
+        return [(64, 64, 8, 2, 2 if route.kernel == "fma" else 4), (32, 32, 8, 2, 2)]
     if size == 8:
-        return [(128, 64, 16, 2, 2), (64, 32, 16, 2, 2)]
+        depth = 8 if route.kernel == "fma" else 16
+        return [(128, 64, depth, 2, 2), (64, 32, depth, 2, 2)]
     # Lines of 128 bytes need the fewest barriers, if two blocks still fit on a multiprocessor.
     depth = (128 if arch.shared_bytes > 192 * 1024 else 64) // size
     return [(128, 128, depth, 2, 2), (64, 64, 128 // size, 2, 2), (16, 128, 128 // size, 1, 4)]
@@ -85,7 +84,7 @@ def tiling_of(
 ) -> tuple[Any, int]:
     """The tiling, and the number of parts of k.
 
-    Large tiles read the least from memory. Small ones, and then a split k, fill the GPU when the result is small.
+    Large tiles read the least from memory. Small ones, or a split k, fill the GPU when the result is small.
     """
     members, (m, n) = math.prod(out_shape[:2]), out_shape[2:]
 

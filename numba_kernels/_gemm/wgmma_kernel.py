@@ -20,7 +20,7 @@ from .hopper_plan import HopperPlan
 
 @cuda.jit
 def gemm_wgmma(plan: HopperPlan, a: TiledMatrix, b: TiledMatrix, out: Any, schedule: Schedule) -> None:
-    """out = epilogue(alpha * a @ b + beta * out + bias). A block stays on its multiprocessor, tile after tile.
+    """out = epilogue(alpha * a @ b + beta * out + bias). Each block forms tile after tile.
 
     One thread has the copy engine fill a ring of stages with slices of A and B; the engine signals "full".
     Each consumer warpgroup multiplies 64 rows of the tile, and each of its warps signals "empty". The

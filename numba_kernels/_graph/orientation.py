@@ -21,7 +21,7 @@ from .._sparse.sources import Source
 
 
 def graph_source(graph: Any) -> Source:
-    if isinstance(graph, getattr(sys.modules.get("networkx"), "Graph", ())):
+    if (networkx := sys.modules.get("networkx")) and isinstance(graph, networkx.Graph):
         numbers = {node: number for number, node in enumerate(graph)}
         ends = np.array([(numbers[u], numbers[v]) for u, v in graph.edges()], np.int64).reshape(-1, 2)
         graph = scipy.sparse.coo_array((np.ones(len(ends), bool), tuple(ends.T)), shape=(len(numbers),) * 2)

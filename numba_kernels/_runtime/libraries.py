@@ -78,7 +78,7 @@ class _Torch(Library):
         torch = sys.modules["torch"]
         if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(
-                "it requires a gradient, which this call would lose. Autograd belongs to numba_kernels.torch, "
+                "it requires a gradient, which this call would lose. Autograd is for numba_kernels.torch, "
                 "which this release does not have yet; pass tensor.detach() or use torch.no_grad()"
             )
         if array.layout != torch.strided or not (array.is_cuda or array.is_cpu):

@@ -62,7 +62,7 @@ class Result:
                 driver.download(target.address, tensor.address, self.array.nbytes, call.stream)
             elif target.device is None:
                 target.numpy()[...] = call.to_host(tensor)
-            else:  # computed on the host for a device array; what lies between its elements goes back as it was
+            else:  # computed on the host for a device array: what lies between its elements is kept
                 staged = Tensor.of(call.to_host(target))
                 staged.numpy()[...] = tensor.numpy()
                 low, high = target.span()

@@ -29,7 +29,7 @@ def using(backend: str | None = None, arch: str | None = None) -> Iterator[None]
     ----------
     backend : "cuda" (the kernels on the GPU), "sim" (the same kernels, thread by thread on the CPU) or
         "cpu" (compiled CPU code)
-    arch : run the kernels meant for this GPU: "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100" or "sm_120"
+    arch : run the kernels meant for "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100" or "sm_120"
     """
     if backend is not None:
         _check_backend("backend", backend)

@@ -51,7 +51,11 @@ class Tensor(PointerArgument):
         assert self.device is None
         if not self.size:
             return np.empty(self.shape, self.dtype)
-        interface = {"data": (self.address, self.readonly), "shape": self.shape, "strides": self.strides}
+        interface: dict[str, Any] = {
+            "data": (self.address, self.readonly),
+            "shape": self.shape,
+            "strides": self.strides,
+        }
         interface |= {"typestr": f"|V{self.dtype.itemsize}", "version": 3}
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner)).view(self.dtype)
 

@@ -61,7 +61,7 @@ class Thread(greenlet):
         self.store_groups: list[list[Callable[[], None]]] = [[]]
         self.answer: Any = None
 
-    def run(self) -> None:  # type: ignore[override]
+    def run(self) -> None:
         self._body()
         if any(self.store_groups):
             raise SimulationError("the thread returned while a tensor store was still reading shared memory")

@@ -26,7 +26,7 @@ def canonical(call: Call, source: Source) -> Rows:
     return (by_scipy if source.values.device is None or call.here is None else by_kernels)(call, source)
 
 
-def _refuse(source: Source, bad_starts: bool, out_of_range: bool) -> None:
+def _refuse(source: Source, bad_starts: Any, out_of_range: Any) -> None:
     if bad_starts:
         expected = f"it to rise from 0 to the number of entries, {source.values.size}"
         raise ValueError(f"{source.name} has a damaged index pointer; expected {expected}")

@@ -91,6 +91,6 @@ def deliver_rows(call: Call, rows: Rows, shape: tuple[int, int], like: Source) -
     """Rows that are here, as a matrix of the same library and device as `like`."""
     if like.library == "csr":
         return Csr.__new__(Csr)._hold(call, rows, shape, like.values.device)
-    indices = [copy_of(call, tensor, tensor.dtype) for tensor in (rows.starts, rows.columns)]
+    starts, columns = (copy_of(call, tensor, tensor.dtype) for tensor in (rows.starts, rows.columns))
     values = copy_of(call, rows.values, storable_type(like.library, rows.values.dtype))
-    return foreign_matrix(like.library, shape, *indices, values)
+    return foreign_matrix(like.library, shape, starts, columns, values)

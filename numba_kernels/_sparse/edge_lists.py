@@ -67,7 +67,7 @@ def _is_header(first: list[str], later: list[list[str]], fields: list[int | str]
 
 
 def read_edges(text: str, header: bool | str, fields: list[int | str]) -> tuple[np.ndarray, ...]:
-    """The sorted labels, and for each line its two vertices and its value. `fields` are the ends and the weight."""
+    """The sorted labels, and each line's two vertices and value. `fields` are the ends and the weight."""
     sample = list(itertools.islice(_lines(text), _SAMPLE))
     delimiter = _delimiter([line for _, line in sample])
     rows = [_split(*numbered, delimiter) for numbered in sample]

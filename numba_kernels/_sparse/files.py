@@ -58,7 +58,7 @@ def read_graph(
         )
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
-    graph = _adjacency(len(labels), *edges, directed=directed)
+    graph = _adjacency(len(labels), directed, *edges)
     return (graph, labels) if return_labels else graph
 
 
@@ -135,7 +135,7 @@ def _matrix_edges(text: str, fields: list[int | str]) -> tuple[np.ndarray, ...]:
 
 
 def _adjacency(
-    count: int, u: np.ndarray, v: np.ndarray, values: np.ndarray, directed: bool
+    count: int, directed: bool, u: np.ndarray, v: np.ndarray, values: np.ndarray
 ) -> scipy.sparse.csr_array:
     if not directed:
         u, v = np.minimum(u, v), np.maximum(u, v)

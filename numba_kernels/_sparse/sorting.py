@@ -58,7 +58,7 @@ def prefix_sums(call: Call, values: Tensor) -> Tensor:
 
 @cuda.jit
 def merge_runs(merged: Any, merged_origins: Any, keys: Any, origins: Any, count: Any, width: Any) -> None:
-    """Merge sorted runs of `width` in pairs: a key's new place is its old one plus its rank in the other run."""
+    """Merge sorted runs of `width` in pairs: a key moves on by its rank in the other run."""
     i = thread_index()
     if i < count:
         first = i & -(2 * width)

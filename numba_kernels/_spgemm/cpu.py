@@ -22,7 +22,7 @@ def _masked_loop(dtype: np.dtype, mask_dtype: np.dtype, add: Any, multiply: Any,
         mask_starts: Any, mask_columns: Any, mask_values: Any,
         out: Any, found: Any,
     ) -> None:  # fmt: skip
-        def skip_to(columns: Any, low: int, high: int, key: int) -> int:
+        def skip_to(columns: Any, low: Any, high: Any, key: Any) -> Any:
             while low < high:
                 middle = (low + high) >> 1
                 low, high = (middle + 1, high) if columns[middle] < key else (low, middle)
@@ -32,30 +32,20 @@ def _masked_loop(dtype: np.dtype, mask_dtype: np.dtype, add: Any, multiply: Any,
             for entry in range(mask_starts[row], mask_starts[row + 1]):
                 if not selects_all and not select(as_mask(mask_values[entry])):
                     continue
-                i, a_end = np.int64(a_starts[row]), np.int64(a_starts[row + 1])
-                j, b_end = (
-                    np.int64(b_starts[mask_columns[entry]]),
-                    np.int64(b_starts[mask_columns[entry] + 1]),
-                )
+                i, a_end = a_starts[row], a_starts[row + 1]
+                j, b_end = b_starts[mask_columns[entry]], b_starts[mask_columns[entry] + 1]
                 search_a, search_b = a_end - i > _SKEW * (b_end - j), b_end - j > _SKEW * (a_end - i)
                 result, hit = cast(out[entry]), False
                 while i < a_end and j < b_end:
                     a_col, b_col = a_columns[i], b_columns[j]
                     if a_col == b_col:
-                        result, hit = (
-                            cast(add(result, cast(multiply(cast(a_values[i]), cast(b_values[j]))))),
-                            True,
-                        )
-                    i = (
-                        skip_to(a_columns, i + 1, a_end, b_col)
-                        if search_a and a_col < b_col
-                        else i + (a_col <= b_col)
-                    )
-                    j = (
-                        skip_to(b_columns, j + 1, b_end, a_col)
-                        if search_b and b_col < a_col
-                        else j + (b_col <= a_col)
-                    )
+                        term = cast(multiply(cast(a_values[i]), cast(b_values[j])))
+                        result, hit = cast(add(result, term)), True
+                    i, j = i + (a_col <= b_col), j + (b_col <= a_col)
+                    if search_a and a_col < b_col:
+                        i = skip_to(a_columns, i, a_end, b_col)
+                    if search_b and b_col < a_col:
+                        j = skip_to(b_columns, j, b_end, a_col)
                 out[entry], found[entry] = result, hit
 
     return loop

@@ -10,7 +10,7 @@ from ..device import register_array
 from ..device._matrix import Matrix
 from ..device._output import Output
 from ..device._pipeline import accumulate_product
-from ..device._tilings import Tiling
+from ..device._tilings import MmaTiling
 from .plan import BlockSize
 
 
@@ -28,7 +28,7 @@ class StoredBlocks:
 class _AlongBlocks:
     """The pipeline's operands: slices of one stored block after another, and the rows of B they name."""
 
-    tiling: Tiling
+    tiling: MmaTiling
     blocks: StoredBlocks
     first: Any
     values: Matrix
@@ -46,7 +46,7 @@ class _AlongBlocks:
 
 
 @cuda.jit
-def spmm_mma(tiling: Tiling, blocks: StoredBlocks, values: Matrix, b: Matrix, out: Output) -> None:
+def spmm_mma(tiling: MmaTiling, blocks: StoredBlocks, values: Matrix, b: Matrix, out: Output) -> None:
     """out = alpha * a @ b + beta * out: the dense product's pipeline, with B's rows chosen by A's blocks.
 
     Consecutive thread blocks go down one strip of B's columns, so that the strip stays in the L2 cache.

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._compiler import static
 from .._runtime import Architecture, Product
-from ..device._tilings import MmaTiling, Tiling
+from ..device._tilings import MmaTiling
 
 
 @static
@@ -21,7 +21,7 @@ def _power_of_two_above(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def mma_tiling(dtype: np.dtype, block_size: int, cols: int, b_k_major: bool, arch: Architecture) -> Tiling:
+def mma_tiling(dtype: np.dtype, block_size: int, cols: int, b_k_major: bool, arch: Architecture) -> MmaTiling:
     """A tile never crosses a block. It is as wide as B allows, since each tile reads its blocks of A anew."""
     divisor = block_size & -block_size  # the largest power of two in it
     row_bytes = 128 if arch.shared_bytes > 128 * 1024 else 64

@@ -12,7 +12,7 @@ from ._tiles import SharedTile
 static(Fragment)
 
 ACCUMULATOR = mma_fragment("m16n8k16", "c", "float16")
-# For inputs of 1, 2, 4 and 8 bytes. Up to 4, every shape takes 32 bytes along k: four registers of A, two of B.
+# For inputs of 1, 2, 4 and 8 bytes. Up to 4, each takes 32 bytes along k: four registers of A, two of B.
 _SHAPES = [("m16n8k32", "int8"), ("m16n8k16", "float16"), ("m16n8k8", "tf32"), ("m16n8k8", "float64")]
 _A, _B = (tuple(mma_fragment(shape, side, kind) for shape, kind in _SHAPES) for side in "ab")
 
@@ -53,7 +53,27 @@ def mma_tiles(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     """acc[i, j] += a[i] @ b[j] for a warp's whole patch of tiles."""
     for j in static_range(len(b)):
         for i in static_range(len(a)):
-            mma(acc[i, j], a[i], b[j])
+            if acc.dtype == _dtypes.complex128:
+                _complex_mma(acc[i, j], a[i], b[j])
+            else:
+                mma(acc[i, j], a[i], b[j])
+
+
+@device_function
+def _complex_mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
+    """Four real products. Taking the numbers apart only gives their registers other names."""
+    sums, left = ptx.register_array((2, 4), _dtypes.float64), ptx.register_array((2, 4), _dtypes.float64)
+    right = ptx.register_array((3, 2), _dtypes.float64)
+    for i in static_range(4):
+        sums[0, i], sums[1, i], left[0, i], left[1, i] = acc[i].real, acc[i].imag, a[i].real, a[i].imag
+    for i in static_range(2):
+        right[0, i], right[1, i], right[2, i] = b[i].real, b[i].imag, -b[i].imag
+    mma(sums[0], left[0], right[0])
+    mma(sums[1], left[0], right[1])
+    mma(sums[0], left[1], right[2])
+    mma(sums[1], left[1], right[0])
+    for i in static_range(4):
+        acc[i] = complex(sums[0, i], sums[1, i])
 
 
 @device_function

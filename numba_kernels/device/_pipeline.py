@@ -41,7 +41,7 @@ def _step(acc: RegisterArray, tiling: Any, stage: Any, operands: Any, ahead: Any
     wait_fetches(tiling.stages - 2)
     ptx.barrier()
     for k in static_range(0, tiling.depth, tiling.slice):
-        if k == tiling.fetch_at * tiling.slice:
+        if k == min(tiling.slice, tiling.depth - tiling.slice):  # once the first products are under way
             _fetch(tiling, stage - 1 if stage else tiling.stages - 1, operands, ahead, whole)
         tiling.multiply(acc, tiling.a_tiles.at(stage), tiling.b_tiles.at(stage), k)
     return stage + 1 if stage + 1 < tiling.stages else 0

@@ -43,7 +43,7 @@ class Ring:
         ptx.barrier()
 
     def acquire(self, step: Any, nbytes: Any) -> Any:
-        """The producer waits for the stage to be empty. Gives the barrier for its loads, of `nbytes` in all."""
+        """The producer waits for the stage to be empty. Gives the barrier for its `nbytes` of loads."""
         ptx.mbarrier_wait(self._empty(step), (step // self.stages + 1) % 2)
         ptx.mbarrier_expect(self._full(step), nbytes)
         return self._full(step)

@@ -93,7 +93,7 @@ def shared_tile(layout: Any, byte_offset: Any) -> SharedTile:
 
 @device_function
 def _copy(target: Any, source: Any, count: Any) -> None:
-    """Fill 16 bytes with `count` elements and then zeros. sm_75 has no asynchronous copy, and uses registers."""
+    """Fill 16 bytes with `count` elements and then zeros. sm_75 has to go through registers."""
     if source.dtype.itemsize == 1 or ptx.capability() >= 80:  # no plan for sm_75 has types of one byte
         ptx.copy_async(target, source, count * source.dtype.itemsize)
         return

@@ -32,7 +32,6 @@ class Tiling:
     stages: int
     a_k_major: bool = True  # whether k runs along the operand's contiguous axis
     b_k_major: bool = False
-    fetch_at: int = 0
 
     @property
     def threads(self) -> int:
@@ -73,7 +72,9 @@ class MmaTiling(Tiling):
     def layout(self, lines: int, dtype: np.dtype, k_major: bool) -> Any:
         if dtype.itemsize <= 2 or (dtype.itemsize == 4 and k_major):
             return Swizzled(lines, self.depth, dtype, by_columns=not k_major)
-        return Padded(lines, self.depth, dtype, 32 // dtype.itemsize, by_columns=not k_major)
+        return Padded(
+            lines, self.depth, dtype, 4 if k_major else 32 // dtype.itemsize, by_columns=not k_major
+        )
 
     @property
     def accumulators(self) -> tuple[int, int, int]:
@@ -115,7 +116,7 @@ class FmaTiling(Tiling):
         return 16 // self.a_type.itemsize
 
     def place(self, index: Any, lane: Any, lanes: Any, k_major: bool) -> Any:
-        """The `index`-th of the rows or columns that fall to one of `lanes` lanes, so that no reads conflict."""
+        """The `index`-th of the rows or columns of one of `lanes` lanes, such that no reads conflict."""
         run = 1 if k_major else self.slice
         return (index // run * lanes + lane) * run + index % run
 

@@ -30,7 +30,7 @@ class Roles:
         return self.warp() >= 4 * self.consumers
 
     def become_producer(self) -> Any:
-        """Give up the registers that only consumers need. True in the one thread that is to issue the loads."""
+        """Give up the registers that only consumers need. True in the one thread that issues the loads."""
         if self.consumers > 1:
             ptx.release_registers(40 if self.consumers == 2 else 32)
         return self.warp() == 4 * self.consumers and ptx.elect() != 0

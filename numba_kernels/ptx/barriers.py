@@ -17,7 +17,8 @@ def cluster_rank() -> Any:
 
 @instruction(
     Asm(
-        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
+        "fence.mbarrier_init.release.cluster; "
+        "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
     )
 )
 def publish_mbarriers() -> None:

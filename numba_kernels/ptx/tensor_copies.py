@@ -19,7 +19,7 @@ _LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::b
 
 
 def swizzle(addresses: np.ndarray, row_bytes: int) -> np.ndarray:
-    """The hardware's rule: the bits that count 128-byte lines are XORed into those that count 16-byte chunks."""
+    """The bits that count 128-byte lines are XORed into those that count 16-byte chunks."""
     return addresses ^ (addresses >> 3 & row_bytes - 16)
 
 
@@ -70,7 +70,8 @@ def load_box(
 
 @instruction(
     Asm(
-        f"{{ .reg .b16 m; cvt.u16.u32 m, $blocks; {_LOAD}.multicast::cluster [$target], {_CORNER}, [$barrier], m; }}",
+        f"{{ .reg .b16 m; cvt.u16.u32 m, $blocks; "
+        f"{_LOAD}.multicast::cluster [$target], {_CORNER}, [$barrier], m; }}",
         "r p p p r r r r",
     )
 )

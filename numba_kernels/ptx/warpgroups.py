@@ -129,7 +129,7 @@ def wgmma(
     b_transposed: Any,
     accumulate: Any,
 ) -> None:
-    """Start acc = a @ b, plus acc if `accumulate`. An operand is transposed if k is not its contiguous axis."""
+    """Start acc = a @ b, plus acc if `accumulate`. Transposed means that k is not the contiguous axis."""
     _multiply_text(acc, a_type, b_type, "", "")
     _as_a_warp(
         "wgmma.mma_async",
