@@ -74,7 +74,7 @@ def mma_tiling(
     """The first of the candidates that fits in shared memory. `heads` counts over the whole batch."""
     dims = _padded(dim), _padded(value_dim)
     candidates = []
-    widest = 128 if arch.number >= 90 else 64  # beyond this, two row tiles would spill registers
+    widest = 128 if arch.number == 90 else 64  # beyond this, two row tiles would spill registers
     if queries <= 16:  # one tile of rows would leave all warps but one idle
         warps = (8, 4) if heads < 2 * _ENOUGH_BLOCKS else (4,)
         candidates += [MmaTiling(dtype, 16, 16 * count, *dims, count, splits_keys=True) for count in warps]

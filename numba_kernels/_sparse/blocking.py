@@ -27,7 +27,7 @@ def _refuse_if_too_large(block_row: np.ndarray, block_rows: int, block_bytes: in
     if hasattr(os, "sysconf") and needed > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
         raise MemoryError(
             f"Blocked-ELL pads every block row to the fullest, which has {widest:,} blocks: "
-            f"{needed:,} bytes in all. Use another block size, or multiply the fullest rows apart from the rest"
+            f"{needed:,} bytes in all. Use another block size, or multiply the fullest rows apart"
         )
 
 
