@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import numba_kernels as nk
+from numba_kernels._runtime import ARCHITECTURES
 
 from .timing import Case, Suite, require_close
 
@@ -85,7 +86,15 @@ def _fused(m: int, n: int, k: int) -> Case:
 
 
 def gemm(data: Path | None) -> Suite:
-    yield "bfloat16 4096x4096x4096 mma.sync", partial(_case, "bfloat16", 4096, 4096, 4096, arch="sm_80")
+    for arch in ("sm_100", "sm_80"):  # the first has an H100's shared memory
+        if (
+            ARCHITECTURES[arch].shared_bytes
+            <= torch.cuda.get_device_properties().shared_memory_per_block_optin
+        ):
+            yield (
+                f"bfloat16 4096x4096x4096 mma.sync, {arch} plan",
+                partial(_case, "bfloat16", 4096, 4096, 4096, arch=arch),
+            )
     for kind in ("bfloat16", "float16"):
         for m, n, k in _SHAPES:
             yield f"{kind} {m}x{n}x{k}", partial(_case, kind, m, n, k)

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 _SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 0.25, 5, 50
-_HEAD_START = 1_500_000  # GPU cycles
+_HEAD_START = 3_000_000  # GPU cycles
 
 
 @dataclass

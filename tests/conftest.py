@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from support import HAS_GPU
 
 import numba_kernels as nk
+from numba_kernels._runtime import driver
 
 settings.register_profile(
     "seeded",
@@ -47,6 +48,13 @@ def _backends(*names):
 backend = _backends("sim", "cpu", _CUDA)
 kernel_backend = _backends("sim", _CUDA)  # those that run the kernels
 fast_backend = _backends("cpu", _CUDA)  # for sizes that the simulator would take minutes over
+
+
+@pytest.fixture(autouse=True)
+def forget_recordings():
+    """Tests that replace a plan must neither meet nor leave a recording made under another."""
+    if HAS_GPU:
+        driver.device(driver.current_ordinal()).recordings.clear()
 
 
 @pytest.fixture

@@ -123,6 +123,17 @@ def test_cupy_sparse_stays_on_the_device(cupy, monkeypatch):
 
 
 @gpu
+@pytest.mark.parametrize("shape", [(64, 64), (33, 35), (8, 9001)], ids=["aligned", "copied", "split"])
+def test_a_repeated_call_follows_its_new_arrays(torch, shape):
+    """The first call has one array twice, at the same address; later ones have two, at other addresses."""
+    arrays = [torch.randint(-1, 2, shape, device="cuda").half() for _ in range(3)]
+    for a, b in zip(arrays, [arrays[0], arrays[2], arrays[0]], strict=True):
+        assert torch.equal(nk.matmul(a, b.T, out_dtype="float32"), a.float() @ b.float().T)
+        assert torch.equal(nk.BlockedEll.from_dense(a[:, :32], 16) @ b[:, :32].T, a[:, :32] @ b[:, :32].T)
+        assert torch.equal(nk.attention(a[:, :32], a[:1, :32], b[:1, :32]), b[:1, :32].expand(len(a), 32))
+
+
+@gpu
 def test_strided_device_views(cupy):
     a, out = cupy.asarray(np.arange(400).reshape(20, 20) % 5, np.float16), cupy.zeros((12, 12), np.float16)
     nk.matmul(a[1:7, ::-1], a[:, 3:15:2], out=out[::2, ::-2])

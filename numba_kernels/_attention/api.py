@@ -61,11 +61,15 @@ def attention(
         if return_lse:
             results.append(Result(call, shape[:-1], _dtypes.widened(dtype)))
         if math.prod(shape[:-1]):
-            lse = results[1].tensor if return_lse else None
-            q, k, v, into = (_with_four_axes(t) for t in (*map(call.input, inputs), results[0].tensor))
-            (cpu.attention if call.backend == "cpu" else _launch)(
-                call, dtype, q, k, v, into, lse, scale, shift
-            )
+
+            def work(lse: Any, *tensors: Any) -> None:
+                q, k, v, into = map(_with_four_axes, tensors)
+                (cpu.attention if call.backend == "cpu" else _launch)(
+                    call, dtype, q, k, v, into, lse, scale, shift
+                )
+
+            tensors = results[1].tensor if return_lse else None, *map(call.input, inputs), results[0].tensor
+            call.repeatable(("attention", scale, shift), work, *tensors)
         delivered = tuple(result.deliver() for result in results)
     return delivered if return_lse else delivered[0]
 

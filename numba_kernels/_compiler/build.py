@@ -43,16 +43,21 @@ class BlockShape(NamedTuple):
 
 
 def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:
-    """Append the kernel parameters that carry `value`, and return a hashable stand-in for its type."""
+    """Append the kernel parameters that carry `value`, and return a hashable stand-in for its type.
+
+    Pointers and blobs are appended as they are, for the launcher to fill in.
+    """
+    if isinstance(value, np.complexfloating):
+        flatten((value.real, value.imag), values, c_types)
+        return np.generic, value.dtype
+    if isinstance(value, np.generic):
+        values.append(value.item())
+        c_types.append(_C_TYPES[value.dtype])
+        return np.generic, value.dtype
     if isinstance(value, PointerArgument):
-        values.append(value.address)
+        values.append(value)
         c_types.append(ctypes.c_void_p)
         return PointerArgument, value.dtype
-    if isinstance(value, np.generic):
-        parts = (value.real, value.imag) if isinstance(value, np.complexfloating) else (value,)
-        values.extend(part.item() for part in parts)
-        c_types.extend(_C_TYPES[part.dtype] for part in parts)
-        return np.generic, value.dtype
     if isinstance(value, BlobArgument):
         values.append(value)
         c_types.append(None)

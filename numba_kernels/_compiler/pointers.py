@@ -34,7 +34,7 @@ class PointerArgument:
 
 
 class BlobArgument:
-    """128 bytes that a kernel takes by value and sees as a pointer. `getPtr` gives their host address."""
+    """128 bytes that a kernel takes by value and sees as a pointer."""
 
     __slots__ = ()
 

@@ -56,10 +56,13 @@ def matmul(
     with Call(stream, left, right, target, added) as call:
         result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
         if math.prod(shape):
-            tensors = _as_matrices(
-                call.input(left), call.input(right), result.tensor, added and call.input(added)
-            )
-            (cpu if call.backend == "cpu" else launch).matmul(call, Problem(product, function, *tensors))
+
+            def work(*tensors: Any) -> None:
+                problem = Problem(product, function, *_as_matrices(*tensors))
+                (cpu if call.backend == "cpu" else launch).matmul(call, problem)
+
+            tensors = call.input(left), call.input(right), result.tensor, added and call.input(added)
+            call.repeatable(("matmul", product, function), work, *tensors)
         return result.deliver()
 
 

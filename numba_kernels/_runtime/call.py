@@ -1,7 +1,7 @@
 """One call of an operation: where it runs, its operands there, its scratch memory and its launches."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
@@ -10,13 +10,15 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import BlockShape, build, flatten
-from . import driver, simulation, tracing
+from . import driver, simulation
 from .copy_kernel import TILE, strided_copy, tiled_copy_launch
 from .libraries import NUMPY, Library, stream_handle
+from .recording import KernelLaunch, Recording
 from .settings import current_architecture, current_backend
 from .tensor import Shape, Tensor, merge_axes, packed_strides
 
 _EACH = 128  # threads in a block of an element-wise kernel
+_RECORDINGS = 1024  # the most that are kept
 
 
 class Call:
@@ -51,6 +53,7 @@ class Call:
             raise ValueError(f"arch is {self.arch.name}, whose kernels {self.gpu.name} cannot run")
         self.multiprocessors: int = (self.gpu if self.backend == "cuda" else self.arch).multiprocessors
         self._scratch: list[int] = []
+        self._recording: Recording | None = None
         # Memory whose owner does not know of our stream must not be reused before the work is done.
         self._keep = [t.owner for t in on_device if not (t.library and t.library.has_current_stream)]
 
@@ -81,7 +84,19 @@ class Call:
         outer = len(self._scratch)
         yield
         while len(self._scratch) > outer:
-            self.gpu.free(self._scratch.pop(), self.stream)
+            self.release_scratch()
+
+    def take_scratch(self, nbytes: int) -> int:
+        self._scratch.append(address := self.gpu.allocate(nbytes, self.stream))
+        if self._recording:
+            self._recording.note_allocation(nbytes)
+        return int(address)
+
+    def release_scratch(self) -> None:
+        """Give back the latest piece."""
+        self.gpu.free(self._scratch.pop(), self.stream)
+        if self._recording:
+            self._recording.note_release()
 
     def empty(self, shape: Shape, dtype: np.dtype, lasting: bool = False) -> Tensor:
         """Contiguous memory here, aligned to 16 bytes, that ends with the call unless it is `lasting`."""
@@ -97,8 +112,10 @@ class Call:
         if lasting:
             self._keep.append(buffer := driver.Buffer(self.gpu, nbytes, self.stream))
             return Tensor(buffer.address, shape, None, dtype, device, buffer)
-        self._scratch.append(address := self.gpu.allocate(nbytes, self.stream))
-        return Tensor(address, shape, None, dtype, device, None)
+        address = self.take_scratch(nbytes)
+        return Tensor(
+            address, shape, None, dtype, device, self._recording and self._recording.origin(address)
+        )
 
     def lasting(self, tensor: Tensor, device: int | None) -> Tensor:
         """A contiguous tensor on the host (None) or this call's GPU, in memory that only containers hold."""
@@ -227,6 +244,35 @@ class Call:
         if (function := self.gpu.functions.get(key)) is None:
             binary = build(*key[:3], min(self.arch.number, self.gpu.number), self.gpu.number)
             function = self.gpu.functions[key] = self.gpu.load(binary)
-        parameters = tuple(values), tuple(c_types)
-        driver.launch(function, blocks, shape.threads, shared_bytes, self.stream, parameters)
-        tracing.record(kernel.__name__, "cuda", grid, block, shared_bytes)
+        launch = KernelLaunch(
+            kernel.__name__, function, blocks, shape.threads, shared_bytes, values, tuple(c_types)
+        )
+        launch.run(self.stream, [(i, form(tensor.address)) for i, tensor, form in launch.places()])
+        if self._recording:
+            self._recording.note_launch(launch)
+
+    def repeatable(self, key: Any, work: Callable[..., None], *tensors: Tensor | None) -> None:
+        """`work(*tensors)`, or on the GPU a replay of what it did the last time.
+
+        The tensors must be here, and be all that its kernels touch apart from scratch memory. Its launches
+        may depend only on `key` and on the tensors' types, shapes, strides and alignment.
+        """
+        if self.backend != "cuda":
+            work(*tensors)
+            return
+        layouts = [t and (t.dtype, t.shape, t.strides, t.address % 128) for t in tensors]
+        key, known = (key, self.arch.number, *layouts), self.gpu.recordings
+        if recording := known.get(key):
+            recording.replay(self, [tensor.address for tensor in tensors if tensor])
+            return
+        self._recording = recording = Recording()
+        work(
+            *(
+                t and Tensor(t.address, t.shape, t.strides, t.dtype, t.device, recording.origin(t.address))
+                for t in tensors
+            )
+        )
+        self._recording = None
+        if len(known) >= _RECORDINGS:
+            known.clear()
+        known[key] = recording

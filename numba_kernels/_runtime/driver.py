@@ -77,6 +77,7 @@ class Device:
         self.multiprocessors = self._read("MULTIPROCESSOR_COUNT")
         self.architecture = architectures.nearest(self.number, self.shared_bytes)
         self.functions: dict[Any, Any] = {}
+        self.recordings: dict[Any, Any] = {}
         self._context: Any = None
         self._in_use: deque[tuple[Any, Any]] = deque()
         self._lock = threading.RLock()

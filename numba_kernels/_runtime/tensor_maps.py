@@ -25,17 +25,18 @@ def suits_tensor_map(tensor: Tensor) -> bool:
 class TensorMap(BlobArgument):
     """A tensor of four axes, moved in swizzled boxes of `rows` x `cols` from its last two."""
 
-    __slots__ = ("_encoded", "cols", "rounds", "rows", "tensor")
+    __slots__ = ("cols", "rounds", "rows", "tensor")
 
     def __init__(self, tensor: Tensor, rows: int, cols: int, rounds: bool) -> None:
         self.tensor, self.rows, self.cols = tensor, rows, cols
         self.rounds = rounds  # float32 to the nearest tf32, on the way in
 
-    def getPtr(self) -> int:  # the name that the driver's bindings look for
+    def encoded_at(self, address: int) -> Any:
+        """The kernel parameter, for a tensor like this one at `address`."""
         tensor = self.tensor
-        layout = tensor.address, tensor.shape, tensor.strides, tensor.dtype.itemsize
-        self._encoded = _encode(*layout, self.rows, self.cols, self.rounds)
-        return int(self._encoded.getPtr())
+        return _encode(
+            address, tensor.shape, tensor.strides, tensor.dtype.itemsize, self.rows, self.cols, self.rounds
+        )
 
 
 @lru_cache(1024)

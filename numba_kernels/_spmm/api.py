@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from .._dtypes import FLOAT8
-from .._runtime import Call, Product, Result, Tensor, check_lengths, check_product, view
+from .._runtime import Call, Result, check_lengths, check_product, view
 from .._sparse import BlockedEll
 from ..device._matrix import matrix_of
 from ..device._output import output_of
 from . import cpu, plan
 from .general_kernel import spmm_general
 from .mma_kernel import StoredBlocks, spmm_mma
+from .problem import Operands, Options
 
 
 def spmm(
@@ -56,17 +57,18 @@ def spmm(
         raise TypeError(f"b is {dense.dtype}; expected a wider type, since spmm has no float8")
     product = check_product(a.dtype, dense.dtype, shape, alpha, beta, target, out_dtype, precision)
     conjugates = bool(conj_a) and a.dtype.kind == "c", trans_b == "C" and dense.dtype.kind == "c"
-    with Call(stream, dense, values, target, *a._blocks) as call:
+    options = Options(product, a.block_size, a.index_base, *conjugates)
+    with Call(stream, dense, values, target, a._columns, *a._blocks) as call:
         result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
         if math.prod(shape):
-            values, dense, into = call.input(values), call.input(dense), result.tensor
+            dense, into = call.input(dense), result.tensor
             if dense.ndim == 1:
                 dense, into = dense.with_axis(1), into.with_axis(1)
             elif trans_b != "N":
                 dense = dense.transposed()
-            (cpu.spmm if call.backend == "cpu" else _launch)(
-                call, product, a, values, dense, into, *conjugates
-            )
+            run = cpu.spmm if call.backend == "cpu" else _launch
+            tensors = call.input(values), dense, into, *map(call.input, (a._columns, *a._blocks))
+            call.repeatable(options, lambda *here: run(call, options, Operands(*here)), *tensors)
         return result.deliver()
 
 
@@ -82,29 +84,22 @@ def _result_shape(a: tuple[int, int], b: tuple[int, ...], trans_b: str) -> tuple
     return (a[0], *cols)
 
 
-def _launch(
-    call: Call,
-    product: Product,
-    a: BlockedEll,
-    values: Tensor,
-    b: Tensor,
-    out: Tensor,
-    conj_a: bool,
-    conj_b: bool,
-) -> None:
+def _launch(call: Call, options: Options, operands: Operands) -> None:
+    (values, b, out, columns), product, size = operands[:4], options.product, options.block_size
     output = output_of(out, product.alpha, product.beta)
-    if a.block_size % 16 == 0 and product.tensor_cores(call.arch.number):
+    if size % 16 == 0 and product.tensor_cores(call.arch.number):
         values = call.with_aligned_rows(values, product.factors)
         b, by_rows = call.in_either_order(b, product.factors)
-        tiling = plan.mma_tiling(product.factors, a.block_size, b.shape[1], not by_rows, call.arch)
-        stored = StoredBlocks(plan.BlockSize(a.block_size), *map(call.input, a._blocks))
-        blocks = -(-a.shape[0] // tiling.rows) * -(-b.shape[1] // tiling.cols)
+        tiling = plan.mma_tiling(product.factors, size, b.shape[1], not by_rows, call.arch)
+        stored = StoredBlocks(plan.BlockSize(size), operands.starts, operands.slots, operands.block_columns)
+        blocks = -(-out.shape[0] // tiling.rows) * -(-b.shape[1] // tiling.cols)
         args: Any = (tiling, stored, matrix_of(values), matrix_of(b), output)
         call.launch(spmm_mma, args, blocks, tiling.threads, tiling.shared_bytes)
     else:
-        general = plan.general(product, a.block_size, b.shape[1], out.is_column_major(), conj_a, conj_b)
-        columns = call.input(a._columns)
+        general = plan.general(
+            product, size, b.shape[1], out.is_column_major(), options.conj_a, options.conj_b
+        )
         blocks = columns.shape[0] * -(-b.shape[1] // general.cols)
-        sizes = np.int32(a.block_size), np.int32(a.index_base)
+        sizes = np.int32(size), np.int32(options.index_base)
         args = (general, matrix_of(columns), matrix_of(values), *sizes, matrix_of(b), output)
         call.launch(spmm_general, args, blocks, general.rows * general.cols)

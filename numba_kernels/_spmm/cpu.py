@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from .._compiler import native
-from .._runtime import Call, Product, Tensor, in_parallel
-from .._sparse import BlockedEll
+from .._runtime import Call, in_parallel
+from .problem import Operands, Options
 
 
 def _spmm_loop() -> Any:
@@ -33,29 +33,14 @@ def _spmm_loop() -> Any:
     return loop
 
 
-def spmm(
-    call: Call,
-    product: Product,
-    a: BlockedEll,
-    values: Tensor,
-    b: Tensor,
-    out: Tensor,
-    conj_a: bool,
-    conj_b: bool,
-) -> None:
-    left, right = (np.ascontiguousarray(product.widen(tensor.numpy())) for tensor in (values, b))
+def spmm(call: Call, options: Options, operands: Operands) -> None:
+    product, out = options.product, operands.out.numpy()
+    left, right = (np.ascontiguousarray(product.widen(t.numpy())) for t in (operands.values, operands.b))
+    left, right = left.conj() if options.conj_a else left, right.conj() if options.conj_b else right
     result = np.zeros(out.shape, product.accumulator)
-    blocks = [call.input(tensor).numpy() for tensor in a._blocks]
-    sizes = np.array([a.block_size, left.shape[1], *right.shape], np.int64)
-    loop = native(
-        _spmm_loop,
-        (),
-        *blocks,
-        left.conj() if conj_a else left,
-        right.conj() if conj_b else right,
-        result,
-        sizes,
-    )
-    in_parallel("spmm_cpu", a.shape[0], loop, grain=2**18 // (left.shape[1] * right.shape[1] + 1) + 1)
+    blocks = [tensor.numpy() for tensor in (operands.starts, operands.slots, operands.block_columns)]
+    sizes = np.array([options.block_size, left.shape[1], *right.shape], np.int64)
+    loop = native(_spmm_loop, (), *blocks, left, right, result, sizes)
+    in_parallel("spmm_cpu", len(out), loop, grain=2**18 // (left.shape[1] * right.shape[1] + 1) + 1)
     with np.errstate(all="ignore"):
-        out.numpy()[...] = product.scaled(result, out.numpy())
+        out[...] = product.scaled(result, out)
