@@ -1,7 +1,15 @@
 """Fast GPU kernels in plain Python."""
 
 from . import device, layout
-from ._attention import attention
+from ._attention import (
+    attention,
+    attention_backward,
+    attention_paged,
+    attention_varlen,
+    attention_varlen_backward,
+    merge_attention,
+    plan_mask,
+)
 from ._gemm import matmul
 from ._graph import triangle_count
 from ._runtime import info, simulate, trace, using
@@ -17,11 +25,17 @@ __all__ = [
     "Semiring",
     "SimulationError",
     "attention",
+    "attention_backward",
+    "attention_paged",
+    "attention_varlen",
+    "attention_varlen_backward",
     "device",
     "info",
     "layout",
     "masked_spgemm",
     "matmul",
+    "merge_attention",
+    "plan_mask",
     "read_graph",
     "simulate",
     "spmm",

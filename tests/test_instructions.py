@@ -54,7 +54,7 @@ def test_lanes_and_numbers(launch):
         out[32 + lane] = ptx.shuffle_xor(np.float64(x[lane]), 3)
         out[64 + lane] = ptx.lowest_set_bit(votes >> lane)
         out[96 + lane] = ptx.round_tf32(x[lane])
-        out[128 + lane] = ptx.multiply(x[lane], x[lane]) - ptx.exp2(np.float32(lane - 16))
+        out[128 + lane] = ptx.exp2(np.float32(lane - 16))
         out[160 + lane] = ptx.elect()
         ptx.pack(pair, x[lane], -x[lane])
         ptx.store_vector_if(lane < 30, halves + 2 * lane, pair)
@@ -64,9 +64,9 @@ def test_lanes_and_numbers(launch):
     _, out, halves = launch(kernel, x, np.zeros((6, 32), np.float32), np.zeros((32, 2), bfloat16))
     lanes = np.arange(32)
     next_positive = [np.argmax(x[lane:] > 0) for lane in lanes]
-    squares = x * x - np.exp2(lanes - 16, dtype=np.float32)
+    powers = np.exp2(lanes - 16, dtype=np.float32)
     np.testing.assert_array_equal(
-        out, [[x[5]] * 32, x[lanes ^ 3], next_positive, round_to_tf32(x), squares, lanes == 0]
+        out, [[x[5]] * 32, x[lanes ^ 3], next_positive, round_to_tf32(x), powers, lanes == 0]
     )
     np.testing.assert_array_equal(halves, (np.c_[x, -x] * (lanes < 30)[:, None]).astype(bfloat16))
 

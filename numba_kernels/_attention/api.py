@@ -1,21 +1,8 @@
-"""`nk.attention`: checks, and the choice of kernel."""
+"""The five calls of attention. Each hands its arguments on whole, as `locals()`."""
 
-import math
-import numbers
 from typing import Any
 
-import numpy as np
-
-from .. import _dtypes
-from .._runtime import Call, Result, Tensor, check_lengths, check_out, view
-from . import cpu, plan
-from .few_queries_kernel import attention_few_queries
-from .mma_kernel import attention_mma
-from .problem import problem_of
-from .scalar_kernel import attention_scalar
-
-_TYPES = (*_dtypes.HALVES, _dtypes.float32, _dtypes.float64)
-_MAX_DIM = 256
+from . import calls
 
 
 def attention(
@@ -25,11 +12,26 @@ def attention(
     *,
     causal: bool | str = False,
     scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    mask_args: tuple[Any, ...] = (),
+    bias_args: tuple[Any, ...] = (),
+    q_lengths: Any = None,
+    kv_lengths: Any = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
     return_lse: bool = False,
+    precision: str = "ieee",
     out: Any = None,
     stream: Any = None,
 ) -> Any:
     """`softmax(scale * q @ k.T) @ v`, without ever storing the scores.
+
+    The options apply in this order: `scale`, `softcap`, ALiBi and `bias`, the masks, the softmax, `dropout`.
+    Below, `shift` is a sequence's keys minus its queries. A query that sees no key gives 0.
 
     Parameters
     ----------
@@ -37,113 +39,167 @@ def attention(
         Shapes (batch, heads, Lq, D), (batch, kv_heads, Lk, D) and (batch, kv_heads, Lk, Dv); leading axes
         may be left out. Query head `h` reads head `h // (heads // kv_heads)`. D and Dv are at most 256.
     causal : False, True or "top_left"
-        True lets query i see the keys `j <= i + Lk - Lq`; "top_left" lets it see `j <= i`, as PyTorch does.
-        A query that sees no key gives 0.
+        True lets query i see the keys `j <= i + shift`. "top_left" sets `shift` to 0, as PyTorch does.
     scale : float, optional
         `D ** -0.5` by default.
+    window : (left, right), optional
+        Keeps `i + shift - left <= j <= i + shift + right`; None for no bound.
+    softcap : float, optional
+        A score becomes `softcap * tanh(score / softcap)`.
+    alibi_slopes : array, (heads,) or (batch, heads), optional
+        Adds `-slope * abs(i + shift - j)`.
+    mask, bias : array or function, optional
+        An array broadcasts to (batch, heads, Lq, Lk); in a mask, True keeps. A function takes
+        `(batch, head, i, j, *args)` and is compiled into the kernel. `mask` may come from `plan_mask`.
+    mask_args, bias_args : tuples of arrays and numbers
+        Their values may change from call to call with no new compile.
+    q_lengths, kv_lengths : integer arrays, (batch,), optional
+        How much of each batch entry is in use. Later queries give 0.
+    dropout, seed : float, int
+        The share of weights to drop. Which ones depends only on the seed and the position.
     return_lse : bool
         Also return the natural log of each row's sum, (batch, heads, Lq): float32, or float64 for float64
         input, and -inf for a query that sees no key.
+    precision : "ieee" or "tf32"
+        "tf32" allows rounded float32 products. The kernels do not make use of that yet.
     out : array, optional
         Written in place and returned.
     stream : optional
         By default, the current stream of the arrays' library.
     """
-    inputs, target = [view("q", q), view("k", k), view("v", v)], None if out is None else view("out", out)
-    dtype = _check_types(target, *inputs)
-    shape = _check_shapes(*(tensor.shape for tensor in inputs))
-    if target:
-        check_out(target, shape)
-    shift = _shift(causal, shape[-2], inputs[1].shape[-2])
-    scale = _check_scale(scale, inputs[0].shape[-1])
-    with Call(stream, *inputs, target) as call:
-        results = [Result(call, shape, target.dtype if target else dtype, out, target)]
-        if return_lse:
-            results.append(Result(call, shape[:-1], _dtypes.widened(dtype)))
-        if math.prod(shape[:-1]):
-
-            def work(lse: Any, *tensors: Any) -> None:
-                q, k, v, into = map(_with_four_axes, tensors)
-                (cpu.attention if call.backend == "cpu" else _launch)(
-                    call, dtype, q, k, v, into, lse, scale, shift
-                )
-
-            tensors = results[1].tensor if return_lse else None, *map(call.input, inputs), results[0].tensor
-            call.repeatable(("attention", scale, shift), work, *tensors)
-        delivered = tuple(result.deliver() for result in results)
-    return delivered if return_lse else delivered[0]
+    return calls.forward("dense", locals())
 
 
-def _check_types(out: Tensor | None, q: Tensor, k: Tensor, v: Tensor) -> np.dtype:
-    for name, tensor in {"q": q, "k": k, "v": v, "out": out}.items():
-        if tensor and tensor.dtype not in _TYPES:
-            raise TypeError(f"{name} is {tensor.dtype}; expected float16, bfloat16, float32 or float64")
-    return _dtypes.promote(q.dtype, _dtypes.promote(k.dtype, v.dtype))
-
-
-def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> tuple[int, ...]:
-    def refuse(expected: str) -> ValueError:
-        return ValueError(f"q has shape {q}, k {k} and v {v}; expected {expected}")
-
-    check_lengths(q=q, k=k, v=v)
-    if not 2 <= len(q) == len(k) == len(v) <= 4:
-        raise refuse("each to be (batch, heads, length, dim), with the same leading axes left out")
-    if k[:-1] != v[:-1]:
-        raise refuse("k and v to differ only in the last axis")
-    if q[-1] != k[-1]:
-        raise refuse("q and k to have the same last axis")
-    if q[:-3] != k[:-3]:
-        raise refuse("the same batch size")
-    if len(q) > 2 and (q[-3] % k[-3] if k[-3] else q[-3]):
-        raise refuse("q's heads to be a multiple of k's")
-    if max(q[-1], v[-1]) > _MAX_DIM:
-        raise refuse(f"last axes of at most {_MAX_DIM}")
-    return (*q[:-1], v[-1])
-
-
-def _shift(causal: Any, queries: int, keys: int) -> int:
-    """Query i sees the keys j <= i + shift."""
-    if isinstance(causal, bool | np.bool_):
-        return keys - queries if causal else keys
-    if isinstance(causal, str) and causal == "top_left":
-        return 0
-    raise ValueError(f"causal is {causal!r}; expected False, True or 'top_left'")
-
-
-def _check_scale(scale: Any, dim: int) -> float:
-    if scale is None:
-        return max(dim, 1) ** -0.5
-    if not isinstance(scale, numbers.Real):
-        raise TypeError(f"scale is {scale!r}; expected a real number")
-    if not math.isfinite(scale):
-        raise ValueError(f"scale is {scale!r}; expected a finite number")
-    return float(scale)
-
-
-def _with_four_axes(tensor: Tensor) -> Tensor:
-    return tensor.broadcast_to((1,) * (4 - tensor.ndim) + tensor.shape)
-
-
-def _launch(
-    call: Call,
-    dtype: np.dtype,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
+def attention_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
     lse: Any,
-    scale: float,
-    shift: int,
-) -> None:
-    batch, heads, queries, value_dim = out.shape
-    tiling: Any
-    if dtype == _dtypes.float16 or (dtype == _dtypes.bfloat16 and call.arch.number >= 80):
-        q, k, v = (call.with_aligned_rows(tensor, dtype) for tensor in (q, k, v))
-        tiling = plan.mma_tiling(dtype, batch * heads, queries, q.shape[-1], value_dim, call.arch)
-        kernel = attention_few_queries if tiling.splits_keys else attention_mma
-    else:
-        tiling = plan.scalar_tiling(_dtypes.widened(dtype), value_dim)
-        kernel = attention_scalar
-    problem = problem_of(q, k, v, out, lse, _dtypes.widened(dtype), scale, shift)
-    blocks = batch * heads * -(-queries // tiling.queries) * tiling.slices
-    call.launch(kernel, (tiling, problem), blocks, tiling.threads, tiling.shared_bytes)
+    *,
+    dlse: Any = None,
+    deterministic: bool = False,
+    return_dbias: bool = False,
+    causal: bool | str = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    mask_args: tuple[Any, ...] = (),
+    bias_args: tuple[Any, ...] = (),
+    q_lengths: Any = None,
+    kv_lengths: Any = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    precision: str = "ieee",
+    stream: Any = None,
+) -> Any:
+    """dq, dk and dv, given the gradient `dout` and what `attention` returned. Give it the same options.
+
+    Parameters
+    ----------
+    dlse : array, optional
+        The gradient of `lse`.
+    return_dbias : bool
+        Also return the gradient of `bias`, which must be an array.
+    deterministic : bool
+        dq, dk and dv have the same bits in every run regardless. This gives dbias the same, where the bias is
+        broadcast, for scratch memory of (batch, heads, Lq, Lk).
+    """
+    return calls.backward("dense", locals())
+
+
+def attention_varlen(
+    q: Any,
+    k: Any,
+    v: Any,
+    q_offsets: Any,
+    kv_offsets: Any,
+    *,
+    causal: bool | str = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    mask_args: tuple[Any, ...] = (),
+    bias_args: tuple[Any, ...] = (),
+    dropout: float = 0.0,
+    seed: int | None = None,
+    return_lse: bool = False,
+    precision: str = "ieee",
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`attention` for sequences packed one after the other: q, k and v are (tokens, heads, dim).
+
+    Sequence n has the tokens from `offsets[n]` up to `offsets[n + 1]`; tokens of no sequence give 0. `lse` is
+    (heads, tokens). A mask or a bias must be a function, and gets positions within the sequence.
+    """
+    return calls.forward("varlen", locals())
+
+
+def attention_varlen_backward(
+    dout: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    q_offsets: Any,
+    kv_offsets: Any,
+    *,
+    dlse: Any = None,
+    deterministic: bool = False,
+    causal: bool | str = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    mask_args: tuple[Any, ...] = (),
+    bias_args: tuple[Any, ...] = (),
+    dropout: float = 0.0,
+    seed: int | None = None,
+    precision: str = "ieee",
+    stream: Any = None,
+) -> Any:
+    """`attention_backward` for packed sequences."""
+    return calls.backward("varlen", locals())
+
+
+def attention_paged(
+    q: Any,
+    k_pages: Any,
+    v_pages: Any,
+    page_table: Any,
+    kv_lengths: Any,
+    *,
+    causal: bool | str = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    mask_args: tuple[Any, ...] = (),
+    bias_args: tuple[Any, ...] = (),
+    q_lengths: Any = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    return_lse: bool = False,
+    precision: str = "ieee",
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`attention` over a paged cache: the pages are (pages, page_size, kv_heads, dim), of any page size.
+
+    Key j of batch entry n is in page `page_table[n, j // page_size]`. `kv_lengths` counts the new tokens too.
+    Entries of the table past a sequence's length are never read.
+    """
+    return calls.forward("paged", {**locals(), "k": k_pages, "v": v_pages})

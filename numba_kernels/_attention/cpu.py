@@ -1,57 +1,256 @@
 """Attention on the CPU: the same online softmax, over tiles that NumPy's BLAS multiplies."""
 
-import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .. import _dtypes
-from .._runtime import Call, Tensor, in_parallel
+from .._compiler import around
+from .._runtime import Tensor, in_parallel
+from . import sequences
+from .functions import Function
+from .request import Settings
+from .scoring import position_hash
 
 _QUERIES, _KEYS = 128, 512  # a tile of scores that stays in the cache
 
 
-def attention(
-    call: Call,
-    dtype: np.dtype,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Any,
-    scale: float,
-    shift: int,
-) -> None:
-    batch, heads, queries, _ = q.shape
-    keys, group, dtype = k.shape[2], heads // k.shape[1], _dtypes.widened(dtype)
-    all_q, all_k, all_v, all_out = (tensor.numpy() for tensor in (q, k, v, out))
-    all_lse = lse and lse.numpy().reshape(q.shape[:3])
-    together = max(_QUERIES // queries, 1) * max(_KEYS // max(keys, 1), 1)  # short heads share a tile
-    together = min(together, max(2**22 // (min(keys, _KEYS) * (k.shape[3] + v.shape[3]) + 1), 1))
-    tiles = list(itertools.product(range(0, batch * heads, together), range(0, queries, _QUERIES)))
+def _tile_loop(function: Any) -> Any:
+    def loop(out: Any, batch: int, head: int, query: int, key: int, args: Any) -> None:
+        for h, i, j in np.ndindex(out.shape):
+            out[h, i, j] = function(batch, head + h, query + i, key + j, *args)
 
-    def work(start: int, stop: int) -> None:
-        for first_head, first_query in tiles[start:stop]:
-            entry, head = np.divmod(np.arange(first_head, min(first_head + together, batch * heads)), heads)
-            rows = slice(first_query, min(first_query + _QUERIES, queries))
-            ends = np.minimum(np.arange(rows.start, rows.stop) + shift + 1, keys)[:, None]
-            q_tile = all_q[entry, head, rows].astype(dtype, copy=False)
-            highest = np.full((*q_tile.shape[:2], 1), -np.inf, dtype)
-            total, acc = np.zeros_like(highest), np.zeros((*q_tile.shape[:2], v.shape[3]), dtype)
-            with np.errstate(all="ignore"):
-                for first in range(0, ends.max(), _KEYS):
-                    cols = slice(first, min(first + _KEYS, ends.max()))
-                    scores = q_tile @ all_k[entry, head // group, cols].astype(dtype, copy=False).mT
-                    scores *= dtype.type(scale)
-                    if cols.stop > ends.min():
-                        np.copyto(scores, -np.inf, where=np.arange(cols.start, cols.stop) >= ends)
-                    previous, highest = highest, np.maximum(highest, scores.max(-1, keepdims=True))
-                    reference = np.where(highest == -np.inf, 0, highest)
-                    fade, weights = np.exp(previous - reference), np.exp(scores - reference, out=scores)
-                    total = total * fade + weights.sum(-1, keepdims=True)
-                    acc = acc * fade + weights @ all_v[entry, head // group, cols].astype(dtype, copy=False)
-                all_out[entry, head, rows] = np.where(total == 0, 0, acc / total)
-                if lse:
-                    all_lse[entry, head, rows] = (highest + np.log(total))[..., 0]
+    return loop
 
-    in_parallel("attention_cpu", len(tiles), work)
+
+@dataclass
+class _Sequence:
+    """Some key heads of one sequence, and their query heads. Scores are (key heads, group, queries, keys)."""
+
+    settings: Settings
+    arrays: dict[str, np.ndarray]
+    functions: dict[str, Any]
+    batch: int
+    key_heads: slice
+    queries: range  # where they lie in q
+    keys: range
+
+    def __post_init__(self) -> None:
+        self.dtype, self.entry = (
+            _dtypes.widened(self.settings.dtype),
+            0 if self.settings.form == "varlen" else self.batch,
+        )
+        self.group = self.settings.shape[1] // self.arrays["k"].shape[1]
+        self.heads = slice(self.key_heads.start * self.group, self.key_heads.stop * self.group)
+        self.shift = 0 if self.settings.top_left else len(self.keys) - len(self.queries)
+
+    def grouped(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(len(array) // self.group, self.group, *array.shape[1:])
+
+    def at_queries(self, name: str, rows: range) -> np.ndarray:
+        """A view, (heads, queries, dim)."""
+        return self.arrays[name][
+            self.entry, self.heads, self.queries.start + rows.start : self.queries.start + rows.stop
+        ]
+
+    def of_queries(self, name: str, rows: range) -> np.ndarray:
+        return self.grouped(self.at_queries(name, rows).astype(self.dtype, copy=False))
+
+    def of_keys(self, name: str, cols: range) -> np.ndarray:
+        if self.settings.form == "paged":
+            page, slot = np.divmod(np.array(cols), self.arrays[name].shape[2])
+            found = self.arrays[name][
+                self.arrays["page_table"][self.batch, page], self.key_heads, slot
+            ].swapaxes(0, 1)
+        else:
+            found = self.arrays[name][
+                self.entry, self.key_heads, self.keys.start + cols.start : self.keys.start + cols.stop
+            ]
+        return found.astype(self.dtype, copy=False)[:, None]
+
+    def row_tiles(self) -> list[range]:
+        return [
+            range(len(self.queries))[first : first + _QUERIES]
+            for first in range(0, len(self.queries), _QUERIES)
+        ]
+
+    def _evaluate(self, name: str, rows: range, cols: range) -> np.ndarray:
+        source = self.functions[name]
+        if isinstance(source, np.ndarray):
+            return self.grouped(
+                source[self.batch, self.heads, rows.start : rows.stop, cols.start : cols.stop]
+            )
+        function, loop, args = source
+        out = np.empty((self.heads.stop - self.heads.start, len(rows), len(cols)), function.result)
+        try:
+            loop(out, self.batch, self.heads.start, rows.start, cols.start, args)
+        except IndexError as error:
+            raise function.blame(error) from None
+        return self.grouped(out)
+
+    def tiles(self, q: np.ndarray, rows: range) -> Iterator[tuple[range, np.ndarray, Any, Any]]:
+        """For each tile that is not hidden: its keys, the scores, the softcap's slopes and dropout's factors."""
+        settings, number = self.settings, self.dtype.type
+        left, right = (math.inf if side is None else side for side in (settings.left, settings.right))
+        start, stop = (
+            max(rows.start + self.shift - left, 0),
+            min(rows.stop + self.shift + right, len(self.keys)),
+        )
+        for first in range(int(start), int(stop), _KEYS):
+            cols = range(first, min(first + _KEYS, int(stop)))
+            keeps: Any = self._evaluate("mask", rows, cols) if settings.mask else None
+            if keeps is not None and not keeps.any():
+                continue
+            ahead = np.array(cols, np.int32) - np.array(rows, np.int32)[:, None] - self.shift
+            scores, slopes = q @ self.of_keys("k", cols).mT, None
+            scores *= number(settings.scale)
+            if settings.softcap:
+                capped = np.tanh(scores / number(settings.softcap))
+                scores, slopes = number(settings.softcap) * capped, 1 - capped * capped
+            if "alibi_slopes" in self.arrays:
+                slope = np.broadcast_to(self.arrays["alibi_slopes"], settings.shape[:2])[
+                    self.batch, self.heads
+                ]
+                scores -= self.grouped(slope.astype(number))[..., None, None] * abs(ahead).astype(number)
+            if settings.bias:
+                scores += self._evaluate("bias", rows, cols).astype(number, copy=False)
+            if ahead[-1, 0] < -left or ahead[0, -1] > right:
+                np.copyto(scores, -np.inf, where=(ahead < -left) | (ahead > right))
+            if keeps is not None:
+                np.copyto(scores, -np.inf, where=~keeps)
+            yield cols, scores, slopes, self._dropout(rows, cols) if settings.dropout else None
+
+    def _dropout(self, rows: range, cols: range) -> np.ndarray:
+        axes = (
+            np.array(axis, np.uint32)
+            for axis in ([self.batch], range(self.heads.start, self.heads.stop), rows, cols)
+        )
+        bits = position_hash(self.settings.seed_words, *np.ix_(*axes))[0]
+        return self.grouped((bits >= self.settings.threshold) * self.dtype.type(self.settings.kept_scale))
+
+
+def _extents(settings: Settings, arrays: dict[str, np.ndarray]) -> list[tuple[range, range]]:
+    """Each sequence's queries and keys. What was on the GPU has not been checked yet."""
+    sides = []
+    for side, most in (("q", settings.shape[2]), ("kv", settings.shape[3])):
+        if (offsets := arrays.get(f"{side}_offsets")) is not None:
+            sequences.check_offsets_on_host(f"{side}_offsets", offsets, most)
+            sides.append(list(map(range, offsets[:-1], offsets[1:])))
+        else:
+            lengths = arrays.get(f"{side}_lengths", np.full(settings.shape[0], most))
+            sequences.check_lengths_on_host(f"{side}_lengths", lengths, most)
+            sides.append(list(map(range, lengths)))
+    if settings.form == "paged":
+        sequences.check_table_on_host(arrays["page_table"], arrays["kv_lengths"], *arrays["k"].shape[::2])
+    return list(zip(*sides, strict=True))
+
+
+def _source(function: Function, tensors: dict[str, Tensor], settings: Settings) -> Any:
+    values = function.values(tensors, settings.shape)
+    if function.is_array:
+        return values[0].numpy()
+    args = tuple(
+        v if isinstance(v, np.generic) else v.numpy().astype(_dtypes.widened(v.dtype), copy=False)
+        for v in values
+    )
+    return function.compiled, around(_tile_loop, function.compiled, 0, 0, 0, 0, *args), args
+
+
+def _sequences(settings: Settings, tensors: dict[str, Tensor]) -> list[_Sequence]:
+    arrays, (_, key_heads, _, dim) = (
+        {name: tensor.numpy() for name, tensor in tensors.items()},
+        tensors["k"].shape,
+    )
+    chosen = {"mask": settings.mask, "bias": settings.bias}
+    functions = {name: _source(function, tensors, settings) for name, function in chosen.items() if function}
+    per_head = (min(settings.shape[2], _QUERIES) * settings.shape[1] // max(key_heads, 1) + dim // 4) * min(
+        settings.shape[3], _KEYS
+    )
+    together = max(_QUERIES * _KEYS // max(per_head, 1), 1)  # short heads share a tile
+    return [
+        _Sequence(settings, arrays, functions, batch, slice(first, min(first + together, key_heads)), *extent)
+        for batch, extent in enumerate(_extents(settings, arrays))
+        for first in range(0, key_heads if settings.shape[1] else 0, together)
+    ]
+
+
+def _clear(tensors: dict[str, Tensor], **values: float) -> None:
+    for name in values.keys() & tensors.keys():
+        tensors[name].numpy()[...] = values[name]
+
+
+def _run(name: str, items: list[Any], work: Any, serial: bool = False) -> None:
+    def some(start: int, stop: int) -> None:
+        with np.errstate(all="ignore"):
+            for item in items[start:stop]:
+                work(*item)
+
+    in_parallel(name, len(items), some, grain=len(items) + 1 if serial else 1)
+
+
+def forward(settings: Settings, tensors: dict[str, Tensor]) -> None:
+    items = [(sequence, rows) for sequence in _sequences(settings, tensors) for rows in sequence.row_tiles()]
+    _clear(tensors, out=0, lse=-np.inf)
+    _run("attention_cpu", items, _attend)
+
+
+def _attend(sequence: _Sequence, rows: range) -> None:
+    q, out = sequence.of_queries("q", rows), sequence.at_queries("out", rows)
+    highest = np.full((*q.shape[:3], 1), -np.inf, q.dtype)
+    total, acc = np.zeros_like(highest), np.zeros((*q.shape[:3], out.shape[2]), q.dtype)
+    for cols, scores, _, kept in sequence.tiles(q, rows):
+        previous, highest = highest, np.maximum(highest, scores.max(-1, keepdims=True))
+        reference = np.where(highest == -np.inf, 0, highest)
+        fade, weights = np.exp(previous - reference), np.exp(scores - reference, out=scores)
+        total = total * fade + weights.sum(-1, keepdims=True)
+        acc = acc * fade + (weights if kept is None else weights * kept) @ sequence.of_keys("v", cols)
+    out[...] = np.where(total == 0, 0, acc / total).reshape(out.shape)
+    if "lse" in sequence.arrays:
+        sequence.at_queries("lse", rows)[...] = (highest + np.log(total)).reshape(len(out), -1, 1)
+
+
+def backward(settings: Settings, tensors: dict[str, Tensor]) -> None:
+    items, dbias = _sequences(settings, tensors), tensors.get("dbias")
+    sums = dbias and np.zeros(dbias.shape, _dtypes.widened(settings.dtype))
+    _clear(tensors, dq=0, dk=0, dv=0)
+    _run("attention_backward_cpu", [(item, sums) for item in items], _differentiate, serial=dbias is not None)
+    if dbias:
+        dbias.numpy()[...] = sums
+
+
+def _differentiate(sequence: _Sequence, dbias: np.ndarray | None) -> None:
+    keys, scale = sequence.keys, sequence.dtype.type(sequence.settings.scale)
+    targets = [
+        sequence.arrays[name][sequence.entry, sequence.key_heads, keys.start : keys.stop]
+        for name in ("dk", "dv")
+    ]
+    dk, dv = (np.zeros(target.shape, sequence.dtype) for target in targets)
+    for rows in sequence.row_tiles():
+        q, dout, out, lse = (sequence.of_queries(name, rows) for name in ("q", "dout", "out", "lse"))
+        delta = (dout * out).sum(-1, keepdims=True)
+        delta -= sequence.of_queries("dlse", rows) if "dlse" in sequence.arrays else 0
+        lse, delta, dq = (
+            np.where(lse == -np.inf, np.inf, lse),
+            np.where(lse == -np.inf, 0, delta),
+            np.zeros_like(q),
+        )
+        for cols, scores, slopes, kept in sequence.tiles(q, rows):
+            weights, dp = np.exp(np.minimum(scores - lse, 0)), dout @ sequence.of_keys("v", cols).mT
+            ds = weights * ((dp if kept is None else dp * kept) - delta)
+            if dbias is not None:
+                places = (range(sequence.batch, sequence.batch + 1), sequence.heads, rows, cols)
+                axes = tuple(axis for axis in range(4) if dbias.shape[axis] == 1)
+                where = tuple(
+                    slice(None) if axis in axes else slice(p.start, p.stop) for axis, p in enumerate(places)
+                )  # type: ignore[attr-defined]
+                dbias[where] += ds.reshape(1, -1, *ds.shape[2:]).sum(axes, keepdims=True)
+            ds = ds if slopes is None else ds * slopes
+            dq += ds @ sequence.of_keys("k", cols)
+            dk[:, cols.start : cols.stop] += (ds.mT @ q).sum(1)
+            dv[:, cols.start : cols.stop] += ((weights if kept is None else weights * kept).mT @ dout).sum(1)
+        target = sequence.at_queries("dq", rows)
+        target[...] = (dq * scale).reshape(target.shape)
+    targets[0][...], targets[1][...] = dk * scale, dv

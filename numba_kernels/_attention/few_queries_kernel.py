@@ -1,5 +1,6 @@
-"""Attention for at most 16 queries, as in decoding: the warps split the keys instead."""
+"""Attention for at most 16 queries, as in decoding: warps and blocks split the keys instead."""
 
+import math
 from typing import Any
 
 from numba import cuda
@@ -9,63 +10,101 @@ from .._compiler import device_function
 from .._dtypes import float32
 from ..device import register_array, static_range
 from ..device._fragments import ACCUMULATOR
+from ..device._matrix import Matrix
+from ..device._output import Output
 from ..device._output_tile import OutputTile
 from ..device._reductions import row_sum
-from .mma_kernel import attend
+from ..device._tiles import commit_fetches, wait_fetches
+from ..ptx import RegisterArray
 from .plan import MmaTiling
-from .problem import Problem
-from .softmax import finite_or_zero, inverse_or_zero, log_sum, scale_row, start_softmax
+from .problem import Problem, Task
+from .products import add_product, add_weighted, fetch_keys
+from .softmax import OnlineSoftmax, inverse_or_zero, scale_row, start_softmax
 
 
 @cuda.jit
-def attention_few_queries(tiling: MmaTiling, problem: Problem) -> None:
-    """Each warp attends to its 16 keys of every tile, with a softmax of its own.
+def attention_few_queries(
+    tiling: MmaTiling, problem: Problem, q: Matrix, k: Any, v: Any, out: Output, lse: Matrix
+) -> None:
+    """16 rows, packed from the query heads that share a key head, against one stretch of the keys.
 
-    At the end the warps swap their maxima and sums, weigh their partial outputs accordingly, and add them
-    up through the swizzled output tile, which takes the place of Q, K and V in shared memory.
+    Each warp attends to its 16 keys of every tile, with a softmax of its own. Memory is the limit, so the
+    next K and V are both on their way during a step; its one barrier says that these have arrived and the
+    last are used up. The stretches' results are the output's outer batch axis.
     """
-    thread, layout = cuda.threadIdx.x, tiling.output_tile
-    task = problem.task(cuda.blockIdx.x, tiling)
+    task = problem.task(cuda.blockIdx.x, 16)
+    seen, mine = task.visibility(0), cuda.threadIdx.x // 32 * 16
     acc = register_array((1, tiling.value_dim // 8, 4), float32)
-    softmax = start_softmax(register_array((2, 1, 2), float32))
-    attend(acc, softmax, tiling, task, 0, thread // 32 * tiling.warp_keys)
+    softmax = start_softmax(register_array((3, 1, 2), float32), seen, task.row)
+
+    walk = seen.walk(task.row, 16, tiling.keys).share(task.part, problem.parts.value)
+    key, stage = walk.first(), 0
+    if key < walk.stop:
+        tiling.q_tiles.at(0).fetch(task.of_queries(q, 0).window(task.row, 0), tiling.threads)
+        _fetch(tiling, 0, task, k, v, key)
+    while key < walk.stop:
+        wait_fetches(0)
+        cuda.syncthreads()
+        if walk.after(key) < walk.stop:
+            _fetch(tiling, 1 - stage, task, k, v, walk.after(key))
+        scores = register_array((1, 2, 4), float32)
+        add_product(scores, tiling.q_tiles.at(0), 0, tiling.k_tiles.at(stage), mine)
+        softmax.absorb(scores, key + mine)
+        softmax.rescale(acc)
+        add_weighted(acc, scores, tiling.v_tiles.at(stage), mine, 0)
+        key, stage = walk.after(key), 1 - stage
     cuda.syncthreads()
 
-    maxima = ptx.shared_memory(float32, layout.nbytes)  # [warp, row]
+    outer = task.part * problem.sequences + task.batch
+    _weigh_warps(acc, softmax, tiling, lse.member(outer, task.head), task.broken)
+    _sum_warps(acc, tiling, out.member(outer, task.head).window(task.row, 0))
+
+
+@device_function
+def _fetch(tiling: MmaTiling, stage: Any, task: Task, k: Any, v: Any, key: Any) -> None:
+    fetch_keys(tiling.k_tiles.at(stage), task.of_keys(k), key, task.problem.options, tiling.threads)
+    fetch_keys(tiling.v_tiles.at(stage), task.of_keys(v), key, task.problem.options, tiling.threads)
+    commit_fetches()
+
+
+@device_function
+def _weigh_warps(
+    acc: RegisterArray, softmax: OnlineSoftmax, tiling: MmaTiling, lse: Matrix, broken: Any
+) -> None:
+    """The warps swap their maxima and sums, and each scales its output to its share of the whole."""
+    thread = ptx.thread_id()
+    maxima = ptx.shared_memory(float32, tiling.output_tile.nbytes)  # [warp, row]
     totals = maxima + 16 * tiling.warps
     for half in static_range(2):
         row, total = ACCUMULATOR.coord(thread % 32, 2 * half)[0], row_sum(softmax.total[0, half])
         if thread % 4 == 0:
             maxima[thread // 32 * 16 + row], totals[thread // 32 * 16 + row] = softmax.maximum[0, half], total
-    cuda.syncthreads()
+    ptx.barrier()
     for half in static_range(2):
         row = ACCUMULATOR.coord(thread % 32, 2 * half)[0]
-        highest, total = _merged(tiling, maxima + row, totals + row)
-        share = ptx.exp2(softmax.maximum[0, half] - finite_or_zero(highest)) * inverse_or_zero(total)
-        scale_row(acc[0], half, share)
+        highest, total = maxima[row], math.nan if broken else 0.0
+        for warp in static_range(1, tiling.warps):
+            highest = max(highest, maxima[16 * warp + row])
+        for warp in static_range(tiling.warps):
+            total += totals[16 * warp + row] * softmax.relative(maxima[16 * warp + row], highest)
+        scale_row(acc[0], half, softmax.relative(softmax.maximum[0, half], highest) * inverse_or_zero(total))
         if thread < 32 and thread % 4 == 0:
-            task.store_lse(row, log_sum(highest, total))
+            softmax.store_lse(lse, softmax.row + row, highest, total)
 
+
+@device_function
+def _sum_warps(acc: RegisterArray, tiling: MmaTiling, out: Output) -> None:
+    """Through the swizzled output tile, which takes the place of Q, K and V in shared memory."""
+    thread, layout = ptx.thread_id(), tiling.output_tile
     tile, sums = OutputTile(layout, ptx.shared_memory(float32, 0)), register_array(4, float32)
     for part in static_range(tiling.value_dim // layout.width):  # the tile is at most 128 wide
         if part > 0:
-            cuda.syncthreads()
+            ptx.barrier()
         tile.write(acc.reshape(-1, layout.width // 8, 4)[part])
-        cuda.syncthreads()
+        ptx.barrier()
         for read in static_range(layout.reads):
             if layout.is_active(thread, read):
                 tile.read(sums, read)
                 row, col = layout.read_coord(thread, read)
-                task.out.store_pair(row, part * layout.width + col, sums[0], sums[1])
-                task.out.store_pair(row, part * layout.width + col + 2, sums[2], sums[3])
-
-
-@device_function
-def _merged(tiling: MmaTiling, maxima: Any, totals: Any) -> tuple[Any, Any]:
-    """One row's maximum and sum over all the warps."""
-    highest, total = maxima[0], 0.0
-    for warp in static_range(1, tiling.warps):
-        highest = max(highest, maxima[16 * warp])
-    for warp in static_range(tiling.warps):
-        total += totals[16 * warp] * ptx.exp2(maxima[16 * warp] - finite_or_zero(highest))
-    return highest, total
+                out.store_pair(row, part * layout.width + col, sums[0], sums[1])
+                out.store_pair(row, part * layout.width + col + 2, sums[2], sums[3])

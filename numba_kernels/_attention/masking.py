@@ -1,4 +1,8 @@
-"""Which keys a query sees: the loop bounds and the mask of every kernel."""
+"""Which keys a query sees: the loop bounds and the mask of every kernel.
+
+A tile's rows are queries and its columns keys, or the reverse with `by_keys`. Either way a row sees a band of
+columns, less what the user's mask hides.
+"""
 
 import math
 from typing import Any
@@ -7,32 +11,135 @@ from .. import ptx
 from .._compiler import static_range, struct
 from ..device._fragments import ACCUMULATOR
 from ..ptx import RegisterArray
+from .options import PLAN_TILE, Options, Rules
+
+
+@struct
+class Walk:
+    """The tiles of columns that a tile of rows has to visit: from `first()`, by `after`, up to `stop`."""
+
+    options: Options
+    start: Any
+    stop: Any
+    width: Any
+    table: Any  # these rows' line of the mask's plan
+
+    def _not_hidden(self, col: Any) -> Any:
+        if self.options.planned and col < self.stop:
+            return max(col, self.table[col // PLAN_TILE] // 2 * PLAN_TILE)
+        return col
+
+    def first(self) -> Any:
+        return self._not_hidden(self.start)
+
+    def after(self, col: Any) -> Any:
+        return self._not_hidden(col + self.width)
+
+    def share(self, part: Any, parts: Any) -> "Walk":
+        """One of `parts` stretches of about the same length."""
+        length = ((self.stop - self.start - 1) // (self.width * parts) + 1) * self.width
+        start = self.start + part * length
+        return Walk(self.options, start, min(start + length, self.stop), self.width, self.table)
 
 
 @struct
 class Visibility:
-    """Query i sees the keys j < `keys` with j <= i + `shift`. With no causal mask, `shift` is `keys`."""
+    """For one head of one batch entry, with so many `queries` and `keys`."""
 
+    options: Options
+    rules: Rules
+    batch: Any
+    head: Any
+    queries: Any
     keys: Any
-    shift: Any
+    packing: Any  # with `packed`: rows to a head, and heads
 
-    def from_query(self, first: Any) -> "Visibility":
-        """With queries counted from `first`."""
-        return Visibility(self.keys, min(self.shift, self.keys - first) + first)
+    def shift(self) -> Any:
+        return 0 if self.options.top_left else self.keys - self.queries
 
-    def end(self, query: Any) -> Any:
-        """One past the last key that the query sees; 0 or less if it sees none."""
-        return min(query + self.shift + 1, self.keys)
+    def place(self, row: Any, col: Any) -> tuple[Any, Any, Any]:
+        """The head, query and key of an element; past the edges, of the nearest one."""
+        head, query, key = (
+            self.head,
+            col if self.options.by_keys else row,
+            row if self.options.by_keys else col,
+        )
+        if self.options.packed:
+            head, query = head + min(row // self.packing[0], self.packing[1] - 1), row % self.packing[0]
+        return head, min(query, self.queries - 1), min(key, self.keys - 1)
 
-    def hide(self, scores: RegisterArray, query: Any, key: Any) -> None:
-        """Set to -inf the hidden ones among a warp's scores, whose corner is at (query, key)."""
-        if key + 8 * scores.shape[1] <= self.end(query):
-            return  # the first query sees them all, and so do the later ones
+    def _rows(self) -> Any:
+        return self.keys if self.options.by_keys else self.queries
+
+    def _start(self, row: Any) -> Any:
+        """The first column that the row sees."""
+        if not self.options.has_low:
+            return 0
+        if self.options.by_keys:
+            return max(row - self.shift(), self.rules.right) - self.rules.right
+        return max(row + self.shift(), self.rules.left) - self.rules.left
+
+    def _stop(self, row: Any) -> Any:
+        """One past the last; 0 or less if it sees none."""
+        cols = self.queries if self.options.by_keys else self.keys
+        if not self.options.has_high:
+            return cols
+        if self.options.by_keys:
+            return min(row - self.shift() + 1, cols - self.rules.left) + self.rules.left
+        return min(row + self.shift() + 1, cols - self.rules.right) + self.rules.right
+
+    def _ends(self, row: Any, count: Any) -> tuple[Any, Any]:
+        """The lowest and the highest position among `count` rows."""
+        if self.options.packed:
+            return row * 0, self.packing[0] - 1
+        return row, row + count - 1
+
+    def _planned(self, row: Any) -> Any:
+        if self.options.planned:
+            return self.rules.table.member(self.batch, self.head).pointer(row // PLAN_TILE, 0)
+        return 0
+
+    def walk(self, row: Any, count: Any, width: Any) -> Walk:
+        """For `count` rows from `row` on, in tiles of `width` columns."""
+        lowest, highest = self._ends(row, count)
+        start, stop = self._start(lowest), self._stop(min(highest, self._rows() - 1))
+        stop = stop if lowest < self._rows() and start < stop else 0
+        return Walk(self.options, start // width * width, stop, width, self._planned(row))
+
+    def hide(self, scores: RegisterArray, row: Any, col: Any) -> None:
+        """Set to -inf the hidden ones among a warp's scores, whose corner is at (row, col)."""
+        options, width = self.options, 8 * scores.shape[1]
+        lowest, highest = self._ends(row, 16 * scores.shape[0])
         down, across = ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
+        # Without lengths, a row past the end is never stored, so it may see what it likes.
+        ragged = options.has_lengths and highest >= self._rows()
+        if ragged or col < self._start(highest) or col + width > self._stop(lowest):
+            self._hide_outside_band(scores, row + down, col + across)
+        if options.mask is not None and self._is_partly_masked(row, col):
+            for i in static_range(scores.shape[0]):
+                for j in static_range(scores.shape[1]):
+                    for n in static_range(4):
+                        head, query, key = self.place(
+                            row + down + 16 * i + n // 2 * 8, col + across + 8 * j + n % 2
+                        )
+                        keeps = options.mask(self.batch, head, query, key, *self.rules.mask_args)
+                        scores[i, j, n] = scores[i, j, n] if keeps else -math.inf
+
+    def _is_partly_masked(self, row: Any, col: Any) -> Any:
+        if self.options.planned:
+            return self._planned(row)[col // PLAN_TILE] % 2 == 1
+        return True
+
+    def _hide_outside_band(self, scores: RegisterArray, row: Any, col: Any) -> None:
         for i in static_range(scores.shape[0]):
             for half in static_range(2):
-                seen = self.end(query + 16 * i + 8 * half + down) - key - across
+                position = row + 16 * i + 8 * half
+                position = position % self.packing[0] if self.options.packed else position
+                start, stop = self._start(position) - col, self._stop(position) - col
+                stop = 0 if self.options.has_lengths and position >= self._rows() else stop
                 for j in static_range(scores.shape[1]):
                     for side in static_range(2):
-                        if 8 * j + side >= seen:
-                            scores[i, j, 2 * half + side] = -math.inf
+                        hidden = 8 * j + side >= stop
+                        if self.options.has_low:
+                            hidden |= 8 * j + side < start
+                        scores[i, j, 2 * half + side] = -math.inf if hidden else scores[i, j, 2 * half + side]

@@ -1,15 +1,27 @@
-"""Tile sizes, from the shape and the architecture."""
+"""Tile sizes for the kernels before Hopper, from the shape and the architecture."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
+from .. import _dtypes
 from .._compiler import static
 from .._runtime import Architecture
+from ..device._tiles import Tiles
 from ..layout import OutputTileLayout, Padded, Swizzled
 
-_ENOUGH_BLOCKS = 128  # about one for each multiprocessor of a large GPU
+
+def has_tensor_cores(dtype: np.dtype, arch: Architecture) -> bool:
+    return dtype == _dtypes.float16 or (dtype == _dtypes.bfloat16 and arch.number >= 80)
+
+
+def padded(dim: int, least: int = 16) -> int:
+    return max(least, 1 << (dim - 1).bit_length())
+
+
+def _after(tiles: Tiles) -> int:
+    return int(tiles.byte_offset + tiles.count * tiles.layout.nbytes)
 
 
 @static
@@ -21,10 +33,9 @@ class MmaTiling:
     queries: int
     keys: int
     dim: int  # D and Dv, padded with zeros to a power of two
-    value_dim: int
+    value_dim: int  # a wider Dv is cut into slices, each with blocks of its own
     warps: int
     splits_keys: bool = False
-    slices: int = 1  # of Dv, each `value_dim` wide and with blocks of its own
 
     @property
     def threads(self) -> int:
@@ -32,23 +43,21 @@ class MmaTiling:
 
     @property
     def warp_queries(self) -> int:
-        return self.queries if self.splits_keys else self.queries // self.warps
+        return self.queries // self.warps
 
     @property
-    def warp_keys(self) -> int:
-        return self.keys // self.warps if self.splits_keys else self.keys
+    def q_tiles(self) -> Tiles:
+        return Tiles(Swizzled(self.queries, self.dim, self.dtype), 1, 0)
 
     @property
-    def q_tile(self) -> Swizzled:
-        return Swizzled(self.queries, self.dim, self.dtype)
+    def k_tiles(self) -> Tiles:
+        return Tiles(Swizzled(self.keys, self.dim, self.dtype), 1 + self.splits_keys, _after(self.q_tiles))
 
     @property
-    def k_tile(self) -> Swizzled:
-        return Swizzled(self.keys, self.dim, self.dtype)
-
-    @property
-    def v_tile(self) -> Swizzled:
-        return Swizzled(self.keys, self.value_dim, self.dtype)
+    def v_tiles(self) -> Tiles:
+        return Tiles(
+            Swizzled(self.keys, self.value_dim, self.dtype), 1 + self.splits_keys, _after(self.k_tiles)
+        )
 
     @property
     def output_tile(self) -> OutputTileLayout:
@@ -56,68 +65,111 @@ class MmaTiling:
 
     @property
     def shared_bytes(self) -> int:
-        operands = self.q_tile.nbytes + self.k_tile.nbytes + self.v_tile.nbytes
-        if not self.splits_keys:
-            return operands
-        return max(
-            operands, self.output_tile.nbytes + 2 * self.warps * 16 * 4
-        )  # and each warp's maxima and sums
+        sums = (
+            self.output_tile.nbytes + 2 * self.warps * 16 * 4 if self.splits_keys else 0
+        )  # with maxima and totals
+        return max(_after(self.v_tiles), sums)
 
 
-def _padded(dim: int) -> int:
-    return max(16, 1 << (dim - 1).bit_length())
+def few_queries_tiling(dtype: np.dtype, dim: int, value_dim: int, arch: Architecture) -> MmaTiling | None:
+    """Narrow heads need more warps to keep as many bytes in flight. None if no tiling fits."""
+    dims = padded(dim), padded(value_dim)
+    warps = 8 if max(dims) <= 64 else 4
+    tilings = [MmaTiling(dtype, 16, 16 * count, *dims, count, splits_keys=True) for count in (warps, 4)]
+    return next((tiling for tiling in tilings if tiling.shared_bytes <= arch.shared_bytes), None)
+
+
+def stretches(tiles: int, keys: int, step: int, multiprocessors: int) -> int:
+    """Into how many stretches to cut the keys, so that each multiprocessor gets two blocks."""
+    return max(min(2 * multiprocessors // tiles, keys // (4 * step)), 1)
 
 
 def mma_tiling(
-    dtype: np.dtype, heads: int, queries: int, dim: int, value_dim: int, arch: Architecture
+    dtype: np.dtype, tiles: int, dim: int, value_dim: int, plain: bool, arch: Architecture
 ) -> MmaTiling:
-    """The first of the candidates that fits in shared memory. `heads` counts over the whole batch."""
-    dims = _padded(dim), _padded(value_dim)
-    candidates = []
-    widest = 128 if arch.number == 90 else 64  # beyond this, two row tiles would spill registers
-    if queries <= 16:  # one tile of rows would leave all warps but one idle
-        warps = (8, 4) if heads < 2 * _ENOUGH_BLOCKS else (4,)
-        candidates += [MmaTiling(dtype, 16, 16 * count, *dims, count, splits_keys=True) for count in warps]
-    elif queries > 64 and heads * -(-queries // 128) >= _ENOUGH_BLOCKS and max(dims) <= widest:
-        # Two row tiles to a warp halve the reads of K and V from shared memory.
-        candidates.append(MmaTiling(dtype, 128, 64 if max(dims) <= 64 else 32, *dims, 4))
-    keys, slices = (64, 1) if max(dims) <= 128 else (32, 2 if dims[1] > 128 and arch.number < 80 else 1)
-    candidates.append(MmaTiling(dtype, 64, keys, dims[0], dims[1] // slices, 4, slices=slices))
-    return next(tiling for tiling in candidates if tiling.shared_bytes <= arch.shared_bytes)
+    """`tiles` is how many of 128 queries there would be. `plain` means that no option needs registers."""
+    dims = padded(dim), padded(value_dim)
+    # Two row tiles to a warp halve the reads of K and V from shared memory, if the registers suffice.
+    if plain and tiles >= arch.multiprocessors and max(dims) <= (128 if arch.number == 90 else 64):
+        return MmaTiling(dtype, 128, 64 if max(dims) <= 64 else 32, *dims, 4)
+    if max(dims) <= 128:
+        return MmaTiling(dtype, 64, 64, *dims, 4)
+    return MmaTiling(dtype, 64, 32, dims[0], min(dims[1], 256 if arch.number >= 80 else 128), 4)
+
+
+@static
+@dataclass(frozen=True)
+class BackwardTiling:
+    """A block has `queries` rows and streams `keys` a step, whichever of the two each are."""
+
+    dtype: np.dtype
+    queries: int
+    keys: int
+    dim: int  # both D and Dv, padded
+    value_dim: int  # the width of a slice of the results
+    tensor_cores: ClassVar[bool] = True
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.queries
+
+    @property
+    def x_tiles(self) -> Tiles:
+        return Tiles(Swizzled(self.queries, self.dim, self.dtype), 2, 0)
+
+    @property
+    def streamed_tiles(self) -> Tiles:
+        return Tiles(Swizzled(self.keys, self.dim, self.dtype), 2, _after(self.x_tiles))
+
+    @property
+    def shared_bytes(self) -> int:
+        return _after(self.streamed_tiles)
+
+
+def backward_tiling(dtype: np.dtype, widest: int, arch: Architecture) -> BackwardTiling:
+    dim = padded(widest)
+    if dim <= 128:
+        return BackwardTiling(
+            dtype, 64, 64 if dim <= 64 else 32, dim, dim if arch.number >= 80 else min(dim, 64)
+        )
+    return (
+        BackwardTiling(dtype, 64, 32, dim, 128)
+        if arch.number >= 80
+        else BackwardTiling(dtype, 32, 16, dim, 64)
+    )
 
 
 @static
 @dataclass(frozen=True)
 class ScalarTiling:
-    """For the kernel without tensor cores, which walks D in slices and gives a block one slice of Dv."""
+    """For the kernels without tensor cores, which walk D in slices, and give a block a slice of the result."""
 
     dtype: np.dtype
     value_dim: int
-    slices: int
     queries: ClassVar[int] = 64
     keys: ClassVar[int] = 32
     depth: ClassVar[int] = 32
     threads: ClassVar[int] = 128
+    tensor_cores: ClassVar[bool] = False
 
     @property
-    def q_tile(self) -> Padded:
-        """Later in each step it holds the weights, which have the same shape."""
-        return Padded(self.queries, self.depth, self.dtype)
+    def a_tiles(self) -> Tiles:
+        """A slice of the rows' factor, or the weights, which have the same shape."""
+        return Tiles(Padded(self.queries, self.depth, self.dtype), 1, 0)
 
     @property
-    def k_tile(self) -> Padded:
-        return Padded(self.keys, self.depth, self.dtype)
+    def b_tiles(self) -> Tiles:
+        return Tiles(Padded(self.keys, self.depth, self.dtype), 1, _after(self.a_tiles))
 
     @property
-    def v_tile(self) -> Padded:
-        """Transposed, so that both products read their second factor alike."""
-        return Padded(self.value_dim, self.keys, self.dtype)
+    def wide_tiles(self) -> Tiles:
+        return Tiles(Padded(self.keys, self.value_dim, self.dtype), 1, _after(self.b_tiles))
 
     @property
     def shared_bytes(self) -> int:
-        return self.q_tile.nbytes + self.k_tile.nbytes + self.v_tile.nbytes
+        return _after(self.wide_tiles)
 
 
-def scalar_tiling(dtype: np.dtype, value_dim: int) -> ScalarTiling:
-    width = min(_padded(value_dim), 512 // dtype.itemsize)  # 64 registers of accumulators
-    return ScalarTiling(dtype, width, max(-(-value_dim // width), 1))
+def scalar_tiling(dtype: np.dtype, width: int, backward: bool) -> ScalarTiling:
+    """64 registers of accumulators."""
+    return ScalarTiling(dtype, min(padded(width), (256 if backward else 512) // dtype.itemsize))

@@ -1,81 +1,174 @@
-"""The kernels' argument, and one block's share of it."""
+"""The kernels' common argument, and one block's share of it."""
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from .._compiler import static, struct
-from ..device._matrix import Matrix, matrix_of
-from ..device._output import Output, output_of
+from .._compiler import struct
+from ..device._matrix import Matrix
+from ..device._numbers import Divisor
 from .masking import Visibility
+from .options import Options, Rules
 
 
-@static
-@dataclass(frozen=True)
-class Options:
-    """What is compiled in only when it is used."""
+@struct
+class Pages:
+    """A paged cache, seen as the matrix of one sequence's keys or values. It stands in for a `Matrix`."""
 
-    stores_lse: bool
+    cache: Matrix  # (page, head, slot, dim)
+    table: Matrix
+    size: Divisor
+    first: Any
+    rows: Any
+    cols: Any
+    row_stride: Any
+    col_stride: Any
+
+    def sequence(self, batch: Any, head: Any, keys: Any) -> "Pages":
+        cache, table = self.cache.member(0, head), self.table.window(batch, 0)
+        return Pages(cache, table, self.size, self.first, keys, self.cols, self.row_stride, self.col_stride)
+
+    def window(self, row: Any, col: Any) -> "Pages":
+        cache, first, rows, cols = (
+            self.cache.window(0, col),
+            self.first + row,
+            self.rows - row,
+            self.cols - col,
+        )
+        return Pages(cache, self.table, self.size, first, rows, cols, self.row_stride, self.col_stride)
+
+    def contains(self, row: Any, col: Any) -> Any:
+        return (row < self.rows) & (col < self.cols)
+
+    def pointer(self, row: Any, col: Any) -> Any:
+        page, slot = self.size.split(self.first + row)
+        return self.cache.member(self.table.pointer(0, page)[0], 0).pointer(slot, col)
 
 
 @struct
 class Task:
-    """Some queries of one head. `q`, `out` and `lse` start at the first of them."""
+    """A tile of rows, from `row` on, of one head of one sequence. `part` is a slice of columns or of keys.
 
-    options: Options
-    q: Matrix
-    k: Matrix
-    v: Matrix
-    out: Output
-    lse: Matrix  # one column
-    visible: Visibility
-    scale: Any  # times log2(e), since the hardware's exponential is base 2
+    `head` counts key heads if the rows are keys or packed queries.
+    """
 
-    def store_lse(self, row: Any, value: Any) -> None:
-        if self.options.stores_lse and self.lse.contains(row, 0):
-            self.lse.pointer(row, 0)[0] = value
+    problem: Any
+    batch: Any
+    head: Any
+    row: Any
+    part: Any
+    first_query: Any
+    queries: Any
+    first_key: Any
+    keys: Any
+    broken: Any  # its lengths or its pages are out of range
+
+    def key_head(self) -> Any:
+        options = self.problem.options
+        return self.head if options.by_keys or options.packed else self.problem.group.split(self.head)[0]
+
+    def query_head(self, member: Any) -> Any:
+        """One of the query heads that the task stands for."""
+        options = self.problem.options
+        return (
+            self.head * self.problem.group.value + member if options.by_keys or options.packed else self.head
+        )
+
+    def members(self) -> Any:
+        """How many query heads the tile has to go through, one after the other."""
+        return self.problem.group.value if self.problem.options.by_keys else 1
+
+    def visibility(self, member: Any) -> Visibility:
+        problem, head = self.problem, self.query_head(member)
+        packing = problem.queries, problem.group.value
+        return Visibility(problem.options, problem.rules, self.batch, head, self.queries, self.keys, packing)
+
+    def of_queries(self, matrix: Matrix, member: Any) -> Matrix:
+        """This sequence's rows of q, or of anything else that has a row for each query."""
+        if self.problem.options.packed:
+            return matrix.member(self.batch, self.head)
+        rows = matrix.member(self.batch, self.query_head(member)).window(self.first_query, 0)
+        return rows.cut(self.queries, matrix.cols)
+
+    def of_keys(self, matrix: Any) -> Any:
+        if self.problem.options.paged:
+            return matrix.sequence(self.batch, self.key_head(), self.keys)
+        return (
+            matrix.member(self.batch, self.key_head()).window(self.first_key, 0).cut(self.keys, matrix.cols)
+        )
+
+    def of_results(self, result: Any) -> Any:
+        """The rows that the sequence has to write: in a padded batch, the padding too."""
+        options = self.problem.options
+        mine = result.member(self.batch, self.head)
+        if options.varlen:
+            first, count = (
+                (self.first_key, self.keys) if options.by_keys else (self.first_query, self.queries)
+            )
+            return mine.window(first, 0).cut(count, 2**30)
+        return mine
 
 
 @struct
 class Problem:
-    first: Task  # all the queries of the first head
-    heads: Any
-    group: Any  # query heads to a key head
+    options: Options
+    rules: Rules
+    queries: Any
+    keys: Any
+    extents: Any  # with lengths: each sequence's first query, queries, first key, and keys or -1
+    sequences: Any
+    group: Divisor  # query heads to a key head
+    heads: Divisor
+    tiles: Divisor  # of a head; with `varlen`, of all its sequences
+    parts: Divisor
 
-    def task(self, index: Any, tiling: Any) -> Task:
-        """The `index`-th pair of a tile of queries and a slice of the output's columns."""
-        first, queries = self.first, tiling.queries
-        index, col = index // tiling.slices, index % tiling.slices * tiling.value_dim
-        tiles = (first.q.rows - 1) // queries + 1
-        # Last tiles first: under a causal mask they are the longest, and short ones fill the gaps at the end.
-        flat_head, row = index // tiles, (tiles - 1 - index % tiles) * queries
-        batch, head = flat_head // self.heads, flat_head % self.heads
-        return Task(
-            first.options,
-            first.q.member(batch, head).window(row, 0),
-            first.k.member(batch, head // self.group),
-            first.v.member(batch, head // self.group).window(0, col),
-            first.out.member(batch, head).window(row, col),
-            first.lse.member(batch, head).window(row, col),  # so that only the first slice stores it
-            first.visible.from_query(row),
-            first.scale,
+    def task(self, index: Any, rows: Any) -> Task:
+        """The `index`-th, for tiles of so many rows."""
+        index, part = self.parts.split(index)
+        flat_head, tile = self.tiles.split(index)
+        # Under a causal mask, the longest tiles first: short ones then fill the gaps at the end.
+        return self.task_at(
+            flat_head, tile if self.options.by_keys else self.tiles.value - 1 - tile, part, rows
         )
 
+    def task_at(self, flat_head: Any, tile: Any, part: Any, rows: Any) -> Task:
+        batch, head = self.heads.split(flat_head)
+        if not self.options.has_lengths:
+            return Task(self, batch, head, tile * rows, part, 0, self.queries, 0, self.keys, False)
+        if self.options.varlen:
+            batch = self._sequence_of(tile, rows)
+            tile -= self._first_tile(batch, rows)
+            tile = tile if tile >= 0 else self.tiles.value  # before the first sequence: no rows
+        extent = self.extents + 4 * batch
+        keys = extent[3]
+        return Task(
+            self, batch, head, tile * rows, part, extent[0], extent[1], extent[2], max(keys, 0), keys < 0
+        )
 
-def problem_of(
-    q: Any, k: Any, v: Any, out: Any, lse: Any, dtype: np.dtype, scale: float, shift: int
-) -> Problem:
-    """On the host, from tensors with four axes. `dtype` is that of the arithmetic."""
-    first = Task(
-        Options(stores_lse=lse is not None),
-        matrix_of(q),
-        matrix_of(k),
-        matrix_of(v),
-        output_of(out, dtype.type(1), dtype.type(0)),
-        matrix_of(lse.with_axis(lse.ndim) if lse else out),
-        Visibility(np.int32(k.shape[2]), np.int32(shift)),
-        dtype.type(scale * math.log2(math.e)),
-    )
-    return Problem(first, np.int32(q.shape[1]), np.int32(q.shape[1] // k.shape[1]))
+    def _first_tile(self, sequence: Any, rows: Any) -> Any:
+        """Each sequence wastes at most one tile, so this leaves it room without a sum over those before."""
+        return self.extents[4 * sequence + (2 if self.options.by_keys else 0)] // rows + sequence
+
+    def _sequence_of(self, tile: Any, rows: Any) -> Any:
+        low, high = 0, self.sequences - 1
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self._first_tile(middle, rows) <= tile else (low, middle - 1)
+        return low
+
+
+@struct
+class Pairs:
+    """The tasks of persistent blocks. A head's tile t goes with its t-th from the end, so that under a causal
+    mask all pairs cost the same."""
+
+    count: Any
+    per_head: Divisor
+    size: Any  # 2, or 1 where there are too few tiles to pair
+
+    def sides(self, problem: Problem, pair: Any) -> Any:
+        tile = self.per_head.split(problem.parts.split(pair)[0])[1]
+        return 1 if 2 * tile + 1 == problem.tiles.value else self.size
+
+    def task(self, problem: Problem, pair: Any, side: Any, rows: Any) -> Task:
+        index, part = problem.parts.split(pair)
+        flat_head, tile = self.per_head.split(index)
+        return problem.task_at(flat_head, tile if side else problem.tiles.value - 1 - tile, part, rows)

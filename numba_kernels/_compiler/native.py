@@ -35,17 +35,27 @@ def native(
 
 
 def _jitted(function: Any) -> Any:
-    return numba.njit(function, error_model="numpy")
+    return numba.njit(function, error_model="numpy", boundscheck=True, nogil=True)
 
 
-def _compile_user_function(user: UserFunction) -> Any:
+def _compile_user_function(user: UserFunction, kinds: Any = None) -> Any:
     jitted = rebind(user.function, wrap=_jitted)
     try:
-        jitted.compile(tuple(map(numba.from_dtype, user.dtypes)))
+        jitted.compile(kinds or tuple(map(numba.from_dtype, user.dtypes)))
         check_storable(jitted.nopython_signatures[0].return_type, user.result)
     except Exception as error:
         raise user.blame(error) from None
     return jitted
+
+
+def around(make_loop: Callable[[Any], Any], user: UserFunction, *examples: Any) -> Any:
+    """`make_loop(user)`, compiled, for a function that takes whole arrays. It is kept in memory only."""
+    return _around(make_loop, user, tuple(map(numba.typeof, examples)))
+
+
+@cache
+def _around(make_loop: Any, user: UserFunction, kinds: tuple[Any, ...]) -> Any:
+    return _jitted(make_loop(_compile_user_function(user, kinds)))
 
 
 @cache

@@ -19,7 +19,7 @@ from numba.cuda.typing.templates import AbstractTemplate, infer_global
 from .. import _dtypes
 from .callables import Emit, builtin, i8, i32, i64
 from .elements import check_storable, from_storage, register_type, storage_type, to_storage
-from .structs import declare_attributes
+from .structs import Struct, declare_attributes, method_of
 from .values import Named, Static, value_of
 
 _GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
@@ -116,6 +116,18 @@ def _store(context: Any, builder: Any, typed: Any, values: Any) -> Any:
     bits = to_storage(context, builder, dtype, values[2], typed.args[2])
     builder.store(bits, _element(context, builder, typed, values), align=dtype.alignment)
     return context.get_dummy_value()
+
+
+def _struct_item(struct: Struct, index: Any) -> tuple[Any, Emit]:
+    method = method_of(struct.cls, "__getitem__", struct)
+    if method is None:
+        raise TypeError(f"a {struct.cls.__name__} cannot be indexed")
+    return method.builtin.rule(struct, index)
+
+
+@declare_operator(operator.getitem, Struct, lambda *args: _struct_item(*args)[0], 2)
+def _get_struct_item(context: Any, builder: Any, typed: Any, values: Any) -> Any:
+    return _struct_item(*typed.args)[1](context, builder, *values)
 
 
 def _shared_memory(dtype: Any, byte_offset: Any) -> tuple[Any, Emit]:

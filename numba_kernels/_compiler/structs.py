@@ -24,7 +24,7 @@ def _method(function: Any) -> Builtin:
     return Builtin(function, compiling_rule(function))
 
 
-def _method_of(owner: type, name: str, this: Any) -> Method | None:
+def method_of(owner: type, name: str, this: Any) -> Method | None:
     function = getattr(owner, name, None)
     return Method(_method(function), this) if inspect.isfunction(function) else None
 
@@ -79,7 +79,7 @@ def _static_attribute(this: Static, name: str) -> Any:
     value = getattr(this.value, name)
     if is_static(value) and callable(value):
         return value._numba_type_
-    return _method_of(type(this.value), name, this) or constant_type(value)
+    return method_of(type(this.value), name, this) or constant_type(value)
 
 
 class Struct(Named):
@@ -103,7 +103,7 @@ class _StructModel(models.StructModel):
 
 
 declare_attributes(Static, _static_attribute)
-declare_attributes(Struct, lambda this, name: this.fields.get(name) or _method_of(this.cls, name, this))
+declare_attributes(Struct, lambda this, name: this.fields.get(name) or method_of(this.cls, name, this))
 
 
 @dataclass_transform()

@@ -23,15 +23,17 @@ class UserFunction:
     It is a compile-time value: a kernel calls it as a field of its plan.
     """
 
-    def __init__(self, role: str, function: Any, dtypes: tuple[np.dtype, ...], result: np.dtype) -> None:
+    def __init__(self, role: str, function: Any, dtypes: tuple[Any, ...], result: np.dtype) -> None:
         source = foreign_function(function)
         if source is None:  # a built-in such as max, operator.add or np.minimum
+            if len(dtypes) > 2:
+                raise TypeError(f"{role} is {function!r}; expected a plain Python function")
             source = (lambda x: function(x)) if len(dtypes) == 1 else (lambda x, y: function(x, y))
         try:
             inspect.signature(source).bind(*dtypes)
         except TypeError:
             found = f"{source.__name__}{inspect.signature(source)}"
-            raise TypeError(f"{role} is {found}; expected a function of {len(dtypes)} number(s)") from None
+            raise TypeError(f"{role} is {found}; expected a function of {len(dtypes)} argument(s)") from None
         self.role, self.dtypes, self.result = role, dtypes, result
         self.function = rebind(source, lambda value: value.copy() if isinstance(value, np.ndarray) else value)
         self._identity = f"UserFunction({fingerprint(self.function)}, {dtypes}, {result})"

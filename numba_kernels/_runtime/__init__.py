@@ -8,7 +8,7 @@ from .results import Result, check_out, copy_of, fetch_to_host, to_device
 from .settings import using
 from .simulation import simulate
 from .summary import info
-from .tensor import Tensor, merge_axes
+from .tensor import Shape, Tensor, merge_axes
 from .tensor_maps import TensorMap, suits_tensor_map
 from .threads import in_parallel
 from .tracing import record, trace

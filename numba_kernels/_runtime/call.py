@@ -11,7 +11,7 @@ import numpy as np
 from .. import _dtypes
 from .._compiler import BlockShape, build, flatten
 from . import driver, simulation
-from .copy_kernel import TILE, strided_copy, tiled_copy_launch
+from .copy_kernel import TILE, fill_zeros, strided_copy, tiled_copy_launch
 from .libraries import NUMPY, Library, stream_handle
 from .recording import KernelLaunch, Recording
 from .settings import current_architecture, current_backend
@@ -130,14 +130,23 @@ class Call:
         kept.library, kept.stream = NUMPY, self.stream  # so that a call on another stream waits for this one
         return kept
 
+    def keep(self, tensor: Tensor) -> None:
+        """Hold a `lasting` tensor that is not an operand until the call's work has run."""
+        if tensor.device is not None:
+            self._keep.append(tensor.owner)
+
     def wait(self) -> None:
         """Block until the work so far has run."""
         if self.gpu:
             driver.synchronize(self.stream)
 
     def zeros(self, count: int, dtype: np.dtype) -> Tensor:
-        zero = self.input(Tensor.of(np.zeros(1, dtype)))
-        return self.copy(self.empty((count,), dtype), zero.broadcast_to((count,)))
+        tensor = self.empty((count,), dtype)
+        if self.backend == "cpu":
+            tensor.numpy()[...] = 0
+        else:
+            self.each(fill_zeros, count, tensor, np.int64(count))
+        return tensor
 
     def upload(self, array: np.ndarray, target: Tensor) -> Tensor:
         """Fill a contiguous device tensor."""

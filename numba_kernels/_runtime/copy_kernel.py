@@ -25,6 +25,12 @@ def strided_offset(index: Any, shape: Any, steps: Any) -> Any:
 
 
 @cuda.jit
+def fill_zeros(target: Any, count: Any) -> None:
+    if thread_index() < count:
+        target[thread_index()] = 0
+
+
+@cuda.jit
 def strided_copy(
     target: Any, source: Any, count: Any, shape: Any, target_steps: Any, source_steps: Any
 ) -> None:

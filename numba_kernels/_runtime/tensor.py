@@ -81,6 +81,9 @@ class Tensor(PointerArgument):
         shape, strides = ((*values[:-2], values[-1], values[-2]) for values in (self.shape, self.strides))
         return self.restrided(shape, strides)
 
+    def permuted(self, *axes: int) -> "Tensor":
+        return self.restrided(tuple(self.shape[i] for i in axes), tuple(self.strides[i] for i in axes))
+
     def with_axis(self, axis: int) -> "Tensor":
         """With a new axis of length 1 before `axis`."""
         shape, strides = self.shape, self.strides

@@ -9,19 +9,25 @@ from ..ptx import SimulationError
 
 class Barrier:
     def __init__(self, threads: int, agents: int) -> None:
-        self.threads = threads
+        self.threads, self.arrived = threads, 0
         self.waiting: list[Any] = []
         self.clock = np.zeros(agents, np.int32)
 
-    def wait(self, thread: Any) -> bool:
+    def arrive(self, thread: Any) -> bool:
         """Whether this thread was the last to come."""
         thread.publish(self.clock)
+        self.arrived += 1
+        if self.arrived < self.threads:
+            return False
+        for waiter in self.waiting:
+            waiter.observe(self.clock)
+            waiter.resume()
+        self.arrived, self.waiting = 0, []
+        return True
+
+    def wait(self, thread: Any) -> bool:
         self.waiting.append(thread)
-        if last := len(self.waiting) == self.threads:
-            for waiter in self.waiting:
-                waiter.observe(self.clock)
-                waiter.resume()
-            self.waiting = []
+        last = self.arrive(thread)
         thread.pause()
         return last
 

@@ -18,6 +18,7 @@ class OutputStyle:
     """What is compiled in."""
 
     dtype: np.dtype  # of the arithmetic
+    scales: bool  # whether alpha is other than 1
     reads: bool  # with beta 0 the old values, which may be NaN, are never looked at
     pairs: bool  # two neighbours can go out in one store
     has_bias: bool
@@ -43,10 +44,15 @@ class Output:
             self.style, self.matrix.window(row, col), self.bias.window(row, col), self.alpha, self.beta
         )
 
+    def cut(self, rows: Any, cols: Any) -> "Output":
+        return Output(self.style, self.matrix.cut(rows, cols), self.bias, self.alpha, self.beta)
+
     def value(self, row: Any, col: Any, product: Any) -> Any:
         """What is to be stored there. Past the edges it means nothing, but is safe to ask for."""
         style = self.style
-        value = self.alpha * convert(product, style.dtype)
+        value = convert(product, style.dtype)
+        if style.scales:
+            value *= self.alpha
         if style.reads:
             value += self.beta * convert(self.matrix.nearest(row, col), style.dtype)
         if style.has_bias:
@@ -97,5 +103,7 @@ def output_of(tensor: Any, alpha: Any, beta: Any, bias: Any = None, epilogue: An
         and tensor.has_aligned_rows(2 * tensor.dtype.itemsize)
     )
     by_row, by_col = (bool(bias and bias.strides[axis]) for axis in (-2, -1))
-    style = OutputStyle(alpha.dtype, bool(beta != 0), pairs, bias is not None, by_row, by_col, epilogue)
+    style = OutputStyle(
+        alpha.dtype, bool(alpha != 1), bool(beta != 0), pairs, bias is not None, by_row, by_col, epilogue
+    )
     return Output(style, matrix_of(tensor), matrix_of(bias or tensor), alpha, beta)

@@ -32,6 +32,22 @@ class SharedTile:
     def transposed(self) -> "SharedTile":
         return SharedTile(self.layout.transposed, self.data)
 
+    def columns(self, first: Any, like: Any) -> "SharedTile":
+        """Whole panels of a swizzled tile, from column `first` on, as a tile of layout `like`."""
+        return SharedTile(like, self.data + first * self.layout.rows)
+
+    def gather(self, source: Any, threads: Any) -> None:
+        """As `fetch`, from a matrix whose rows may lie anywhere."""
+        layout = self.layout
+        per_row = layout.cols // layout.chunk
+        row, col = ptx.thread_id() // per_row, ptx.thread_id() % per_row * layout.chunk
+        inside = min(max(source.cols - col, 0), layout.chunk)
+        for down in static_range(0, layout.rows, threads // per_row):
+            if threads // per_row <= layout.rows or row < layout.rows:
+                origin = source.pointer(min(row + down, source.rows - 1), col)
+                target = self.beyond(row + down % 8, col, down - down % 8, 0)
+                _copy(target, origin, inside if row + down < source.rows else 0)
+
     def fetch(self, source: Matrix, threads: Any, whole: bool = False) -> None:
         """Start to copy the top left corner of `source` here, with zeros past its edges.
 

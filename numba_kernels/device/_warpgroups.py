@@ -39,6 +39,14 @@ class Roles:
         if self.consumers > 1:
             ptx.claim_registers(232 if self.consumers == 2 else 160)
 
+    def take_turn(self) -> None:
+        """Wait until the warpgroup before has passed the turn. The last must pass it once at the start."""
+        ptx.named_wait(1 + self.warp() // 4, 256)
+
+    def pass_turn(self) -> None:
+        group = self.warp() // 4
+        ptx.named_arrive(group + 2 if group + 1 < self.consumers else 1, 256)
+
 
 @device_function
 def _descriptor(tile: SharedTile, row: Any, k: Any) -> Any:

@@ -10,10 +10,12 @@ from .barriers import (
     mbarrier_expect,
     mbarrier_init,
     mbarrier_wait,
+    named_arrive,
+    named_wait,
     publish_mbarriers,
 )
 from .copies import commit_copies, copy_async, wait_copies
-from .maths import exp2, lowest_set_bit, multiply, pack, round_tf32
+from .maths import exp2, lowest_set_bit, pack, round_tf32
 from .matrix import load_matrices, mma_sync, store_matrices
 from .memory import Pointer, atomic_add, load_vector, shared_memory, store_vector, store_vector_if
 from .registers import RegisterArray, make_array, register_array
@@ -21,6 +23,7 @@ from .tensor_copies import (
     commit_stores,
     fence_async,
     load_box,
+    load_bytes,
     multicast_box,
     prefetch_map,
     store_box,

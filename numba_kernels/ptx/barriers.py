@@ -1,4 +1,4 @@
-"""Barriers in shared memory (`mbarrier`), within a block and across a cluster."""
+"""Barriers for part of a block, and those in shared memory (`mbarrier`), which reach across a cluster."""
 
 from typing import Any
 
@@ -26,6 +26,21 @@ def publish_mbarriers() -> None:
     thread = current_thread()
     if thread.block.cluster.barrier.wait(thread):
         thread.issue("barrier.cluster", since=90)
+
+
+@instruction(Asm("bar.sync $name, $threads;", "r n"))
+def named_wait(name: Any, threads: Any) -> None:
+    """Wait until `threads` threads have come to barrier `name`, 1 to 15."""
+    thread = current_thread()
+    if thread.block.barrier(int(name), int(threads)).wait(thread):
+        thread.issue("bar.sync")
+
+
+@instruction(Asm("bar.arrive $name, $threads;", "r n"))
+def named_arrive(name: Any, threads: Any) -> None:
+    """Count as one of them, and go on."""
+    thread = current_thread()
+    thread.block.barrier(int(name), int(threads)).arrive(thread)
 
 
 def _barrier_at(mnemonic: str, barrier: Pointer, rank: Any = None) -> tuple[Any, Any]:

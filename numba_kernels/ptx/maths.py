@@ -16,17 +16,6 @@ def exp2(x: Any) -> Any:
     return np.float32(0) if x < -126 else np.exp2(np.float32(x))
 
 
-def _multiply_text(x: Any, y: Any) -> Asm:
-    letter, kind = ("d", "f64") if str(x) == "float64" else ("f", "f32")
-    return Asm(f"mul.rn.{kind} $result, $x, $y;", f"{letter} {letter}", letter, pure=True)
-
-
-@instruction(_multiply_text)
-def multiply(x: Any, y: Any) -> Any:
-    """x * y, rounded here and now: never fused with a later addition."""
-    return x * y
-
-
 @instruction(Asm("{ .reg .b32 t; brev.b32 t, $bits; clz.b32 $result, t; }", "r", "r", pure=True))
 def lowest_set_bit(bits: Any) -> Any:
     """The position of the lowest 1 in an int32; 32 if there is none."""

@@ -79,7 +79,14 @@ def store_vector_if(wanted: Any, target: Pointer, values: RegisterArray) -> None
         store_vector(target, values)
 
 
-@instruction(Asm("red.global.add.u64 [$target], $value;", "p l"))
+def _atomic_text(target: Any, value: Any) -> Asm:
+    kind, letter = {"int64": ("u64", "l"), "float32": ("f32", "f"), "float64": ("f64", "d")}[
+        target.dtype.name
+    ]
+    return Asm(f"red.global.add.{kind} [$target], $value;", f"p {letter}")
+
+
+@instruction(_atomic_text)
 def atomic_add(target: Pointer, value: Any) -> None:
-    """Add to an int64 in global memory."""
-    target.aligned(8, "red").view(np.int64)[:] += value
+    """Add to an int64, a float32 or a float64 in global memory."""
+    target.aligned(target.dtype.itemsize, "red").view(target.dtype)[:] += value

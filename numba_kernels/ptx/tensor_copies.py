@@ -108,6 +108,26 @@ def store_box(source: Pointer, tensor_map: Any, outer: Any, inner: Any, row: Any
     thread.store_groups[-1].append(land)
 
 
+@instruction(
+    Asm(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[$target], [$source], $nbytes, [$barrier];",
+        "p p p r",
+    )
+)
+def load_bytes(target: Pointer, barrier: Pointer, source: Pointer, nbytes: Any) -> None:
+    """`load_box` for a plain run of memory. The addresses and the size are multiples of 16."""
+    thread = current_thread()
+    thread.issue("cp.async.bulk", since=90)
+    for pointer in (target, source, source + nbytes // source.dtype.itemsize):
+        pointer.memory.require_alignment(pointer.address, 16)
+    found, first = thread.block.memory_barrier(thread, barrier.address), target.address // 16
+    access = target.memory.record_bulk(thread, list(range(first, first + nbytes // 16)), "tensor load")
+    access.complete(found.agent, found.phase + 1)
+    target.memory.span(target.address, nbytes)[:] = source.memory.span(source.address, nbytes)
+    found.deliver(int(nbytes))
+
+
 @instruction(Asm("cp.async.bulk.commit_group;"))
 def commit_stores() -> None:
     """Close this thread's current group of stores."""

@@ -1,0 +1,85 @@
+"""Masks and biases on the host. Both are functions of (batch, head, i, j, *args); an array is one that reads it."""
+
+import dis
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import UserFunction
+from .._runtime import Shape, Tensor, check_lengths, view
+
+
+def _read(batch: Any, head: Any, i: Any, j: Any, array: Any) -> Any:
+    return array[batch, head, i, j]
+
+
+@dataclass(frozen=True)
+class Function:
+    """`args` has NumPy scalars, and the names of tensors."""
+
+    compiled: UserFunction
+    args: tuple[Any, ...]
+    is_array: bool
+    varies: tuple[bool, bool]  # whether it can differ from batch entry to batch entry, and from head to head
+    arg_types: tuple[Any, ...]  # so that equal numbers of different types are told apart
+
+    def values(self, tensors: dict[str, Tensor], shape: Shape) -> list[Any]:
+        found = [tensors[arg] if isinstance(arg, str) else arg for arg in self.args]
+        return [found[0].broadcast_to(shape)] if self.is_array else found
+
+
+def _uses(function: Any, position: int) -> bool:
+    code = function.__code__
+    if position >= code.co_argcount:
+        return True
+    name = code.co_varnames[position]
+    steps = dis.get_instructions(code)
+    return any(name in (step.argval if isinstance(step.argval, tuple) else (step.argval,)) for step in steps)
+
+
+def _argument(name: str, value: Any, dtype: np.dtype, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(value, bool | np.bool_):
+        return np.bool_(value)
+    if isinstance(value, numbers.Integral):
+        return np.int32(value) if -(2**31) <= int(value) < 2**31 else np.int64(value)
+    if isinstance(value, numbers.Real):
+        return dtype.type(value)
+    tensors[name] = tensor = view(name, value)
+    check_lengths(**{name: tensor.shape})
+    if not tensor.size or not tensor.ndim or tensor.dtype.kind == "c":
+        raise ValueError(
+            f"{name} is {tensor.dtype} of shape {tensor.shape}; expected a number, or an array of real ones"
+        )
+    return name
+
+
+def function_of(
+    name: str, given: Any, args: Any, shape: Shape | None, dtype: np.dtype, tensors: dict[str, Tensor]
+) -> Function | None:
+    """The caller's `mask` or `bias`. Its arrays go into `tensors`. With no `shape`, it cannot be an array."""
+    result = _dtypes.bool_ if name == "mask" else dtype
+    if not isinstance(args, tuple | list) or (args and not callable(given)):
+        raise TypeError(
+            f"{name}_args is a {type(args).__name__}; expected a tuple, and {name} to be a function"
+        )
+    if given is None:
+        return None
+    if callable(given):
+        values = tuple(_argument(f"{name}_args[{n}]", arg, dtype, tensors) for n, arg in enumerate(args))
+        compiled = UserFunction(name, given, (None,) * (4 + len(values)), result)
+        varies = _uses(compiled.function, 0), _uses(compiled.function, 1)
+        return Function(compiled, values, False, varies, tuple(map(type, values)))
+    if shape is None:
+        raise TypeError(f"{name} is a {type(given).__name__}; for packed sequences, expected a function")
+    tensors[name] = tensor = view(name, given)
+    if (tensor.dtype != _dtypes.bool_) if name == "mask" else _dtypes.widened(tensor.dtype).kind != "f":
+        raise TypeError(
+            f"{name} is {tensor.dtype}; expected {'bool' if name == 'mask' else 'floats'}, or a function"
+        )
+    if tensor.ndim > 4 or any(n not in (1, m) for n, m in zip(tensor.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{name} has shape {tensor.shape}; expected one that broadcasts to {shape}")
+    batch, head = map(bool, tensor.broadcast_to(shape).strides[:2])
+    return Function(UserFunction(name, _read, (None,) * 5, result), (name,), True, (batch, head), ())

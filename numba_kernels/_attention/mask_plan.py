@@ -1,0 +1,143 @@
+"""Finding the tiles that a mask hides.
+
+A plan has an int32 for each square of `PLAN_TILE`: twice the number of the first square, from this one on
+along the row, that is not wholly hidden; plus 1 if this one is only partly visible. There is one table with
+queries as rows, and one with keys.
+"""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from .. import ptx
+from .._compiler import static
+from .._dtypes import float32, int32, uint8
+from .._runtime import Call, Shape, Tensor
+from ..device._matrix import Matrix, matrix_of
+from .functions import Function, function_of
+from .options import PLAN_TILE, argument_of
+
+_SOME_KEPT, _SOME_HIDDEN = 1, 2
+
+
+@static
+@dataclass(frozen=True)
+class _Mask:
+    keeps: Any
+
+
+@cuda.jit
+def classify_tiles(
+    mask: _Mask, args: Any, kinds: Matrix, heads: Any, count: Any, queries: Any, keys: Any
+) -> None:
+    """A warp for each square, which stops as soon as it has seen both kinds of element."""
+    index, lane = np.int32(ptx.thread_index() // 32), cuda.threadIdx.x % 32
+    if index >= count:
+        return
+    flat_head, row, col = (
+        index // (kinds.rows * kinds.cols),
+        index // kinds.cols % kinds.rows,
+        index % kinds.cols,
+    )
+    batch, head, kind = flat_head // heads, flat_head % heads, 0
+    for top in range(row * PLAN_TILE, min((row + 1) * PLAN_TILE, queries), 16):
+        kept = hidden = False
+        for i in range(top, min(top + 16, queries)):
+            for j in range(PLAN_TILE // 32):
+                keeps = mask.keeps(batch, head, i, min(col * PLAN_TILE + 32 * j + lane, keys - 1), *args)
+                kept, hidden = kept | keeps, hidden | (not keeps)
+        kind |= (_SOME_KEPT if ptx.ballot(kept) else 0) | (_SOME_HIDDEN if ptx.ballot(hidden) else 0)
+        if kind == _SOME_KEPT | _SOME_HIDDEN:
+            break
+    if lane == 0:
+        kinds.member(batch, head).pointer(row, col)[0] = kind
+
+
+@cuda.jit
+def link_tiles(table: Matrix, kinds: Matrix, heads: Any, count: Any) -> None:
+    """A thread for each row of squares."""
+    index = np.int32(ptx.thread_index())
+    if index < count:
+        batch, head, row = index // table.rows // heads, index // table.rows % heads, index % table.rows
+        following = table.cols
+        for col in range(table.cols - 1, -1, -1):
+            kind = kinds.member(batch, head).pointer(row, col)[0]
+            following = col if kind & _SOME_KEPT else following
+            table.member(batch, head).pointer(row, col)[0] = 2 * following + (1 if kind & _SOME_HIDDEN else 0)
+
+
+def find_tables(
+    call: Call, mask: Function, tensors: dict[str, Tensor], shape: Shape, lasting: bool = False
+) -> list[Tensor]:
+    """By queries and by keys, each with axes of length 1 where the mask does not vary."""
+    members = [length if varies else 1 for length, varies in zip(shape[:2], mask.varies, strict=True)]
+    kinds = call.empty((*members, *(-(-length // PLAN_TILE) for length in shape[2:])), uint8)
+    if kinds.size >= 2**31:
+        raise ValueError(f"the mask has {kinds.size:,} tiles; expected fewer than 2 ** 31")
+    args, heads = tuple(map(argument_of, mask.values(tensors, shape))), np.int32(members[1])
+    sizes = map(np.int32, (kinds.size, *shape[2:]))
+    call.each(classify_tiles, 32 * kinds.size, _Mask(mask.compiled), args, matrix_of(kinds), heads, *sizes)
+    tables = []
+    for source in (kinds, kinds.transposed()):
+        tables.append(table := call.empty(source.shape, int32, lasting))
+        rows = math.prod(source.shape[:3])
+        call.each(link_tiles, rows, matrix_of(table), matrix_of(source), heads, np.int32(rows))
+    return tables
+
+
+class MaskPlan:
+    """What `plan_mask` gives. Pass it as `mask=`."""
+
+    def __init__(self, mask: Any, args: tuple[Any, ...], shape: Shape, tables: list[Tensor]) -> None:
+        self._mask, self._args, self._shape, self._tables = mask, args, shape, tables
+
+    def _use(self, shape: Shape, args: Any, tensors: dict[str, Tensor]) -> tuple[Any, Any]:
+        """The mask and its arguments. The tables go into `tensors`."""
+        if args:
+            raise ValueError("mask_args is given with a planned mask; expected them to go to plan_mask")
+        if self._shape[2:] != shape[2:] or any(
+            n not in (1, m) for n, m in zip(self._shape[:2], shape, strict=False)
+        ):
+            raise ValueError(
+                f"mask was planned for shape {self._shape}; expected one that broadcasts to {shape}"
+            )
+        tensors.update(zip(("query_table", "key_table"), self._tables, strict=False))
+        return self._mask, self._args
+
+    def __repr__(self) -> str:
+        return f"<planned mask of shape {self._shape}>"
+
+
+def plan_mask(mask: Any, shape: tuple[int, ...], args: tuple[Any, ...] = ()) -> MaskPlan:
+    """Find the hidden tiles of a mask once, for many calls. Pass the result as `mask=`.
+
+    Parameters
+    ----------
+    mask : boolean array, or function `(batch, head, i, j, *args) -> bool`
+    shape : (batch, heads, Lq, Lk)
+        Leading axes may be left out or be 1, if the mask is the same along them.
+    args : the function's arrays and numbers
+        They are kept, not copied. If their values or the function's captured ones change, plan again.
+    """
+    try:
+        lengths = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(f"shape is {shape!r}; expected (batch, heads, Lq, Lk)") from None
+    if not 2 <= len(lengths) <= 4 or not 0 <= min(lengths) <= max(lengths) < 2**30:
+        raise ValueError(f"shape is {shape!r}; expected (batch, heads, Lq, Lk), or its last axes")
+    lengths, tensors = (1, 1, *lengths)[-4:], dict[str, Tensor]()
+    if (function := function_of("mask", mask, args, lengths, float32, tensors)) is None:
+        raise TypeError("mask is None; expected a boolean array or a function")
+    with Call(None, *tensors.values()) as call:
+        tables = []
+        if call.backend != "cpu" and math.prod(lengths):
+            here = {name: call.input(tensor) for name, tensor in tensors.items()}
+            tables = [
+                call.lasting(table, call.here) for table in find_tables(call, function, here, lengths, True)
+            ]
+            call.wait()
+    return MaskPlan(mask, tuple(args), lengths, tables)
