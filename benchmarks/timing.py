@@ -66,7 +66,7 @@ def _larger_than_l2() -> Any:
     return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
 
-def _on_gpu(function: Callable[[], Any]) -> float:
+def on_gpu(function: Callable[[], Any]) -> float:
     import torch
 
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -86,7 +86,7 @@ def _on_host(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def measure(suite: str, name: str, case: Case, on_gpu: bool) -> Row:
+def measure(suite: str, name: str, case: Case, has_gpu: bool) -> Row:
     """Check every contestant, then time them in turns and take the medians."""
     functions = {"numba_kernels": case.ours, **case.peers}
     times: dict[str, list[float]] = {who: [] for who in functions}
@@ -104,7 +104,7 @@ def measure(suite: str, name: str, case: Case, on_gpu: bool) -> Row:
         if rounds >= _MIN_ROUNDS and time.perf_counter() > deadline:
             break
         for who, function in functions.items():
-            times[who].append((_on_gpu if on_gpu else _on_host)(function))
+            times[who].append((on_gpu if has_gpu else _on_host)(function))
     medians = {who: statistics.median(samples) for who, samples in times.items()}
     return Row(
         suite, name, case.group, case.note, case.unit, case.work, medians.pop("numba_kernels"), medians

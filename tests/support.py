@@ -95,48 +95,6 @@ def assert_product(result, a, b, alpha=1, beta=0, old=None, tf32=False):
     assert_within(result, expected, bound)
 
 
-def plain_attention(q, k, v, causal=False, scale=None, dtype=np.float64):
-    """Output and log-sum, with the scores stored, and every step rounded to `dtype`."""
-
-    def rounded(x):
-        return x.astype(dtype).astype(np.float64)
-
-    q, k, v = map(wide, (q, k, v))
-    if q.ndim > 2:
-        k, v = (np.repeat(x, q.shape[-3] // x.shape[-3], axis=-3) for x in (k, v))
-    scores = rounded(
-        rounded(np.einsum("...id,...jd->...ij", q, k, optimize=True))
-        * (q.shape[-1] ** -0.5 if scale is None else scale)
-    )
-    if causal:
-        queries, keys = scores.shape[-2:]
-        scores = np.where(
-            np.tri(queries, keys, 0 if causal == "top_left" else keys - queries, bool), scores, -np.inf
-        )
-    highest = scores.max(-1, keepdims=True, initial=-np.inf)
-    weights = np.exp(scores - np.where(np.isfinite(highest), highest, 0))
-    total = weights.sum(-1, keepdims=True)
-    with np.errstate(divide="ignore"):
-        lse = (highest + np.log(total))[..., 0]
-    return rounded(
-        np.einsum("...ij,...jd->...id", rounded(weights / np.maximum(total, 1)), v, optimize=True)
-    ), lse
-
-
-def assert_attention(out, lse, q, k, v, **options):
-    """Within twice the error of the plain computation in the same type."""
-    expected, expected_lse = plain_attention(q, k, v, **options)
-    plain, _ = plain_attention(q, k, v, **options, dtype=q.dtype)
-    # The plain form above sums exactly; a real one in float32 or float64 rounds after every term.
-    unit = roundoff(np.result_type(np.float32, q.dtype) if q.dtype.itemsize > 2 else np.float32)
-    largest_score = abs(expected_lse[np.isfinite(expected_lse)]).max(initial=0)
-    summing = unit * (np.sqrt(q.shape[-1]) * (1 + largest_score) + np.sqrt(k.shape[-2]))
-    floor = roundoff(out.dtype) * abs(expected).max(initial=0) + summing * abs(wide(v)).max(initial=0)
-    assert_within(out, expected, 2 * max(abs(plain - expected).max(initial=0), floor))
-    if lse is not None:
-        assert_within(lse, expected_lse, 4 * summing)
-
-
 def random_sparse(rng, shape, density, dtype=np.float64):
     """Small whole numbers, stored zeros among them, so that any order of summing is exact."""
     pattern = sp.csr_array(rng.random(shape) < density)

@@ -4,11 +4,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from attention_reference import assert_attention, check_forward_and_backward, uniform
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     archs,
-    assert_attention,
     assert_guards_intact,
     bfloat16,
     kernels_of,
@@ -20,15 +20,10 @@ from support import (
 )
 
 import numba_kernels as nk
+from numba_kernels._runtime import Call
 
 TYPES = [np.float16, bfloat16, np.float32, np.float64]
 every_type = pytest.mark.parametrize("dtype", TYPES, ids=name_of)
-
-
-def uniform(queries, keys, dtype, dim=8):
-    """With q = 0 and v[j] = j + 1, an output is the mean of j + 1 over the visible keys."""
-    v = np.repeat(np.arange(1, keys + 1)[:, None], dim, axis=1).astype(dtype)
-    return np.zeros((queries, dim), dtype), np.ones((keys, dim), dtype), v
 
 
 @every_type
@@ -74,7 +69,7 @@ def test_many_heads(fast_backend, dim, arch):
 
 
 @pytest.mark.parametrize(
-    ("dim", "arch"), [(16, "sm_80"), (32, "sm_80"), (64, "sm_80"), (128, "sm_75"), (256, "sm_80")]
+    ("dim", "arch"), [(16, "sm_80"), (32, "sm_80"), (64, "sm_80"), (128, "sm_86"), (256, "sm_80")]
 )
 def test_few_queries_sum_through_the_output_tile(kernel_backend, dim, arch):
     rng = np.random.default_rng(dim)
@@ -149,11 +144,28 @@ def test_cpu_memory_is_linear_in_the_length():
     q = np.ones((8192, 8), np.float32)
     tracemalloc.start()
     with nk.using("cpu"):
-        out = nk.attention(q, q, q)
+        out, lse = nk.attention(q, q, q, return_lse=True)
+        *_, dv = nk.attention_backward(q, q, q, q, out, lse)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (out == 1).all()
+    assert (out == 1).all() and np.allclose(dv, 1)
     assert peak < 8192 * 8192 * 4 / 8
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("length", [16_384, 163_840])
+def test_gpu_scratch_memory_is_linear_in_the_length(monkeypatch, length):
+    torch, taken, take = pytest.importorskip("torch"), [], Call.take_scratch
+    monkeypatch.setattr(
+        Call, "take_scratch", lambda call, nbytes: (taken.append(nbytes), take(call, nbytes))[1]
+    )
+    q = torch.ones(2, length, 64, dtype=torch.bfloat16, device="cuda")
+    out, lse = nk.attention(q, q, q, return_lse=True)
+    assert not taken and (out == 1).all()
+    *_, dv = nk.attention_backward(q, q, q, q, out, lse)
+    assert sum(taken) == 2 * 8 * (length + 128)
+    assert (dv - 1).abs().max() <= 2**-7
 
 
 @every_type
@@ -163,6 +175,9 @@ def test_gpt2_activations(fast_backend, dtype):
     with np.load(path) as saved:
         for q, k, v in zip(*(saved[name].astype(dtype) for name in "qkv"), strict=True):
             assert_attention(*nk.attention(q, k, v, causal=True, return_lse=True), q, k, v, causal=True)
+            check_forward_and_backward(
+                np.random.default_rng(0), q[None, :4], k[None, :4], v[None, :4], causal=True
+            )
             assert_attention(nk.attention(q[:, -1:], k, v), None, q[:, -1:], k, v)
 
 
@@ -181,6 +196,21 @@ def ones(*shape):
         ({"q": np.ones((2, 4, 8), int)}, TypeError, "q is int64"),
         ({"causal": "bottom"}, ValueError, "causal"),
         ({"scale": math.nan}, ValueError, "scale"),
+        ({"window": 3}, TypeError, "window"),
+        ({"window": (-1, 0)}, ValueError, "window"),
+        ({"softcap": 0}, ValueError, "softcap"),
+        ({"alibi_slopes": ones(3)}, ValueError, "alibi_slopes has shape"),
+        ({"mask": ones(4, 5)}, TypeError, "mask is float32"),
+        ({"mask": np.ones((5, 4), bool)}, ValueError, "mask has shape"),
+        ({"mask": lambda i, j: True}, TypeError, "4 argument"),
+        ({"bias": np.ones((4, 5), int)}, TypeError, "bias is int64"),
+        ({"mask_args": (1,)}, TypeError, "mask to be a function"),
+        ({"kv_lengths": [6]}, ValueError, "kv_lengths holds 6; expected 0 to 5"),
+        ({"q_lengths": [1, 1]}, ValueError, "q_lengths has shape"),
+        ({"q_lengths": [1.0]}, TypeError, "integers"),
+        ({"dropout": 0.5}, ValueError, "seed"),
+        ({"dropout": 2, "seed": 0}, ValueError, "dropout"),
+        ({"precision": "fast"}, ValueError, "precision"),
         ({"out": ones(2, 4, 9)}, ValueError, "out has shape"),
     ],
 )

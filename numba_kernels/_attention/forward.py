@@ -37,7 +37,9 @@ def forward(job: Job) -> None:
     stores_lse = "lse" in job.tensors
     lse = job.matrix("lse" if stores_lse else "out")
     if job.suits_hopper:
-        tile = hopper_plan.forward_tile(dim, value_dim, job.queries, job.is_plain)
+        tile = hopper_plan.forward_tile(
+            dim, value_dim, job.queries, not job.changes_scores, bool(job.options.mask)
+        )
         chosen = hopper_plan.forward_plan(dtype, dim, value_dim, *tile)
         problem, count = job.problem(chosen.queries, 1, stores_lse=stores_lse)
         pairs, blocks = job.pairs(problem, count)

@@ -15,6 +15,7 @@ from ..layout import Padded, Swizzled
 from .plan import padded
 
 _SHARED_BYTES = ARCHITECTURES["sm_90"].shared_bytes - 256  # less the barriers
+_PRODUCER_REGISTERS = 56  # it has the loop bounds to work out
 
 
 def _staging(memory: SharedPlan, warps: int, width: int, dtype: np.dtype) -> Staging | None:
@@ -43,12 +44,13 @@ class ForwardPlan:
     shared_bytes: int
 
 
-def forward_tile(dim: int, value_dim: int, queries: int, plain: bool) -> tuple[int, int, bool]:
-    """Queries, keys, and whether to take turns. `plain` means that no option needs registers or a plan."""
+def forward_tile(dim: int, value_dim: int, queries: int, plain: bool, masked: bool) -> tuple[int, int, bool]:
+    """Queries, keys, and whether to take turns. `plain` means that no option but a mask needs registers."""
     widest = max(dim, value_dim)
-    if widest <= 64 and plain and -queries % 192 <= queries // 16:
+    if widest <= 64 and plain and not masked and -queries % 192 <= queries // 16:
         return 192, 128, True  # the exponentials are the limit, and a third warpgroup keeps them busy
-    return 128, (128 if widest <= 128 else 64), True
+    keys = 128 if widest <= 128 else 64
+    return 128, keys if plain else keys // 2, True
 
 
 @cache
@@ -71,7 +73,7 @@ def forward_plan(
         keys,
         value_dim,
         takes_turns,
-        Roles(warps // 4),
+        Roles(warps // 4, _PRODUCER_REGISTERS),
         *tiles,
         staging,
         *rings,
@@ -108,7 +110,7 @@ def backward_tile(widest: int, by_keys: bool, plain: bool) -> tuple[int, int]:
         return 128, 48 if plain else 32
     if widest > 64:
         return 128, (64 if plain else 32) if by_keys else (128 if plain else 64)
-    return 128, 128 if plain else 64
+    return 128, 128 if plain and not by_keys else 64
 
 
 @cache
@@ -125,5 +127,14 @@ def backward_plan(dtype: np.dtype, widest: int, by_keys: bool, rows: int, cols: 
     staging = _staging(memory, warps, width, dtype)
     rings = memory.ring(own_stages, warps), memory.ring(stages, warps)
     return BackwardPlan(
-        dtype, rows, cols, width, Roles(warps // 4), *tiles, stats, staging, *rings, memory.nbytes
+        dtype,
+        rows,
+        cols,
+        width,
+        Roles(warps // 4, _PRODUCER_REGISTERS),
+        *tiles,
+        stats,
+        staging,
+        *rings,
+        memory.nbytes,
     )

@@ -55,9 +55,13 @@ class Job:
                 tensors[name] = call.with_aligned_rows(tensors[name], settings.dtype)
 
     @property
+    def changes_scores(self) -> bool:
+        return self.options.modifies or self.options.dropout
+
+    @property
     def is_plain(self) -> bool:
         """Whether the kernel needs no registers for options, and its tiles need not fit a mask's plan."""
-        return not (self.options.modifies or self.options.dropout or self.options.mask)
+        return not (self.changes_scores or self.options.mask)
 
     @property
     def suits_hopper(self) -> bool:

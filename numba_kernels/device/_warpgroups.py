@@ -17,6 +17,7 @@ class Roles:
     """A block of `consumers` warpgroups that compute, and after them one whose only job is to load."""
 
     consumers: int
+    producer_registers: int = 40  # if there are two consumers, which share the rest
 
     @property
     def threads(self) -> int:
@@ -32,12 +33,12 @@ class Roles:
     def become_producer(self) -> Any:
         """Give up the registers that only consumers need. True in the one thread that issues the loads."""
         if self.consumers > 1:
-            ptx.release_registers(40 if self.consumers == 2 else 32)
+            ptx.release_registers(self.producer_registers if self.consumers == 2 else 32)
         return self.warp() == 4 * self.consumers and ptx.elect() != 0
 
     def become_consumer(self) -> None:
         if self.consumers > 1:
-            ptx.claim_registers(232 if self.consumers == 2 else 160)
+            ptx.claim_registers((504 - self.producer_registers) // 16 * 8 if self.consumers == 2 else 160)
 
     def take_turn(self) -> None:
         """Wait until the warpgroup before has passed the turn. The last must pass it once at the start."""

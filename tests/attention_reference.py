@@ -1,0 +1,142 @@
+"""Attention and its gradients with the scores stored, and the bounds that results are held to."""
+
+import numpy as np
+from support import assert_within, random_array, roundoff, wide
+
+import numba_kernels as nk
+from numba_kernels._attention.scoring import position_hash
+
+
+def uniform(queries, keys, dtype, dim=8):
+    """With q = 0 and v[j] = j + 1, an output is the mean of j + 1 over the visible keys."""
+    v = np.repeat(np.arange(1, keys + 1)[:, None], dim, axis=1).astype(dtype)
+    return np.zeros((queries, dim), dtype), np.ones((keys, dim), dtype), v
+
+
+def _at(source, args, indices):
+    return source(*indices, *args) if callable(source) else source
+
+
+def plain_attention(
+    q, k, v, dtype, dout=None, dlse=0, *, causal=False, scale=None, window=None, softcap=None, alibi_slopes=None,
+    mask=None, bias=None, mask_args=(), bias_args=(), q_lengths=None, kv_lengths=None, dropout=0, seed=None,
+):  # fmt: skip
+    """The results by name, with every step rounded to `dtype`. The inputs have four axes."""
+
+    def rounded(x):
+        return x.astype(dtype).astype(np.float64)
+
+    def product(rule, x, y):
+        return rounded(np.einsum(rule, x, y, optimize=True))
+
+    group, shape = q.shape[1] // k.shape[1], (*q.shape[:3], k.shape[2])
+    indices = _, _, i, j = np.indices(shape, sparse=True)
+    queries, keys = (
+        np.reshape(full if given is None else given, (-1, 1, 1, 1))
+        for given, full in ((q_lengths, shape[2]), (kv_lengths, shape[3]))
+    )
+    q, dout = (np.where(i < queries, wide(x), 0) for x in (q, q[..., :1] if dout is None else dout))
+    k, v = (np.where(j.mT < keys, wide(x), 0).repeat(group, axis=1) for x in (k, v))
+    scale, ahead = (
+        q.shape[3] ** -0.5 if scale is None else scale,
+        j - i - (0 if causal == "top_left" else keys - queries),
+    )
+
+    scores, slopes = rounded(product("...id,...jd->...ij", q, k) * scale), 1
+    if softcap:
+        scores, slopes = rounded(softcap * np.tanh(scores / softcap)), 1 - np.tanh(scores / softcap) ** 2
+    if alibi_slopes is not None:
+        scores = rounded(scores - wide(alibi_slopes)[..., None, None] * abs(ahead))
+    if bias is not None:
+        scores = rounded(scores + wide(_at(bias, bias_args, indices)))
+    left, right = (np.inf if side is None else side for side in window or (None, None))
+    visible = (i < queries) & (j < keys) & (-left <= ahead) & (ahead <= (0 if causal else right))
+    scores = np.where(visible if mask is None else visible & _at(mask, mask_args, indices), scores, -np.inf)
+    highest = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(np.isfinite(highest), highest, 0))
+    total = weights.sum(-1, keepdims=True)
+    weights, kept = rounded(weights / np.maximum(total, 1)), 1
+    if dropout:
+        bits = position_hash(
+            np.random.SeedSequence(seed).generate_state(2), *(x.astype(np.uint32) for x in indices)
+        )
+        kept = (bits >= dropout * 2**32) / (1 - dropout)
+    with np.errstate(divide="ignore"):
+        results = {
+            "out": product("...ij,...jd->...id", rounded(weights * kept), v),
+            "lse": (highest + np.log(total))[..., 0],
+        }
+    if dout.shape == results["out"].shape:
+        dp = rounded(product("...id,...jd->...ij", dout, v) * kept)
+        ds = rounded(weights * (dp - (weights * dp).sum(-1, keepdims=True) + np.expand_dims(dlse, -1)))
+        scaled = rounded(ds * slopes * scale)
+        results["dq"], results["ds"] = product("...ij,...jd->...id", scaled, k), ds
+        for name, x, y in (("dk", scaled, q), ("dv", rounded(weights * kept), dout)):
+            by_head = product("...ij,...id->...jd", x, y)
+            results[name] = rounded(
+                by_head.reshape(shape[0], shape[1] // group, group, *by_head.shape[2:]).sum(2)
+            )
+    return results
+
+
+def assert_results(found, q, k, v, dout=None, dlse=0, **options):
+    """Each within twice the error of the plain computation in the same type."""
+    q, k, v = (x.reshape((1,) * (4 - x.ndim) + x.shape) for x in (q, k, v))
+    exact, plain = (plain_attention(q, k, v, dtype, dout, dlse, **options) for dtype in (np.float64, q.dtype))
+
+    def largest(x):
+        return abs(wide(x)[np.isfinite(wide(x))]).max(initial=0)
+
+    # The plain form above sums exactly; a real one in float32 or float64 rounds after every term.
+    unit = roundoff(q.dtype if q.dtype.itemsize > 2 else np.float32)
+    summing = unit * (
+        np.sqrt(q.shape[3]) * (1 + largest(exact["lse"])) + np.sqrt(max(q.shape[2], k.shape[2]))
+    )
+    sizes = {"out": largest(v), "lse": 2}
+    if dout is not None:
+        sizes |= {"dv": largest(dout), "dbias": largest(dout) * largest(v)}
+        # delta is formed from the rounded output, which the plain form does without.
+        through_delta = roundoff(q.dtype) * np.sqrt(v.shape[3]) * largest(dout) * largest(exact["out"]) / 2
+        factor = abs(options.get("scale") or q.shape[3] ** -0.5)
+        deltas = {
+            "dq": through_delta * factor * largest(k),
+            "dk": through_delta * factor * largest(q),
+            "dbias": through_delta,
+        }
+        sizes |= {"dq": sizes["dbias"] * largest(k), "dk": sizes["dbias"] * largest(q)}
+    if "dbias" in found:
+        axes = tuple(axis for axis in range(4) if (1, 1, 1, 1, *found["dbias"].shape)[axis - 4] == 1)
+        exact["dbias"], plain["dbias"] = (results["ds"].sum(axes) for results in (exact, plain))
+    for name, result in found.items():
+        expected, floor = exact[name].reshape(result.shape), summing * sizes[name]
+        if name != "lse":
+            floor += roundoff(result.dtype) * largest(expected) + (
+                deltas.get(name, 0) if dout is not None else 0
+            )
+            floor = max(floor, largest(plain[name] - exact[name]))
+        try:
+            assert_within(result, expected, 2 * floor)
+        except AssertionError as error:
+            raise AssertionError(
+                f"{name}: {error}; allowed {2 * floor}, found {largest(result - expected)}"
+            ) from None
+
+
+def assert_attention(out, lse, q, k, v, **options):
+    assert_results({"out": out} if lse is None else {"out": out, "lse": lse}, q, k, v, **options)
+
+
+def check_forward_and_backward(rng, q, k, v, planned=False, deterministic=False, **options):
+    given = dict(options)
+    if planned and options.get("mask") is not None:
+        given["mask"] = nk.plan_mask(given["mask"], (*q.shape[:3], k.shape[2]), given.pop("mask_args", ()))
+    out, lse = nk.attention(q, k, v, return_lse=True, **given)
+    dout, dlse = random_array(rng, out.shape, out.dtype), random_array(rng, lse.shape, lse.dtype)
+    return_dbias = isinstance(options.get("bias"), np.ndarray)
+    extras = {"dlse": dlse, "return_dbias": return_dbias, "deterministic": deterministic}
+    gradients = nk.attention_backward(dout, q, k, v, out, lse, **extras, **given)
+    assert [x.shape for x in gradients] == [
+        x.shape for x in (q, k, v, options.get("bias"))[: 3 + return_dbias]
+    ]
+    found = dict(zip(("out", "lse", "dq", "dk", "dv", "dbias"), (out, lse, *gradients), strict=False))
+    assert_results(found, q, k, v, dout, wide(dlse), **options)
