@@ -2,10 +2,11 @@
 
 import dataclasses
 import os
+from functools import partial
 
 import numpy as np
 import pytest
-from attention_reference import check_forward_and_backward, uniform
+from attention_reference import assert_results, check_forward_and_backward, uniform
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ARCHS, bfloat16, kernels_of, name_of, needs_hopper, random_array, rngs
@@ -114,6 +115,22 @@ def test_hopper_blocks_go_round_on_the_simulator(monkeypatch, dim, queries, keys
     ] * 2
 
 
+@pytest.mark.parametrize("arch", ["sm_75", OLDER])
+def test_tf32_rounds_its_factors(backend, arch):
+    """tf32 has float16's precision, so these inputs round to the float16 ones, whose bounds then hold."""
+    rng = np.random.default_rng(0)
+    halves = [rng.uniform(0.1, 1, (1, 1, 12, 12)).astype(np.float16) for _ in range(4)]
+    dout, q, k, v = (x.astype(np.float32) * np.float32(1 + 2**-13) for x in halves)
+    with nk.using(arch=arch):
+        out, lse = nk.attention(q, k, v, precision="tf32", return_lse=True)
+        gradients = nk.attention_backward(dout, q, k, v, out, lse, precision="tf32")
+    assert_results(
+        dict(zip(("out", "lse", "dq", "dk", "dv"), (out, lse, *gradients), strict=True)),
+        *halves[1:],
+        halves[0],
+    )
+
+
 def test_gradients_match_finite_differences(backend):
     rng = np.random.default_rng(0)
     inputs = [rng.standard_normal(shape) for shape in ((2, 5, 4), (1, 6, 4), (1, 6, 3), (5, 6))]
@@ -213,19 +230,25 @@ def test_dropout_drops_its_share_independently(fast_backend):
 
 
 @pytest.mark.parametrize(
-    ("arch", "instruction"),
-    [(OLDER, "mma.sync"), pytest.param("sm_90", "wgmma.mma_async", marks=needs_hopper)],
+    ("arch", "queries", "packed"),
+    [("sm_90", 20, False), ("sm_80", 20, False), ("sm_80", 20, True), ("sm_80", 1, False)],
 )
-def test_hidden_tiles_are_skipped(arch, instruction):
-    q, k, v = uniform(20, 512, np.float16)
-
-    def products(**options):
+def test_hidden_tiles_are_skipped(arch, queries, packed):
+    q, k, v = uniform(queries, 512, np.float16)
+    call = partial(nk.attention, q, k, v)
+    if packed:
+        call = partial(nk.attention_varlen, q[:, None], k[:, None], v[:, None], [0, queries], [0, 512])
+    counts = []
+    for mask, mean in ((lambda b, h, i, j: j // 128 == 2, 320.5), (None, 256.5)):
         with nk.using("sim", arch), nk.trace() as trace:
-            assert float(nk.attention(q, k, v, **options)[0, 0]) == pytest.approx(320.5, abs=0.25)
-        return trace.launches[-1].instructions[instruction]
-
-    by_function = products(mask=lambda b, h, i, j: j // 128 == 2)
-    assert 4 * by_function == products(bias=np.where(np.arange(512) // 128 == 2, 0, -np.inf))
+            assert float(call(mask=mask).flat[0]) == pytest.approx(mean, abs=0.25)
+        counts.append(
+            sum(
+                launch.instructions["mma.sync"] + launch.instructions["wgmma.mma_async"]
+                for launch in trace.launches
+            )
+        )
+    assert 0 < 4 * counts[0] == counts[1]
 
 
 def test_new_arguments_need_no_new_kernel(fast_backend, tmp_path, monkeypatch):
@@ -257,6 +280,8 @@ def test_a_mask_that_cannot_compile_is_named(backend):
 def test_a_plan_for_another_shape_is_refused(backend):
     with pytest.raises(ValueError, match="planned for shape"):
         nk.attention(*uniform(2, 3, np.float16), mask=nk.plan_mask(lambda b, h, i, j: i < j, (3, 3)))
+    with pytest.raises(ValueError, match="planned for shape"):
+        nk.attention(*[np.ones((2, 3, 8))] * 3, mask=nk.plan_mask(lambda b, h, i, j: i < j + h, (3, 3)))
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 3), (3, 0)])

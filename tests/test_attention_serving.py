@@ -109,7 +109,7 @@ def test_decoding_packs_heads_and_splits_keys_over_blocks(kernel_backend, querie
     with nk.trace() as trace:
         out, lse = nk.attention(q, k, v, return_lse=True, **options)
     assert kernels_of(trace)[-2:] == ["attention_few_queries", "merge_parts"]
-    assert trace.launches[-2].grid[0] == 2 * -(-4 * queries // 16)
+    assert trace.launches[-2].grid[0] == 3 * -(-4 * queries // 16)
     assert_attention(out, lse, q, k, v, **options)
 
 

@@ -44,9 +44,14 @@ def matmul(dtype, m=2048, n=2048, k=2048, order="C", **options):
     return lambda: nk.matmul(np.empty((m, k), dtype), np.empty((k, n), dtype, order), **options)
 
 
-def attention(dtype, queries, dim):
+def attention(dtype, queries, dim, **options):
     q, k = np.empty((8, 16, queries, dim), dtype), np.empty((8, 16, 64, dim), dtype)
-    return lambda: nk.attention(q, k, k, causal=True, return_lse=True)
+    return lambda: nk.attention(q, k, k, causal=True, return_lse=True, **options)
+
+
+def attention_backward(dtype, dim, **options):
+    x, lse = np.empty((8, 16, 256, dim), dtype), np.empty((8, 16, 256), np.float32)
+    return lambda: nk.attention_backward(x, x, x, x, x, lse, causal=True, **options)
 
 
 def spmm(dtype, size):
@@ -59,8 +64,10 @@ TENSOR_CORES = {
     "gemm_mma": matmul(np.float16),
     "attention_mma": attention(np.float16, 256, 128),
     "attention_few_queries": attention(np.float16, 1, 128),
+    "attention_backward_mma": attention_backward(np.float16, 128),
     "spmm_mma": spmm(np.float16, 64),
 }
+ON_HOPPER = ("gemm_mma", "attention_mma", "attention_backward_mma")
 PLAIN = {
     "gemm_fma": matmul(np.float32),
     "gemm_tiled": lambda: nk.matmul(np.empty((99, 0), np.float32), np.empty((0, 99), np.float32)),
@@ -73,8 +80,8 @@ PLAIN = {
 @pytest.mark.parametrize("kernel", TENSOR_CORES)
 def test_tensor_core_kernels(compiled, kernel, arch):
     found = compiled(arch, TENSOR_CORES[kernel])
-    if (kernel, arch) == ("gemm_mma", "sm_90"):
-        assert "wgmma.mma_async" in found["gemm_wgmma"]
+    if arch == "sm_90" and kernel in ON_HOPPER:
+        assert "wgmma.mma_async" in found[kernel.replace("mma", "wgmma")]
         return
     ptx = found[kernel]
     assert "ldmatrix" in ptx and ".f64" not in ptx
@@ -110,13 +117,23 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_75", attention(np.float16, 1, 256), "m16n8k8.row.col.f32.f16"),
         ("sm_75", attention(bfloat16, 256, 256), "fma.rn.f32"),
         ("sm_89", attention(np.float64, 256, 256), "fma.rn.f64"),
+        ("sm_90", attention(bfloat16, 768, 64), "m64n128k16"),
+        ("sm_90", attention(bfloat16, 256, 256), "m64n256k16"),
+        (
+            "sm_90",
+            attention(bfloat16, 256, 64, softcap=9, dropout=0.1, seed=0, mask=lambda b, h, i, j: i > j),
+            "wgmma",
+        ),
+        ("sm_90", attention_backward(bfloat16, 256), "m64n48k16"),
+        ("sm_75", attention_backward(np.float16, 256), "m16n8k8.row.col.f32.f16"),
+        ("sm_86", attention_backward(np.float32, 64, precision="tf32"), "m16n8k8.row.col.f32.tf32"),
         ("sm_86", spmm(bfloat16, 128), "m16n8k16.row.col.f32.bf16"),
         ("sm_100", spmm(np.float16, 16), "m16n8k16.row.col.f32.f16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_other_types_and_sizes(compiled, arch, call, instruction):
-    (ptx,) = compiled(arch, call).values()
+    ptx = "".join(compiled(arch, call).values())
     assert instruction in ptx
     assert ".f64" not in ptx or "f64" in instruction
 

@@ -61,7 +61,7 @@ def attention(
         Also return the natural log of each row's sum, (batch, heads, Lq): float32, or float64 for float64
         input, and -inf for a query that sees no key.
     precision : "ieee" or "tf32"
-        "tf32" allows rounded float32 products. The kernels do not make use of that yet.
+        "tf32" rounds the factors of float32 products to 10 bits of mantissa, for the tensor cores.
     out : array, optional
         Written in place and returned.
     stream : optional

@@ -61,7 +61,7 @@ def sum_broadcast(out: Any, values: Any, count: Any, terms: Any, kept: Any, summ
 
 
 def _statistics(job: Job) -> Tensor:
-    """(batch, heads, queries, 2): lse in base 2, and delta."""
+    """(batch, heads, queries and padding, 2): lse in base 2, and delta."""
     dout, out, lse = (job.tensors[name] for name in ("dout", "out", "lse"))
     places = -(-job.queries // _PADDING) * _PADDING + _PADDING
     stats, run = job.call.empty((*out.shape[:2], 2, places), job.dtype), 16 // out.dtype.itemsize
@@ -78,7 +78,7 @@ def _statistics(job: Job) -> Tensor:
     matrices = map(matrix_of, (stats, dout, out, lse, job.tensors.get("dlse") or lse.part(0, 0, axis=3)))
     sizes = np.int32(count), divisor_of(places), divisor_of(max(job.heads, 1)), _Run(run if wide else 1)
     job.call.each(attention_statistics, LANES_PER_QUERY * count, *matrices, *sizes)
-    return job.batched(stats.transposed().part(0, job.queries, axis=2))
+    return job.batched(stats.transposed())
 
 
 def _widest(job: Job, by_keys: bool = True) -> int:
@@ -91,7 +91,7 @@ def _results(job: Job, by_keys: bool, dbias: Tensor | None, staging: Any = None)
 
 
 def _on_any_gpu(job: Job, by_keys: bool, stats: Tensor, dbias: Tensor | None) -> None:
-    tiling: Any = plan.scalar_tiling(job.dtype, _widest(job, by_keys), backward=True)
+    tiling: Any = plan.scalar_tiling(job.dtype, _widest(job, by_keys), job.settings.tf32, backward=True)
     if job.tensor_cores:
         tiling = plan.backward_tiling(job.settings.dtype, _widest(job), job.call.arch)
     parts = -(-_widest(job, by_keys) // tiling.value_dim)

@@ -56,8 +56,12 @@ class _Sequence:
             self.entry, self.heads, self.queries.start + rows.start : self.queries.start + rows.stop
         ]
 
+    def _factor(self, name: str, array: np.ndarray) -> np.ndarray:
+        rounds = self.settings.tf32 and name in ("q", "k", "v", "dout")
+        return _dtypes.round_to_tf32(array) if rounds else array.astype(self.dtype, copy=False)
+
     def of_queries(self, name: str, rows: range) -> np.ndarray:
-        return self.grouped(self.at_queries(name, rows).astype(self.dtype, copy=False))
+        return self.grouped(self._factor(name, self.at_queries(name, rows)))
 
     def of_keys(self, name: str, cols: range) -> np.ndarray:
         if self.settings.form == "paged":
@@ -69,7 +73,7 @@ class _Sequence:
             found = self.arrays[name][
                 self.entry, self.key_heads, self.keys.start + cols.start : self.keys.start + cols.stop
             ]
-        return found.astype(self.dtype, copy=False)[:, None]
+        return self._factor(name, found)[:, None]
 
     def row_tiles(self) -> list[range]:
         return [

@@ -13,6 +13,7 @@ from ..device._fragments import ACCUMULATOR
 from ..device._matrix import Matrix
 from ..device._output import Output
 from ..device._output_tile import OutputTile
+from ..device._overlap import let_next_kernel_start, wait_for_last_kernel
 from ..device._reductions import row_sum
 from ..device._tiles import commit_fetches, wait_fetches
 from ..ptx import RegisterArray
@@ -32,6 +33,8 @@ def attention_few_queries(
     next K and V are both on their way during a step; its one barrier says that these have arrived and the
     last are used up. The stretches' results are the output's outer batch axis.
     """
+    wait_for_last_kernel()
+    let_next_kernel_start()
     task = problem.task(cuda.blockIdx.x, 16)
     seen, mine = task.visibility(0), cuda.threadIdx.x // 32 * 16
     acc = register_array((1, tiling.value_dim // 8, 4), float32)
@@ -45,14 +48,15 @@ def attention_few_queries(
     while key < walk.stop:
         wait_fetches(0)
         cuda.syncthreads()
-        if walk.after(key) < walk.stop:
-            _fetch(tiling, 1 - stage, task, k, v, walk.after(key))
+        following = walk.after(key)
+        if following < walk.stop:
+            _fetch(tiling, 1 - stage, task, k, v, following)
         scores = register_array((1, 2, 4), float32)
         add_product(scores, tiling.q_tiles.at(0), 0, tiling.k_tiles.at(stage), mine)
         softmax.absorb(scores, key + mine)
         softmax.rescale(acc)
         add_weighted(acc, scores, tiling.v_tiles.at(stage), mine, 0)
-        key, stage = walk.after(key), 1 - stage
+        key, stage = following, 1 - stage
     cuda.syncthreads()
 
     outer = task.part * problem.sequences + task.batch

@@ -48,7 +48,7 @@ def forward(job: Job) -> None:
         args = chosen, problem, pairs, *inputs, job.output("out", staging=chosen.staging), lse
         call.launch(attention_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes)
         return
-    tiling: Any = plan.scalar_tiling(job.dtype, value_dim, backward=False)
+    tiling: Any = plan.scalar_tiling(job.dtype, value_dim, job.settings.tf32, backward=False)
     if job.tensor_cores:
         tiles = (1 if job.options.varlen else job.sequences) * job.heads * (job.queries // 128)
         tiling = plan.mma_tiling(
@@ -97,12 +97,21 @@ def _few_queries(job: Job, tiling: plan.MmaTiling) -> None:
     if apart := parts > 1 or not _packed(out, group):
         outs = call.empty((parts * job.sequences, *out.shape[1:]), float32)
         lses = call.empty((*outs.shape[:3], 1), float32)
-    problem, count = job.problem(16, parts, packed=True, stores_lse=lses is not None)
+    problem, count = job.problem(
+        16, parts, packed=True, probes=bool(job.options.mask), stores_lse=lses is not None
+    )
     results = (
         output_of(_packed(outs, group), np.float32(1), np.float32(0)),
         matrix_of(_packed(lses or outs, group)),
     )
     args = tiling, problem, matrix_of(_packed(q, group)), _keys(job, "k"), _keys(job, "v"), *results
-    call.launch(attention_few_queries, args, count, tiling.threads, tiling.shared_bytes)
+    call.launch(
+        attention_few_queries,
+        args,
+        count,
+        tiling.threads,
+        tiling.shared_bytes,
+        overlaps=job.options.has_lengths,
+    )
     if apart and lses:
         merge(call, outs, lses, out, lse)

@@ -89,6 +89,7 @@ class BackwardPlan:
     dtype: np.dtype
     rows: int
     cols: int
+    turns: int
     width: int  # of a slice of the results
     roles: Roles
     own_tiles: Tiles
@@ -104,17 +105,19 @@ class BackwardPlan:
         return Swizzled(self.cols, self.width, self.dtype)
 
 
-def backward_tile(widest: int, by_keys: bool, plain: bool) -> tuple[int, int]:
+def backward_tile(widest: int, by_keys: bool, plain: bool) -> tuple[int, int, int]:
     """Rows, and columns to a step: as many as the registers hold."""
     if widest > 128:
-        return 128, 48 if plain else 32
+        return 128, 48 if plain else 32, 0
     if widest > 64:
-        return 128, (64 if plain else 32) if by_keys else (128 if plain else 64)
-    return 128, 128 if plain and not by_keys else 64
+        return 128, 64 if plain or not by_keys else 32, 0
+    return 128, ((96 if by_keys else 128) if plain else 64), 0
 
 
 @cache
-def backward_plan(dtype: np.dtype, widest: int, by_keys: bool, rows: int, cols: int) -> BackwardPlan:
+def backward_plan(
+    dtype: np.dtype, widest: int, by_keys: bool, rows: int, cols: int, turns: int
+) -> BackwardPlan:
     dim = padded(widest, 64)
     width = min(dim, 128) if by_keys else dim  # dk and dv of 256 would take every register
     own, streamed = Swizzled(rows, dim, dtype), Swizzled(cols, dim, dtype)
@@ -130,6 +133,7 @@ def backward_plan(dtype: np.dtype, widest: int, by_keys: bool, rows: int, cols: 
         dtype,
         rows,
         cols,
+        turns,
         width,
         Roles(warps // 4, _PRODUCER_REGISTERS),
         *tiles,

@@ -79,7 +79,10 @@ class Job:
             )
 
     def plan_mask(self) -> None:
-        """Find the hidden tiles, unless the caller has, or there is only one."""
+        """Find the hidden tiles, unless the caller has, or there is only one.
+
+        The lengths of packed sequences are not known here, so their kernels probe instead.
+        """
         mask, shape = self.settings.mask, self.settings.shape
         if (
             mask
@@ -90,7 +93,9 @@ class Job:
             self.tensors["query_table"], self.tensors["key_table"] = find_tables(
                 self.call, mask, self.tensors, shape
             )
-        self.options = replace(self.options, planned="query_table" in self.tensors)
+        self.options = replace(
+            self.options, planned="query_table" in self.tensors, probes=bool(mask) and self.options.varlen
+        )
 
     def batched(self, tensor: Tensor) -> Tensor:
         """Packed sequences all lie in the one batch entry."""

@@ -92,19 +92,18 @@ def find_tables(
 class MaskPlan:
     """What `plan_mask` gives. Pass it as `mask=`."""
 
-    def __init__(self, mask: Any, args: tuple[Any, ...], shape: Shape, tables: list[Tensor]) -> None:
+    def __init__(
+        self, mask: Any, args: tuple[Any, ...], shape: Shape, varies: Shape, tables: list[Tensor]
+    ) -> None:
         self._mask, self._args, self._shape, self._tables = mask, args, shape, tables
+        self._varies = *varies, True, True
 
     def _use(self, shape: Shape, args: Any, tensors: dict[str, Tensor]) -> tuple[Any, Any]:
         """The mask and its arguments. The tables go into `tensors`."""
         if args:
             raise ValueError("mask_args is given with a planned mask; expected them to go to plan_mask")
-        if self._shape[2:] != shape[2:] or any(
-            n not in (1, m) for n, m in zip(self._shape[:2], shape, strict=False)
-        ):
-            raise ValueError(
-                f"mask was planned for shape {self._shape}; expected one that broadcasts to {shape}"
-            )
+        if any(varies and n != m for varies, n, m in zip(self._varies, self._shape, shape, strict=True)):
+            raise ValueError(f"mask was planned for shape {self._shape}; expected {shape}")
         tensors.update(zip(("query_table", "key_table"), self._tables, strict=False))
         return self._mask, self._args
 
@@ -119,7 +118,7 @@ def plan_mask(mask: Any, shape: tuple[int, ...], args: tuple[Any, ...] = ()) -> 
     ----------
     mask : boolean array, or function `(batch, head, i, j, *args) -> bool`
     shape : (batch, heads, Lq, Lk)
-        Leading axes may be left out or be 1, if the mask is the same along them.
+        Leading axes may be left out or be 1, if the function does not use them.
     args : the function's arrays and numbers
         They are kept, not copied. If their values or the function's captured ones change, plan again.
     """
@@ -140,4 +139,4 @@ def plan_mask(mask: Any, shape: tuple[int, ...], args: tuple[Any, ...] = ()) -> 
                 call.lasting(table, call.here) for table in find_tables(call, function, here, lengths, True)
             ]
             call.wait()
-    return MaskPlan(mask, tuple(args), lengths, tables)
+    return MaskPlan(mask, tuple(args), lengths, function.varies, tables)

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from .. import ptx
-from .._compiler import static_range, struct
+from .._compiler import rolled_range, static_range, struct
 from ..device._fragments import ACCUMULATOR
 from ..ptx import RegisterArray
 from .options import PLAN_TILE, Options, Rules
@@ -18,16 +18,25 @@ from .options import PLAN_TILE, Options, Rules
 class Walk:
     """The tiles of columns that a tile of rows has to visit: from `first()`, by `after`, up to `stop`."""
 
-    options: Options
+    seen: Any
+    row: Any
+    count: Any
     start: Any
     stop: Any
     width: Any
-    table: Any  # these rows' line of the mask's plan
 
     def _not_hidden(self, col: Any) -> Any:
-        if self.options.planned and col < self.stop:
-            return max(col, self.table[col // PLAN_TILE] // 2 * PLAN_TILE)
+        if self.seen.options.planned and col < self.stop:
+            return max(col, self.seen.planned(self.row)[col // PLAN_TILE] // 2 * PLAN_TILE)
+        while self.seen.options.probes and col < self.stop and not self._keeps_any(col):
+            col += self.width
         return col
+
+    def _keeps_any(self, col: Any) -> Any:
+        kept = False
+        for index in rolled_range(ptx.thread_id(), self.count * self.width, ptx.block_size()):
+            kept |= self.seen.keeps(self.row + index // self.width, col + index % self.width)
+        return ptx.barrier_any(kept)
 
     def first(self) -> Any:
         return self._not_hidden(self.start)
@@ -39,7 +48,7 @@ class Walk:
         """One of `parts` stretches of about the same length."""
         length = ((self.stop - self.start - 1) // (self.width * parts) + 1) * self.width
         start = self.start + part * length
-        return Walk(self.options, start, min(start + length, self.stop), self.width, self.table)
+        return Walk(self.seen, self.row, self.count, start, min(start + length, self.stop), self.width)
 
 
 @struct
@@ -94,17 +103,21 @@ class Visibility:
             return row * 0, self.packing[0] - 1
         return row, row + count - 1
 
-    def _planned(self, row: Any) -> Any:
-        if self.options.planned:
-            return self.rules.table.member(self.batch, self.head).pointer(row // PLAN_TILE, 0)
-        return 0
+    def planned(self, row: Any) -> Any:
+        """The row's line of the mask's plan."""
+        return self.rules.table.member(self.batch, self.head).pointer(row // PLAN_TILE, 0)
+
+    def keeps(self, row: Any, col: Any) -> Any:
+        """What the user's mask says."""
+        head, query, key = self.place(row, col)
+        return self.options.mask(self.batch, head, query, key, *self.rules.mask_args)
 
     def walk(self, row: Any, count: Any, width: Any) -> Walk:
         """For `count` rows from `row` on, in tiles of `width` columns."""
         lowest, highest = self._ends(row, count)
         start, stop = self._start(lowest), self._stop(min(highest, self._rows() - 1))
         stop = stop if lowest < self._rows() and start < stop else 0
-        return Walk(self.options, start // width * width, stop, width, self._planned(row))
+        return Walk(self, row, count, start // width * width, stop, width)
 
     def hide(self, scores: RegisterArray, row: Any, col: Any) -> None:
         """Set to -inf the hidden ones among a warp's scores, whose corner is at (row, col)."""
@@ -119,15 +132,12 @@ class Visibility:
             for i in static_range(scores.shape[0]):
                 for j in static_range(scores.shape[1]):
                     for n in static_range(4):
-                        head, query, key = self.place(
-                            row + down + 16 * i + n // 2 * 8, col + across + 8 * j + n % 2
-                        )
-                        keeps = options.mask(self.batch, head, query, key, *self.rules.mask_args)
+                        keeps = self.keeps(row + down + 16 * i + n // 2 * 8, col + across + 8 * j + n % 2)
                         scores[i, j, n] = scores[i, j, n] if keeps else -math.inf
 
     def _is_partly_masked(self, row: Any, col: Any) -> Any:
         if self.options.planned:
-            return self._planned(row)[col // PLAN_TILE] % 2 == 1
+            return self.planned(row)[col // PLAN_TILE] % 2 == 1
         return True
 
     def _hide_outside_band(self, scores: RegisterArray, row: Any, col: Any) -> None:

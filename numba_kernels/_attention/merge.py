@@ -12,11 +12,12 @@ from .._compiler import convert, rolled_range, static_range
 from .._runtime import Call, Result, Tensor, record, view
 from ..device._matrix import Matrix, matrix_of
 from ..device._numbers import exp2, log
+from ..device._overlap import wait_for_last_kernel
 from .request import TYPES
 from .scoring import LOG2_E
 from .softmax import finite_or_zero, inverse_or_zero
 
-_IN_FLIGHT = 16  # loads, since the kernel does little but wait for them
+_IN_FLIGHT_BYTES = 128  # of each of the two arrays, since the kernel does little but wait for its loads
 
 
 @cuda.jit
@@ -25,25 +26,24 @@ def merge_parts(outs: Any, lses: Any, parts: Any, rows: Any, heads: Any, out: Ma
 
     `outs` and `lses` are contiguous, (parts, rows, columns) and (parts, rows).
     """
-    width, dtype = max(out.cols, 1), lses.dtype
+    width, dtype, in_flight = max(out.cols, 1), lses.dtype, _IN_FLIGHT_BYTES // lses.dtype.itemsize
     row, col = ptx.thread_index() // width, ptx.thread_index() % width
+    wait_for_last_kernel()
     if row >= rows:
         return
     highest, total, value = convert(-math.inf, dtype), convert(0, dtype), convert(0, dtype)
-    for first in rolled_range(0, parts, _IN_FLIGHT):
-        logs, values = ptx.register_array(_IN_FLIGHT, dtype), ptx.register_array(_IN_FLIGHT, dtype)
-        logs.fill(-math.inf)
-        for i in static_range(_IN_FLIGHT):
-            if first + i < parts:
-                logs[i] = lses[(first + i) * rows + row]
-            if first + i < parts and col < out.cols:
-                values[i] = outs[((first + i) * rows + row) * width + col]
+    for first in rolled_range(0, parts, in_flight):
+        logs, values = ptx.register_array(in_flight, dtype), ptx.register_array(in_flight, dtype)
+        for i in static_range(in_flight):
+            place = min(first + i, parts - 1) * rows + row  # no branch, so that all the loads go out at once
+            logs[i], values[i] = lses[place], outs[place * width + col]
+            logs[i] = logs[i] if first + i < parts else -math.inf
         before = highest
-        for i in static_range(_IN_FLIGHT):
+        for i in static_range(in_flight):
             highest = max(highest, logs[i])
         fade = exp2((before - finite_or_zero(highest)) * LOG2_E, dtype)
         total, value = total * fade, value * fade
-        for i in static_range(_IN_FLIGHT):
+        for i in static_range(in_flight):
             weight = exp2((logs[i] - finite_or_zero(highest)) * LOG2_E, dtype)
             total, value = total + weight, value + (0 if logs[i] == -math.inf else weight * values[i])
     flat_head, query = row // out.rows, row % out.rows
@@ -60,7 +60,15 @@ def merge(call: Call, outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor | Non
     rows = math.prod(out.shape[:3])
     sizes = np.int32(lses.size // rows), np.int64(rows), np.int64(out.shape[1])
     results = matrix_of(out), matrix_of(lse or out.part(0, 0, axis=3))
-    call.each(merge_parts, rows * max(out.shape[3], 1), outs, lses, *sizes, *results)
+    call.each(
+        merge_parts,
+        rows * max(out.shape[3], 1),
+        outs if outs.size else lses,
+        lses,
+        *sizes,
+        *results,
+        overlaps=True,
+    )
 
 
 def _merge_on_cpu(outs: np.ndarray, lses: np.ndarray, out: np.ndarray, lse: np.ndarray) -> None:

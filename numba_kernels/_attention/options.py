@@ -27,6 +27,7 @@ class Options:
     mask: Any  # a function, or None. An array is a function that reads it.
     bias: Any
     planned: bool = False  # there is a table of the mask's hidden tiles
+    probes: bool = False  # there is none, and the block tries the mask on each tile before it loads that
     packed: bool = False  # the rows of a tile are the queries of all the heads that share a key head
     by_keys: bool = False  # the rows of a tile are keys, and its columns queries
     stores_lse: bool = False

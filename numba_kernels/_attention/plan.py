@@ -81,7 +81,9 @@ def few_queries_tiling(dtype: np.dtype, dim: int, value_dim: int, arch: Architec
 
 def stretches(tiles: int, keys: int, step: int, multiprocessors: int) -> int:
     """Into how many stretches to cut the keys, so that each multiprocessor gets two blocks."""
-    return max(min(2 * multiprocessors // tiles, keys // (4 * step)), 1)
+    steps = max(-(-keys // step), 1)
+    each = max(-(-steps // max(2 * multiprocessors // tiles, 1)), 4)
+    return -(-steps // each)
 
 
 def mma_tiling(
@@ -142,10 +144,11 @@ def backward_tiling(dtype: np.dtype, widest: int, arch: Architecture) -> Backwar
 @static
 @dataclass(frozen=True)
 class ScalarTiling:
-    """For the kernels without tensor cores, which walk D in slices, and give a block a slice of the result."""
+    """For the kernels of float32, float64 and tf32, which walk D in slices, and give a block a slice of the result."""
 
     dtype: np.dtype
     value_dim: int
+    tf32: bool
     queries: ClassVar[int] = 64
     keys: ClassVar[int] = 32
     depth: ClassVar[int] = 32
@@ -155,21 +158,23 @@ class ScalarTiling:
     @property
     def a_tiles(self) -> Tiles:
         """A slice of the rows' factor, or the weights, which have the same shape."""
-        return Tiles(Padded(self.queries, self.depth, self.dtype), 1, 0)
+        return Tiles(Padded(self.queries, self.depth, self.dtype, 4 if self.tf32 else 1), 1, 0)
 
     @property
     def b_tiles(self) -> Tiles:
-        return Tiles(Padded(self.keys, self.depth, self.dtype), 1, _after(self.a_tiles))
+        return Tiles(
+            Padded(self.keys, self.depth, self.dtype, 4 if self.tf32 else 1), 1, _after(self.a_tiles)
+        )
 
     @property
     def wide_tiles(self) -> Tiles:
-        return Tiles(Padded(self.keys, self.value_dim, self.dtype), 1, _after(self.b_tiles))
+        return Tiles(Padded(self.keys, self.value_dim, self.dtype, 8), 1, _after(self.b_tiles))
 
     @property
     def shared_bytes(self) -> int:
         return _after(self.wide_tiles)
 
 
-def scalar_tiling(dtype: np.dtype, width: int, backward: bool) -> ScalarTiling:
+def scalar_tiling(dtype: np.dtype, width: int, tf32: bool, backward: bool) -> ScalarTiling:
     """64 registers of accumulators."""
-    return ScalarTiling(dtype, min(padded(width), (256 if backward else 512) // dtype.itemsize))
+    return ScalarTiling(dtype, min(padded(width), (256 if backward else 512) // dtype.itemsize), tf32)

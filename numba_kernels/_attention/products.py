@@ -5,6 +5,7 @@ from typing import Any
 from .. import ptx
 from .._compiler import device_function, rolled_range, static_range
 from ..device._fragments import ACCUMULATOR, load_a, load_b, mma_tiles, narrow
+from ..device._numbers import nearest_tf32
 from ..device._tiles import SharedTile
 from ..ptx import RegisterArray
 from .options import Options
@@ -51,7 +52,7 @@ def add_plain_product(acc: RegisterArray, tiling: Any, a: Any, b: Any) -> None:
         b_shared.load(b.window(0, d), tiling.threads)
         ptx.barrier()
         if row < a.rows:
-            _multiply(acc[0], a_shared, row, b_shared.transposed(), min(tiling.depth, a.cols - d))
+            _multiply(acc, tiling, a_shared, row, b_shared.transposed(), min(tiling.depth, a.cols - d))
         ptx.barrier()
 
 
@@ -66,18 +67,35 @@ def add_plain_weighted(acc: RegisterArray, tiling: Any, weights: RegisterArray, 
     b_shared.load(b, tiling.threads)
     ptx.barrier()
     if wanted:
-        _multiply(acc[0], a_shared, row, b_shared, min(tiling.keys, b.rows))
+        _multiply(acc, tiling, a_shared, row, b_shared, min(tiling.keys, b.rows))
     ptx.barrier()
 
 
 @device_function
-def _multiply(acc: RegisterArray, a: SharedTile, first_row: Any, b: SharedTile, depth: Any) -> None:
+def _multiply(
+    acc: RegisterArray, tiling: Any, a: SharedTile, first_row: Any, b: SharedTile, depth: Any
+) -> None:
     """acc += a[first_row : first_row + 16, :depth] @ b[:depth]"""
+    if tiling.tf32 and ptx.capability() >= 80:
+        a_part, b_part = (
+            ptx.register_array((1, 4), acc.dtype),
+            ptx.register_array((acc.shape[1], 2), acc.dtype),
+        )
+        for k in rolled_range(0, depth, 8):
+            load_a(a_part, a, first_row, k)
+            load_b(b_part, b, k, 0)
+            mma_tiles(acc, a_part, b_part)
+        return
     row, col = ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
     for k in rolled_range(depth):
-        upper, lower = a.get(first_row + row, k), a.get(first_row + row + 8, k)
-        for j in static_range(len(acc)):
+        upper, lower = _get(tiling, a, first_row + row, k), _get(tiling, a, first_row + row + 8, k)
+        for j in static_range(acc.shape[1]):
             for side in static_range(2):
-                factor = b.get(k, 8 * j + col + side)
-                acc[j, side] += upper * factor
-                acc[j, 2 + side] += lower * factor
+                factor = _get(tiling, b, k, 8 * j + col + side)
+                acc[0, j, side] += upper * factor
+                acc[0, j, 2 + side] += lower * factor
+
+
+@device_function
+def _get(tiling: Any, tile: SharedTile, row: Any, col: Any) -> Any:
+    return nearest_tf32(tile.get(row, col)) if tiling.tf32 else tile.get(row, col)

@@ -34,6 +34,7 @@ class Settings:
     seed: int
     mask: Function | None
     bias: Function | None
+    tf32: bool
 
     @property
     def threshold(self) -> np.uint32:
@@ -199,9 +200,10 @@ class Request:
             )
         ]
         dropout, seed = _dropout(options["dropout"], options["seed"])
+        tf32 = options["precision"] == "tf32" and dtype == _dtypes.float32
         band = isinstance(causal, str), left, right
         return Settings(
-            self.form, dtype, shape, scale, *band, softcap, dropout, seed, functions[0], functions[1]
+            self.form, dtype, shape, scale, *band, softcap, dropout, seed, functions[0], functions[1], tf32
         )
 
     def _take_slopes(self, shape: Shape, slopes: Any) -> None:

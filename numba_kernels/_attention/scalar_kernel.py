@@ -1,4 +1,4 @@
-"""Attention without tensor cores: float32, float64, and bfloat16 on sm_75."""
+"""Attention in float32, float64 and tf32, and in bfloat16 on sm_75. Only tf32 uses tensor cores."""
 
 from typing import Any
 

@@ -16,6 +16,7 @@ from .._dtypes import bool_, int32
 from .._runtime import Call, Tensor
 from ..device._matrix import Matrix, matrix_of
 from ..device._numbers import divisor_of
+from ..device._overlap import let_next_kernel_start
 from .options import Options
 
 
@@ -54,6 +55,7 @@ def find_extents(
     pages: Any,
 ) -> None:
     """A block for each sequence. The two columns hold lengths or offsets; an empty one means full length."""
+    let_next_kernel_start()
     sequence, extent = cuda.blockIdx.x, ptx.register_array(4, np.int64)
     extent[1], extent[3] = totals
     if options.varlen:
@@ -119,7 +121,7 @@ def extents_by_kernel(
         find_extents,
         (*args, matrix_of(tensors.get("page_table", extents)), pages),
         sequences,
-        256 if options.paged else 32,
+        1024 if options.paged else 32,
     )
     return extents, any_broken
 

@@ -13,7 +13,6 @@ from ..device import (
     register_array,
     start_product,
     start_product_of_registers,
-    static_range,
 )
 from ..device._fragments import narrow
 from ..device._matrix import Matrix
@@ -52,6 +51,8 @@ def attention_backward_wgmma(
     if not roles.is_producer():
         roles.become_consumer()
         warp = roles.warp()
+        if plan.turns and warp // 4 == 1:
+            roles.pass_turn()
         for pair in range(cuda.blockIdx.x, pairs.count, cuda.gridDim.x):
             for side in rolled_range(pairs.sides(problem, pair)):
                 task = pairs.task(problem, pair, side, plan.rows)
@@ -89,7 +90,7 @@ def _load(plan: BackwardPlan, task: Task, operands: TiledOperands, tile: Any, st
             full = plan.ring.acquire(step, 2 * operands.streamed_x.boxes.nbytes + stats_bytes)
             operands.streamed_x.member(task.batch, head).load(plan.tiles.at(2 * stage), col, 0, full)
             operands.streamed_y.member(task.batch, head).load(plan.tiles.at(2 * stage + 1), col, 0, full)
-            for which in static_range(2 * by_keys):
+            for which in rolled_range(2 * by_keys):
                 source = operands.stats.member(task.batch, head).pointer(col, which)
                 ptx.load_bytes(plan.stats_tiles.at(stage).pointer(which, 0), full, source, stats_bytes // 2)
             col, step = walk.after(col), step + 1
@@ -132,9 +133,15 @@ def _stream(
             statistics = SharedStatistics(plan.stats_tiles.at(stage))
         backward = Backward(seen, statistics, register_array(scores.shape, float32), row, col)
         plan.ring.wait(step)
+        if plan.turns:
+            plan.roles.take_turn()
         start_product(scores, plan.own_tiles.at(own), warp // 4 * 64, other_x.transposed(), False)
         start_product(dp, plan.own_tiles.at(own + 1), warp // 4 * 64, other_y.transposed(), False)
+        if plan.turns == 1:
+            plan.roles.pass_turn()
         finish_products(scores, 1)
+        if plan.turns == 2:
+            plan.roles.pass_turn()
         backward.weights(scores)
         finish_products(dp)
         backward.score_gradients(dp, scores, operands.dbias)

@@ -40,6 +40,7 @@ class BlockShape(NamedTuple):
     threads: int
     blocks_per_sm: int = 1  # how many must fit on a multiprocessor, which limits the registers
     cluster: int = 1  # consecutive blocks that run together, and can reach each other's shared memory
+    overlaps: bool = False  # it may start before the kernel before it has finished, and waits for that itself
 
 
 def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:

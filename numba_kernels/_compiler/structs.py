@@ -102,8 +102,12 @@ class _StructModel(models.StructModel):
         super().__init__(manager, kind, list(kind.fields.items()))
 
 
+def _struct_attribute(this: Struct, name: str) -> Any:
+    return this.fields[name] if name in this.fields else method_of(this.cls, name, this)
+
+
 declare_attributes(Static, _static_attribute)
-declare_attributes(Struct, lambda this, name: this.fields.get(name) or method_of(this.cls, name, this))
+declare_attributes(Struct, _struct_attribute)
 
 
 @dataclass_transform()

@@ -136,4 +136,5 @@ def _in_parts(
         divisor_of(runs),
         divisor_of(rows),
         out,
+        overlaps=True,
     )

@@ -10,6 +10,7 @@ from .._compiler import rolled_range
 from ..device import register_array, static_range
 from ..device._numbers import Divisor
 from ..device._output import Output
+from ..device._overlap import wait_for_last_kernel
 
 _IN_FLIGHT = 8  # loads, since the kernel does little but wait for them
 
@@ -18,6 +19,7 @@ _IN_FLIGHT = 8  # loads, since the kernel does little but wait for them
 def sum_parts(parts: Any, count: Any, runs: Any, runs_per_row: Divisor, rows: Divisor, out: Output) -> None:
     """A thread adds up the `count` parts of 16 bytes, always in the same order, and ends the product."""
     index, run = np.int32(ptx.thread_index()), 16 // parts.dtype.itemsize
+    wait_for_last_kernel()
     if index >= runs:
         return
     total = register_array(run, parts.dtype)

@@ -222,9 +222,9 @@ class Call:
         self.each(strided_copy, into.size, into, source, np.int64(into.size), *axes)
         return target
 
-    def each(self, kernel: Any, count: int, *args: Any) -> None:
+    def each(self, kernel: Any, count: int, *args: Any, overlaps: bool = False) -> None:
         """Launch at least `count` threads."""
-        self.launch(kernel, args, -(-count // _EACH), _EACH)
+        self.launch(kernel, args, -(-count // _EACH), _EACH, overlaps=overlaps)
 
     def launch(
         self,
@@ -235,12 +235,15 @@ class Call:
         shared_bytes: int = 0,
         blocks_per_sm: int = 1,
         cluster: int = 1,
+        overlaps: bool = False,
     ) -> None:
         """Arguments are tensors here, NumPy scalars, static values, and tuples and structs of those."""
         if blocks >= 2**31:
             raise ValueError(f"the problem needs {blocks:,} thread blocks; one launch can have {2**31 - 1:,}")
         if blocks:
-            self._launch(kernel, args, blocks, BlockShape(threads, blocks_per_sm, cluster), shared_bytes)
+            self._launch(
+                kernel, args, blocks, BlockShape(threads, blocks_per_sm, cluster, overlaps), shared_bytes
+            )
 
     def _launch(self, kernel: Any, args: Any, blocks: int, shape: BlockShape, shared_bytes: int) -> None:
         grid, block = (blocks, 1, 1), (shape.threads, 1, 1)
@@ -253,9 +256,9 @@ class Call:
         if (function := self.gpu.functions.get(key)) is None:
             binary = build(*key[:3], min(self.arch.number, self.gpu.number), self.gpu.number)
             function = self.gpu.functions[key] = self.gpu.load(binary)
-        launch = KernelLaunch(
-            kernel.__name__, function, blocks, shape.threads, shared_bytes, values, tuple(c_types)
-        )
+        overlaps = shape.overlaps and self.arch.has_wgmma
+        sizes = blocks, shape.threads, shared_bytes
+        launch = KernelLaunch(kernel.__name__, function, *sizes, overlaps, values, tuple(c_types))
         launch.run(self.stream, [(i, form(tensor.address)) for i, tensor, form in launch.places()])
         if self._recording:
             self._recording.note_launch(launch)

@@ -206,3 +206,20 @@ def download(target: int, source: int, nbytes: int, stream: int) -> None:
 
 def launch(function: Any, blocks: int, threads: int, shared_bytes: int, stream: int, parameters: Any) -> None:
     check(cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0))
+
+
+def launch_overlapping(
+    function: Any, blocks: int, threads: int, shared_bytes: int, stream: int, parameters: Any
+) -> None:
+    attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = (
+        shared_bytes,
+        stream,
+        [attribute],
+        1,
+    )
+    check(cu.cuLaunchKernelEx(config, function, parameters, 0))

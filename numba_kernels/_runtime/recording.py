@@ -27,6 +27,7 @@ class KernelLaunch:
     blocks: int
     threads: int
     shared_bytes: int
+    overlaps: bool
     values: list[Any]  # numbers, tensors and tensor maps
     c_types: tuple[Any, ...]
 
@@ -43,7 +44,8 @@ class KernelLaunch:
         for position, value in filled:
             values[position] = value
         parameters = tuple(values), self.c_types
-        driver.launch(self.function, self.blocks, self.threads, self.shared_bytes, stream, parameters)
+        launch = driver.launch_overlapping if self.overlaps else driver.launch
+        launch(self.function, self.blocks, self.threads, self.shared_bytes, stream, parameters)
         tracing.record(self.name, "cuda", (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes)
 
 

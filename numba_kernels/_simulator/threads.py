@@ -172,6 +172,7 @@ class Block:
         self.alive = count = len(launch.indices)
         self.warps = [Warp(n // 32, min(32, count - n), cluster.new_agent()) for n in range(0, count, 32)]
         self.threads = [Thread(self, n, index, launch.body) for n, index in enumerate(launch.indices)]
+        self.votes: list[bool] = []  # at the barrier that counts them
         self._barriers: dict[Any, Barrier] = {}
         self._memory_barriers: dict[int, MemoryBarrier] = {}
 

@@ -5,6 +5,7 @@ The simulator runs the bodies, and tests hold them to the hardware. Not part of 
 
 from .barriers import (
     cluster_rank,
+    launch_dependents,
     mbarrier_arrive,
     mbarrier_arrive_at,
     mbarrier_expect,
@@ -13,6 +14,7 @@ from .barriers import (
     named_arrive,
     named_wait,
     publish_mbarriers,
+    wait_for_prerequisites,
 )
 from .copies import commit_copies, copy_async, wait_copies
 from .maths import exp2, lowest_set_bit, pack, round_tf32
@@ -33,8 +35,10 @@ from .threads import (
     SimulationError,
     ballot,
     barrier,
+    barrier_any,
     block_count,
     block_id,
+    block_size,
     capability,
     current_thread,
     shuffle,

@@ -28,6 +28,18 @@ def publish_mbarriers() -> None:
         thread.issue("barrier.cluster", since=90)
 
 
+@instruction(Asm("griddepcontrol.launch_dependents;"))
+def launch_dependents() -> None:
+    """Let the next kernel start, if it was launched to overlap with this one."""
+    current_thread().issue("griddepcontrol", since=90)
+
+
+@instruction(Asm("griddepcontrol.wait;"))
+def wait_for_prerequisites() -> None:
+    """Wait until the kernel before has finished. On the simulator it always has."""
+    current_thread().issue("griddepcontrol", since=90)
+
+
 @instruction(Asm("bar.sync $name, $threads;", "r n"))
 def named_wait(name: Any, threads: Any) -> None:
     """Wait until `threads` threads have come to barrier `name`, 1 to 15."""

@@ -58,6 +58,24 @@ def barrier() -> None:
     current_thread().barrier()
 
 
+@instruction(
+    Asm(
+        "{ .reg .pred p; setp.ne.b32 p, $vote, 0; bar.red.or.pred p, 0, p; selp.b32 $result, 1, 0, p; }",
+        "r",
+        "r",
+    )
+)
+def barrier_any(vote: Any) -> Any:
+    """`barrier`, which gives 1 if any thread of the block votes true."""
+    thread = current_thread()
+    votes = thread.block.votes = (
+        thread.block.votes if len(thread.block.votes) < len(thread.block.threads) else []
+    )
+    votes.append(bool(vote))
+    thread.barrier()
+    return np.int32(any(votes))
+
+
 @instruction(Asm("bar.warp.sync 0xffffffff;"))
 def warp_barrier() -> None:
     """Wait for the whole warp; `cuda.syncwarp()`."""
