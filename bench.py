@@ -34,17 +34,24 @@ def main() -> None:
     info = nk.info()
     print(info, end="\n\n")
     on_gpu = info["backend"] == "cuda"
-    rows = []
+    rows, wrong = [], 0
     for suite in options.suites or SUITES:
         module = importlib.import_module(
             f"benchmarks.{'cpu' if not on_gpu and suite != 'startup' else suite}"
         )
         for name, make in getattr(module, suite)(options.data):
-            if re.search(options.only, name):
+            if not re.search(options.only, name):
+                continue
+            try:
                 rows.append(timing.measure(suite, name, make(), on_gpu))
                 print(report.line(rows[-1]), flush=True)
+            except timing.WrongResult as error:
+                print("WRONG", error, flush=True)
+                wrong += 1
     print("", *report.means(rows), sep="\n")
     print("wrote", *report.save(rows, info, options.out))
+    if wrong:
+        raise SystemExit(f"{wrong} rows had a wrong result")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ _PEERS = {"FA2": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION
 
 
 def _plain(q: Any, k: Any, v: Any, hidden: Any) -> Any:
-    """Attention in the inputs' type, with the scores stored, one head at a time. True for `hidden` is causal."""
+    """Attention in the inputs' type, with each head's scores stored. True for `hidden` is causal."""
     if isinstance(hidden, bool):
         hidden = torch.full((q.shape[2], k.shape[2]), hidden, device="cuda").triu(1)
     group, heads = q.shape[1] // k.shape[1], []
@@ -65,7 +65,7 @@ def _decode(batch: int, keys: int, paged: bool) -> Case:
         order = torch.randperm(batch * keys // 16, device="cuda")
         pages = [x.swapaxes(1, 2).reshape(-1, 16, 8, 128)[order].contiguous() for x in (k, v)]
         table, lengths = order.argsort().view(batch, -1).int(), torch.full((batch,), keys, device="cuda")
-        case.ours = partial(nk.attention_paged, q, *pages, table, lengths)
+        case.ours = partial(nk.attention_paged, q, pages[0], pages[1], table, lengths)
     return case
 
 

@@ -11,6 +11,10 @@ _SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 0.25, 5, 50
 _HEAD_START = 3_000_000  # GPU cycles
 
 
+class WrongResult(Exception):
+    """Ours or a peer's. Its row is not timed."""
+
+
 @dataclass
 class Case:
     """`check` raises if a result is wrong. `work` is per call, in the numerator of `unit`."""
@@ -98,7 +102,7 @@ def measure(suite: str, name: str, case: Case, has_gpu: bool) -> Row:
         try:
             case.check(result)
         except AssertionError as error:
-            raise SystemExit(f"{suite}, {name}: {who}: {error}") from None
+            raise WrongResult(f"{suite}, {name}: {who}: {error}") from None
     deadline = time.perf_counter() + _SECONDS
     for rounds in range(0 if case.reports_own_time else _MAX_ROUNDS):
         if rounds >= _MIN_ROUNDS and time.perf_counter() > deadline:

@@ -18,8 +18,9 @@ def _at(source, args, indices):
 
 
 def plain_attention(
-    q, k, v, dtype, dout=None, dlse=0, *, causal=False, scale=None, window=None, softcap=None, alibi_slopes=None,
-    mask=None, bias=None, mask_args=(), bias_args=(), q_lengths=None, kv_lengths=None, dropout=0, seed=None,
+    q, k, v, dtype, dout=None, dlse=0, *, causal=False, scale=None, window=None, softcap=None,
+    alibi_slopes=None, mask=None, bias=None, mask_args=(), bias_args=(), q_lengths=None, kv_lengths=None,
+    dropout=0, seed=None,
 ):  # fmt: skip
     """The results by name, with every step rounded to `dtype`. The inputs have four axes."""
 

@@ -69,7 +69,7 @@ def test_many_heads(fast_backend, dim, arch):
 
 
 @pytest.mark.parametrize(
-    ("dim", "arch"), [(16, "sm_80"), (32, "sm_80"), (64, "sm_80"), (128, "sm_86"), (256, "sm_80")]
+    ("dim", "arch"), [(16, "sm_80"), (32, "sm_80"), (64, "sm_80"), (128, "sm_75"), (256, "sm_80")]
 )
 def test_few_queries_sum_through_the_output_tile(kernel_backend, dim, arch):
     rng = np.random.default_rng(dim)

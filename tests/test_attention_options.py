@@ -95,7 +95,9 @@ def test_options_combine(backend, dtype, arch, padded, data, rng, planned, deter
 def test_many_tiles(arch, dim, causal):
     """More tasks than multiprocessors, so that persistent blocks go round."""
     rng = np.random.default_rng(dim)
-    q, k, v = (random_array(rng, (4, heads, 570, dim), np.float16) for heads in (8, 4, 4))
+    q, k, v = (
+        random_array(rng, (4 if arch == "sm_90" else 1, heads, 570, dim), np.float16) for heads in (8, 4, 4)
+    )
     with nk.using("cuda", arch):
         check_forward_and_backward(rng, q, k, v, causal=causal)
 

@@ -85,7 +85,7 @@ def _widest(job: Job, by_keys: bool = True) -> int:
     return max(job.tensors["q"].shape[3], job.tensors["v"].shape[3] * by_keys, 1)
 
 
-def _results(job: Job, by_keys: bool, dbias: Tensor | None, staging: Any = None) -> tuple[Any, Any, Any]:
+def _results(job: Job, by_keys: bool, dbias: Tensor | None, staging: Any = None) -> Any:
     dx = job.output("dk" if by_keys else "dq", job.settings.scale, staging)
     return dx, job.output("dv", 1, staging) if by_keys else dx, matrix_of(dbias) if dbias else np.int32(0)
 

@@ -77,7 +77,7 @@ def _gradients(tiling: Any, task: Task, operands: BackwardOperands) -> None:
             tiling.x_tiles.at(0).fetch(x, tiling.threads)
             tiling.x_tiles.at(1).fetch(y, tiling.threads)
         if not options.by_keys:
-            statistics = row_statistics(own_statistics, stats, row)
+            statistics: Any = row_statistics(own_statistics, stats, row)
         while first < walk.stop:
             tile_x, tile_y = other_x.window(first, 0), other_y.window(first, 0)
             scores = register_array((1, tiling.keys // 8, 4), dtype)

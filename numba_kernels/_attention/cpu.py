@@ -96,7 +96,7 @@ class _Sequence:
         return self.grouped(out)
 
     def tiles(self, q: np.ndarray, rows: range) -> Iterator[tuple[range, np.ndarray, Any, Any]]:
-        """For each tile that is not hidden: its keys, the scores, the softcap's slopes and dropout's factors."""
+        """For each tile that is not hidden: its keys, scores, softcap slopes and dropout factors."""
         settings, number = self.settings, self.dtype.type
         left, right = (math.inf if side is None else side for side in (settings.left, settings.right))
         start, stop = (
@@ -245,11 +245,11 @@ def _differentiate(sequence: _Sequence, dbias: np.ndarray | None) -> None:
             weights, dp = np.exp(np.minimum(scores - lse, 0)), dout @ sequence.of_keys("v", cols).mT
             ds = weights * ((dp if kept is None else dp * kept) - delta)
             if dbias is not None:
-                places = (range(sequence.batch, sequence.batch + 1), sequence.heads, rows, cols)
+                places: Any = (range(sequence.batch, sequence.batch + 1), sequence.heads, rows, cols)
                 axes = tuple(axis for axis in range(4) if dbias.shape[axis] == 1)
                 where = tuple(
                     slice(None) if axis in axes else slice(p.start, p.stop) for axis, p in enumerate(places)
-                )  # type: ignore[attr-defined]
+                )
                 dbias[where] += ds.reshape(1, -1, *ds.shape[2:]).sum(axes, keepdims=True)
             ds = ds if slopes is None else ds * slopes
             dq += ds @ sequence.of_keys("k", cols)

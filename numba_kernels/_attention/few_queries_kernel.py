@@ -49,14 +49,17 @@ def attention_few_queries(
         wait_fetches(0)
         cuda.syncthreads()
         following = walk.after(key)
-        if following < walk.stop:
+        if tiling.stages == 2 and following < walk.stop:
             _fetch(tiling, 1 - stage, task, k, v, following)
         scores = register_array((1, 2, 4), float32)
         add_product(scores, tiling.q_tiles.at(0), 0, tiling.k_tiles.at(stage), mine)
         softmax.absorb(scores, key + mine)
         softmax.rescale(acc)
         add_weighted(acc, scores, tiling.v_tiles.at(stage), mine, 0)
-        key, stage = following, 1 - stage
+        if tiling.stages == 1 and following < walk.stop:  # where shared memory has no room for two
+            cuda.syncthreads()
+            _fetch(tiling, 0, task, k, v, following)
+        key, stage = following, (stage + 1) % tiling.stages
     cuda.syncthreads()
 
     outer = task.part * problem.sequences + task.batch

@@ -1,4 +1,4 @@
-"""Masks and biases on the host. Both are functions of (batch, head, i, j, *args); an array is one that reads it."""
+"""Masks and biases on the host: functions of (batch, head, i, j, *args). An array becomes one too."""
 
 import dis
 import numbers

@@ -32,7 +32,6 @@ class ForwardPlan:
     queries: int
     keys: int
     value_dim: int
-    takes_turns: bool
     roles: Roles
     q_tiles: Tiles
     k_tiles: Tiles
@@ -44,19 +43,17 @@ class ForwardPlan:
     shared_bytes: int
 
 
-def forward_tile(dim: int, value_dim: int, queries: int, plain: bool, masked: bool) -> tuple[int, int, bool]:
-    """Queries, keys, and whether to take turns. `plain` means that no option but a mask needs registers."""
+def forward_tile(dim: int, value_dim: int, queries: int, plain: bool, masked: bool) -> tuple[int, int]:
+    """Queries, and keys to a step. `plain` means that no option but a mask needs registers."""
     widest = max(dim, value_dim)
     if widest <= 64 and plain and not masked and -queries % 192 <= queries // 16:
-        return 192, 128, True  # the exponentials are the limit, and a third warpgroup keeps them busy
+        return 192, 128  # the exponentials are the limit, and a third warpgroup keeps them busy
     keys = 128 if widest <= 128 else 64
-    return 128, keys if plain else keys // 2, True
+    return 128, keys if plain else keys // 2
 
 
 @cache
-def forward_plan(
-    dtype: np.dtype, dim: int, value_dim: int, queries: int, keys: int, takes_turns: bool
-) -> ForwardPlan:
+def forward_plan(dtype: np.dtype, dim: int, value_dim: int, queries: int, keys: int) -> ForwardPlan:
     dim, value_dim = (-(-length // 64) * 64 for length in (dim, value_dim))
     q, k, v = Swizzled(queries, dim, dtype), Swizzled(keys, dim, dtype), Swizzled(keys, value_dim, dtype)
     room = _SHARED_BYTES - 16 * 1024  # for the output
@@ -72,7 +69,6 @@ def forward_plan(
         queries,
         keys,
         value_dim,
-        takes_turns,
         Roles(warps // 4, _PRODUCER_REGISTERS),
         *tiles,
         staging,
@@ -89,7 +85,6 @@ class BackwardPlan:
     dtype: np.dtype
     rows: int
     cols: int
-    turns: int
     width: int  # of a slice of the results
     roles: Roles
     own_tiles: Tiles
@@ -105,19 +100,17 @@ class BackwardPlan:
         return Swizzled(self.cols, self.width, self.dtype)
 
 
-def backward_tile(widest: int, by_keys: bool, plain: bool) -> tuple[int, int, int]:
+def backward_tile(widest: int, by_keys: bool, plain: bool) -> tuple[int, int]:
     """Rows, and columns to a step: as many as the registers hold."""
     if widest > 128:
-        return 128, 48 if plain else 32, 0
+        return 128, 48 if plain else 32
     if widest > 64:
-        return 128, 64 if plain or not by_keys else 32, 0
-    return 128, ((96 if by_keys else 128) if plain else 64), 0
+        return 128, 64 if plain or not by_keys else 32
+    return 128, (96 if by_keys else 128) if plain else 64
 
 
 @cache
-def backward_plan(
-    dtype: np.dtype, widest: int, by_keys: bool, rows: int, cols: int, turns: int
-) -> BackwardPlan:
+def backward_plan(dtype: np.dtype, widest: int, by_keys: bool, rows: int, cols: int) -> BackwardPlan:
     dim = padded(widest, 64)
     width = min(dim, 128) if by_keys else dim  # dk and dv of 256 would take every register
     own, streamed = Swizzled(rows, dim, dtype), Swizzled(cols, dim, dtype)
@@ -133,7 +126,6 @@ def backward_plan(
         dtype,
         rows,
         cols,
-        turns,
         width,
         Roles(warps // 4, _PRODUCER_REGISTERS),
         *tiles,

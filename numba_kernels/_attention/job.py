@@ -30,6 +30,7 @@ class Job:
         self.key_heads, self.dtype = tensors["k"].shape[1], _dtypes.widened(settings.dtype)
         self.options = Options(
             self.dtype,
+            wide=settings.dtype.itemsize > 2,
             has_lengths=settings.form == "varlen" or bool(tensors.keys() & {"q_lengths", "kv_lengths"}),
             varlen=settings.form == "varlen",
             paged=settings.form == "paged",
@@ -110,12 +111,12 @@ class Job:
         stages = staging and tensor.dtype == staging.tiles.layout.dtype and can_stage(tensor)
         return staged_output_of(out, staging) if staging and stages else out
 
-    def problem(self, rows: int, parts: int, **changes: bool) -> tuple[Problem, int]:
+    def problem(self, rows: int, parts: int, **changes: Any) -> tuple[Problem, int]:
         """For tiles of so many rows; and the number of tasks."""
         options, group = (
             replace(self.options, **changes),
             self.heads // self.key_heads if self.key_heads else 1,
-        )  # type: ignore[arg-type]
+        )
         heads = self.key_heads if options.by_keys or options.packed else self.heads
         length = self.keys if options.by_keys else self.queries * group if options.packed else self.queries
         tiles = length // rows + self.sequences if options.varlen else -(-length // rows)

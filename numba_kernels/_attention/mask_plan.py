@@ -133,7 +133,7 @@ def plan_mask(mask: Any, shape: tuple[int, ...], args: tuple[Any, ...] = ()) -> 
         raise TypeError("mask is None; expected a boolean array or a function")
     with Call(None, *tensors.values()) as call:
         tables = []
-        if call.backend != "cpu" and math.prod(lengths):
+        if call.backend != "cpu" and all(lengths):
             here = {name: call.input(tensor) for name, tensor in tensors.items()}
             tables = [
                 call.lasting(table, call.here) for table in find_tables(call, function, here, lengths, True)

@@ -14,6 +14,7 @@ PLAN_TILE = 128  # a mask is planned in squares of this side
 @dataclass(frozen=True)
 class Options:
     dtype: np.dtype  # of the arithmetic
+    wide: bool  # the inputs are float32 or float64
     has_lengths: bool  # each batch entry has an extent of its own
     varlen: bool
     paged: bool

@@ -36,6 +36,7 @@ class MmaTiling:
     value_dim: int  # a wider Dv is cut into slices, each with blocks of its own
     warps: int
     splits_keys: bool = False
+    stages: int = 1
 
     @property
     def threads(self) -> int:
@@ -51,13 +52,11 @@ class MmaTiling:
 
     @property
     def k_tiles(self) -> Tiles:
-        return Tiles(Swizzled(self.keys, self.dim, self.dtype), 1 + self.splits_keys, _after(self.q_tiles))
+        return Tiles(Swizzled(self.keys, self.dim, self.dtype), self.stages, _after(self.q_tiles))
 
     @property
     def v_tiles(self) -> Tiles:
-        return Tiles(
-            Swizzled(self.keys, self.value_dim, self.dtype), 1 + self.splits_keys, _after(self.k_tiles)
-        )
+        return Tiles(Swizzled(self.keys, self.value_dim, self.dtype), self.stages, _after(self.k_tiles))
 
     @property
     def output_tile(self) -> OutputTileLayout:
@@ -74,8 +73,8 @@ class MmaTiling:
 def few_queries_tiling(dtype: np.dtype, dim: int, value_dim: int, arch: Architecture) -> MmaTiling | None:
     """Narrow heads need more warps to keep as many bytes in flight. None if no tiling fits."""
     dims = padded(dim), padded(value_dim)
-    warps = 8 if max(dims) <= 64 else 4
-    tilings = [MmaTiling(dtype, 16, 16 * count, *dims, count, splits_keys=True) for count in (warps, 4)]
+    choices = [(8 if max(dims) <= 64 else 4, 2), (4, 2), (4, 1)]
+    tilings = [MmaTiling(dtype, 16, 16 * warps, *dims, warps, True, stages) for warps, stages in choices]
     return next((tiling for tiling in tilings if tiling.shared_bytes <= arch.shared_bytes), None)
 
 
@@ -144,7 +143,7 @@ def backward_tiling(dtype: np.dtype, widest: int, arch: Architecture) -> Backwar
 @static
 @dataclass(frozen=True)
 class ScalarTiling:
-    """For the kernels of float32, float64 and tf32, which walk D in slices, and give a block a slice of the result."""
+    """For float32, float64 and tf32. A block walks D in slices, and forms one slice of the result."""
 
     dtype: np.dtype
     value_dim: int

@@ -1,4 +1,4 @@
-"""The two products of attention for one warp: by `mma.sync`, and by multiply-adds in the same register layout."""
+"""Attention's two products for one warp: by `mma.sync`, and by multiply-adds in the same layout."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ from .masking import Visibility
 from .scoring import apply_dropout, prepare_scores, to_base_2
 
 _LN_2 = math.log(2)
-_HUGE = 2.0**14  # an exponent past which one rounding of it would show in the weights
+_HUGE = 2.0**14  # an exponent past which one rounding of it would show in 16-bit weights
 
 
 @device_function
@@ -52,7 +52,7 @@ class OnlineSoftmax:
         """Turn q @ k.T for the keys from `key` on into weights. `rescale` must follow."""
         prepare_scores(scores, ptx.register_array(0, scores.dtype), self.seen, self.row, key)
         factor, offsets = to_base_2(self.seen), ptx.register_array(self.total.shape, scores.dtype)
-        huge = False
+        huge = self.seen.options.wide
         for i in static_range(scores.shape[0]):
             for half in static_range(2):
                 highest = self.maximum[i, half]
@@ -62,7 +62,7 @@ class OnlineSoftmax:
                 self.fade[i, half] = self.relative(self.maximum[i, half], highest)
                 self.maximum[i, half], offsets[i, half] = highest, finite_or_zero(highest) * factor
                 huge |= abs(offsets[i, half]) > _HUGE
-        if huge:  # subtract first: the fused form below would not cancel
+        if huge:  # subtract first: the fused form below would not cancel exactly
             offsets.fill(0)
             for i in static_range(scores.shape[0]):
                 for j in static_range(scores.shape[1]):

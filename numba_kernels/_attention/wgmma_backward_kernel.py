@@ -51,8 +51,6 @@ def attention_backward_wgmma(
     if not roles.is_producer():
         roles.become_consumer()
         warp = roles.warp()
-        if plan.turns and warp // 4 == 1:
-            roles.pass_turn()
         for pair in range(cuda.blockIdx.x, pairs.count, cuda.gridDim.x):
             for side in rolled_range(pairs.sides(problem, pair)):
                 task = pairs.task(problem, pair, side, plan.rows)
@@ -122,7 +120,7 @@ def _stream(
     )
     if not by_keys:
         stats = task.of_queries(operands.stats, 0).transposed()
-        statistics = row_statistics(register_array((2, 2), float32), stats, row)
+        statistics: Any = row_statistics(register_array((2, 2), float32), stats, row)
 
     walk = seen.walk(task.row, plan.rows, plan.cols)
     col = walk.first()
@@ -133,15 +131,9 @@ def _stream(
             statistics = SharedStatistics(plan.stats_tiles.at(stage))
         backward = Backward(seen, statistics, register_array(scores.shape, float32), row, col)
         plan.ring.wait(step)
-        if plan.turns:
-            plan.roles.take_turn()
         start_product(scores, plan.own_tiles.at(own), warp // 4 * 64, other_x.transposed(), False)
         start_product(dp, plan.own_tiles.at(own + 1), warp // 4 * 64, other_y.transposed(), False)
-        if plan.turns == 1:
-            plan.roles.pass_turn()
         finish_products(scores, 1)
-        if plan.turns == 2:
-            plan.roles.pass_turn()
         backward.weights(scores)
         finish_products(dp)
         backward.score_gradients(dp, scores, operands.dbias)

@@ -39,7 +39,7 @@ def attention_wgmma(
     if not roles.is_producer():
         roles.become_consumer()
         warp = roles.warp()
-        if plan.takes_turns and warp // 4 == roles.consumers - 1:
+        if warp // 4 == roles.consumers - 1:
             roles.pass_turn()
         for pair in range(cuda.blockIdx.x, pairs.count, cuda.gridDim.x):
             for side in rolled_range(pairs.sides(problem, pair)):
@@ -103,14 +103,12 @@ def _attend(
     key = walk.after(key)
     while key < walk.stop:
         k_ring.wait(step + 1)
-        if plan.takes_turns:
-            plan.roles.take_turn()
+        plan.roles.take_turn()
         start_product(scores, q_shared, row, plan.k_tiles.at(k_ring.stage(step + 1)).transposed(), False)
         softmax.rescale(acc)
         v_ring.wait(step)
         start_product_of_registers(acc, weights, plan.v_tiles.at(v_ring.stage(step)), True)
-        if plan.takes_turns:
-            plan.roles.pass_turn()
+        plan.roles.pass_turn()
         finish_products(scores, 1)
         k_ring.release(step + 1)
         softmax.absorb(scores, key)

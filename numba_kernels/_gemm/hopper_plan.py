@@ -42,21 +42,22 @@ class Choice(NamedTuple):
 def _nanoseconds(
     choice: Choice, members: int, m: int, n: int, k_bytes: int, out_bytes: int, aligned: bool, sms: int
 ) -> float:
-    """An estimate, whose constants are a least-squares fit to the times of 20 shapes on an H100."""
+    """An estimate, whose constants are a least-squares fit to the times of 30 shapes on an H100."""
     rows, cols, cluster, splits = choice
     tiles = members * splits * -(-m // (rows * cluster)) * cluster * -(-n // cols)
     waves, steps = -(-tiles // sms), -(-k_bytes // (_STEP_BYTES * splits))
-    step = max(
-        rows * cols / 52, (rows + cols) * _STEP_BYTES / 132, 167
-    )  # tensor cores, shared memory, latency
-    computing = waves * (steps * step + rows * cols * (4 if splits > 1 else out_bytes) / 87)
-    # A line of a tile that straddles two lines of the cache costs both.
-    from_cache = (
-        tiles * steps * (min(rows, m) + cols / cluster) * _STEP_BYTES / (14_000 if aligned else 6_600)
+    # A line of a tile that is not a whole line of the cache costs nearly two.
+    b_lines = cols / cluster * (1.8 if cols % 64 else 1)
+    loads = (min(rows, m) + b_lines) * _STEP_BYTES * (1 if aligned else 1.8)
+    products = rows * cols / 52 + (rows / 5 if cols < 128 else 0)  # narrow ones wait for shared memory
+    computing = waves * (
+        steps * max(products, loads / 135) + rows * cols * (4 if splits > 1 else out_bytes) / 120
     )
-    from_memory = members * ((m + n) * k_bytes + m * n * out_bytes) / 2450
-    summing = 3500 + members * m * n * splits * 4 / 1500 if splits > 1 else 0
-    return float((computing**4 + from_cache**4 + from_memory**4) ** 0.25 + summing + 640 * (cluster > 1))
+    from_cache = tiles * steps * loads / 13_700
+    from_memory = members * ((m + n) * k_bytes + m * n * out_bytes) / 2370
+    summing = 3850 + members * m * n * splits * 4 / 3300 if splits > 1 else 0
+    computing += from_cache / 10 if computing > 5e5 else 0  # a long run is limited by power, which loads draw
+    return float((computing**4 + from_cache**4 + from_memory**4) ** 0.25 + summing + 790 * (cluster > 1))
 
 
 @lru_cache(4096)
