@@ -3,7 +3,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from support import HAS_GPU
 
 import numba_kernels as nk
@@ -15,6 +15,7 @@ settings.register_profile(
     database=None,
     deadline=None,
     max_examples=int(os.environ.get("NUMBA_KERNELS_TEST_EXAMPLES", 12)),
+    phases=[Phase.generate] if HAS_GPU else list(Phase),  # each step of shrinking would compile kernels
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -292,3 +292,11 @@ def test_gradients_of_nothing_are_zero(backend, queries, keys):
     out, lse = nk.attention(*inputs, return_lse=True)
     gradients = nk.attention_backward(np.ones_like(out), *inputs, out, lse)
     assert [x.shape for x in gradients] == [x.shape for x in inputs] and not any(x.any() for x in gradients)
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(np.float16, 72), (np.float64, 33)], ids=name_of)
+def test_dbias_is_counted_once_when_dq_is_formed_in_slices(backend, dtype, dim):
+    rng = np.random.default_rng(0)
+    q, k, v = (random_array(rng, (1, 1, 3, d), dtype) for d in (dim, dim, 8))
+    with nk.using(arch="sm_75"):
+        check_forward_and_backward(rng, q, k, v, bias=np.zeros((3, 3), np.float32))

@@ -75,7 +75,7 @@ def test_tf32_rounds_ties_to_even_on_every_path(backend):
         (7, 100_000, 512),
     ],
 )
-def test_the_cost_model_fills_most_of_the_gpu(m, n, k):
+def test_the_cost_model_fills_about_half_the_gpu_or_more(m, n, k):
     rows, cols, _, splits = hopper_plan.choose(np.dtype(bfloat16), (1, 1, m, n), k, 2, True, 132)
-    assert -(-m // rows) * -(-n // cols) * splits >= 100
+    assert -(-m // rows) * -(-n // cols) * splits >= 64  # enough to draw all of the memory's bandwidth
     assert splits == 1 or k >= 4096

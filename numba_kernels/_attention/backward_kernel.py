@@ -98,7 +98,7 @@ def _gradients(tiling: Any, task: Task, operands: BackwardOperands) -> None:
                 statistics = ColumnStatistics(stats.window(0, first))
             backward = Backward(seen, statistics, register_array(scores.shape, dtype), row, first)
             backward.weights(scores)
-            backward.score_gradients(dp, scores, operands.dbias)
+            backward.score_gradients(dp, scores, operands.dbias, task.part)
 
             if options.by_keys:
                 backward.kept(kept, scores)

@@ -139,15 +139,16 @@ class Backward:
         into.assign(weights)
         apply_dropout(into, self.seen, self.row, self.col)
 
-    def score_gradients(self, dp: RegisterArray, weights: RegisterArray, dbias: Any) -> None:
-        """From dp to the gradient of the scaled q @ k.T."""
+    def score_gradients(self, dp: RegisterArray, weights: RegisterArray, dbias: Any, part: Any) -> None:
+        """From dp to the gradient of the scaled q @ k.T. Only the first slice's block adds to dbias."""
         seen, (down, across) = self.seen, ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
         apply_dropout(dp, seen, self.row, self.col)
         for j in static_range(dp.shape[1]):
             for n in static_range(4):
                 row, col = down + n // 2 * 8, across + 8 * j + n % 2
                 gradient = weights[0, j, n] * (dp[0, j, n] - self.statistics.at(1, n // 2, col))
-                if seen.options.stores_dbias and self.row + row < seen.queries and self.col + col < seen.keys:
+                inside = self.row + row < seen.queries and self.col + col < seen.keys
+                if seen.options.stores_dbias and inside and part == 0:
                     ptx.atomic_add(
                         dbias.member(seen.batch, seen.head).pointer(self.row + row, self.col + col), gradient
                     )

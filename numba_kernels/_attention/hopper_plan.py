@@ -121,7 +121,7 @@ def backward_plan(dtype: np.dtype, widest: int, by_keys: bool, rows: int, cols: 
     tiles = memory.tiles(own, 2 * own_stages), memory.tiles(streamed, 2 * stages)
     stats = memory.tiles(Padded(2, cols, float32, 0), stages)
     staging = _staging(memory, warps, width, dtype)
-    rings = memory.ring(own_stages, warps), memory.ring(stages, warps)
+    rings = memory.ring(own_stages, warps), memory.ring(stages, warps, every_lane=by_keys)
     return BackwardPlan(
         dtype,
         rows,

@@ -136,14 +136,13 @@ def _stream(
         finish_products(scores, 1)
         backward.weights(scores)
         finish_products(dp)
-        backward.score_gradients(dp, scores, operands.dbias)
+        backward.score_gradients(dp, scores, operands.dbias, task.part)
         narrow(gradients, dp)
         start_product_of_registers(dx, gradients, other_x.columns(first, plan.slice), True)
         if by_keys:
             backward.kept(dp, scores)
             narrow(weights, dp)
             start_product_of_registers(dv, weights, other_y.columns(first, plan.slice), True)
-            ptx.warp_barrier()  # every lane has read the statistics
         finish_products(dx)
         if by_keys:
             finish_products(dv)

@@ -186,8 +186,8 @@ def _next(context: Any, builder: Any, typed: Any, values: Any, result: Any) -> N
     index = builder.load(counter)
     valid = builder.icmp_signed("<", index, i32(len(array)))
     result.set_valid(valid)
-    with builder.if_then(valid):
-        result.yield_(_read(context, builder, array, value, [index]))
+    if len(array):  # read with no branch, which some versions of NVVM would not unroll
+        result.yield_(_read(context, builder, array, value, [builder.select(valid, index, i32(0))]))
     builder.store(builder.add(index, i32(1)), counter)
 
 

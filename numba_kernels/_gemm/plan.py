@@ -69,7 +69,8 @@ def _candidates(route: Route, arch: Architecture) -> list[tuple[int, ...]]:
         return [(128, 64, depth, 2, 2), (64, 32, depth, 2, 2)]
     # Lines of 128 bytes need the fewest barriers, if two blocks still fit on a multiprocessor.
     depth = (128 if arch.shared_bytes > 192 * 1024 else 64) // size
-    return [(128, 128, depth, 2, 2), (64, 64, 128 // size, 2, 2), (16, 128, 128 // size, 1, 4)]
+    wide = 128 if arch.number >= 80 else 64  # on sm_75 the copies need registers too
+    return [(128, wide, depth, 2, 2), (64, 64, 128 // size, 2, 2), (16, 128, 128 // size, 1, 4)]
 
 
 @lru_cache(4096)

@@ -20,6 +20,7 @@ class Ring:
     stages: int
     consumer_warps: int
     cluster: int
+    every_lane: bool  # signals for itself, as it must if it reads the stage with loads of its own
     byte_offset: int
 
     def stage(self, step: Any) -> Any:
@@ -36,7 +37,9 @@ class Ring:
         if ptx.thread_id() == 0:
             for stage in static_range(self.stages):
                 ptx.mbarrier_init(self._full(stage), 1)
-                ptx.mbarrier_init(self._empty(stage), self.consumer_warps * self.cluster)
+                ptx.mbarrier_init(
+                    self._empty(stage), self.consumer_warps * self.cluster * (32 if self.every_lane else 1)
+                )
             ptx.fence_async()
         if self.cluster > 1:
             ptx.publish_mbarriers()
@@ -61,7 +64,7 @@ class Ring:
     def release(self, step: Any) -> None:
         """A consumer warp has finished with the stage."""
         lane = ptx.thread_id() % 32
-        if self.cluster == 1 and lane == 0:
+        if self.every_lane or (self.cluster == 1 and lane == 0):
             ptx.mbarrier_arrive(self._empty(step))
         if self.cluster > 1 and lane < self.cluster:
             ptx.mbarrier_arrive_at(self._empty(step), lane)

@@ -23,5 +23,7 @@ class SharedPlan:
             layout, count, self._take(count * layout.nbytes, 1024)
         )  # the period of the widest swizzle
 
-    def ring(self, stages: int, consumer_warps: int, cluster: int = 1) -> Ring:
-        return Ring(stages, consumer_warps, cluster, self._take(2 * stages * 8, 8))
+    def ring(self, stages: int, consumer_warps: int, cluster: int = 1, every_lane: bool = False) -> Ring:
+        if every_lane and cluster > 1:
+            raise ValueError(f"cluster is {cluster}; with every_lane, expected 1")
+        return Ring(stages, consumer_warps, cluster, every_lane, self._take(2 * stages * 8, 8))
