@@ -171,7 +171,7 @@ class Request:
         if options["precision"] not in ("ieee", "tf32"):
             raise ValueError(f"precision is {options['precision']!r}; expected 'ieee' or 'tf32'")
         left, right = _window(options["window"])
-        right = min(right or 0, 0) if causal else right
+        right = 0 if causal else right
         scale = (
             max(self.given["q"].shape[-1], 1) ** -0.5
             if options["scale"] is None
