@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import strategies as st
 
+from numba_kernels._compiler import toolchain_versions
 from numba_kernels._runtime import ARCHITECTURES, driver
 
 bfloat16 = ml_dtypes.bfloat16
@@ -23,6 +24,13 @@ archs = st.sampled_from(ARCHS + ["sm_90"] * 3 * ("sm_90" in ARCHS))  # it has ke
 needs_hopper = pytest.mark.skipif("sm_90" not in ARCHS, reason="this GPU cannot run Hopper's kernels")
 rngs = st.integers(0, 2**32).map(np.random.default_rng)
 layouts = st.sampled_from(["packed", "transposed", "sliced", "reversed", "offset"])
+
+
+def require_compiler():
+    try:
+        toolchain_versions()
+    except RuntimeError as error:
+        pytest.skip(str(error))
 
 
 def name_of(value):

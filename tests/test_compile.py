@@ -5,20 +5,17 @@ import pytest
 import scipy.sparse as sp
 from ml_dtypes import float8_e4m3fn
 from numba import cuda
-from support import bfloat16
+from support import bfloat16, require_compiler
 
 import numba_kernels as nk
-from numba_kernels._compiler import build, flatten, toolchain_versions
+from numba_kernels._compiler import build, flatten
 from numba_kernels._runtime import ARCHITECTURES, Call
 
 
 @pytest.fixture
 def compiled(monkeypatch):
     """Runs a call, compiling each kernel in place of launching it. Gives the PTX by kernel name."""
-    try:
-        toolchain_versions()
-    except RuntimeError as error:
-        pytest.skip(str(error))
+    require_compiler()
 
     def run(arch, function, simulate=False):
         found, launch_on_simulator = {}, Call._launch

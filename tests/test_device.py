@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numba import cuda
 from numba.cuda.core.errors import TypingError
-from support import bfloat16, round_to_tf32
+from support import bfloat16, require_compiler, round_to_tf32
 
 import numba_kernels as nk
 from numba_kernels import layout
@@ -15,6 +15,7 @@ FLOATS = numba.float32[::1]
 
 
 def ptx_of(kernel, *kinds, cc=(8, 0)):
+    require_compiler()
     return cuda.compile_ptx(kernel.py_func, kinds, cc=cc)[0]
 
 
