@@ -25,6 +25,7 @@ def read(tmp_path):
     ("top", "line"),
     [
         ("", "{} {}\n"),
+        ("", "{}.0,{}.0\n"),
         ("# nodes: 4\n% more\n\n", "{}\t{}\r\n"),
         ("\ufeffsource,target\n", "{},{}\n"),
         ("left;right;when\n", "{};{};2020-01-01 10:00\n"),
@@ -84,8 +85,9 @@ def test_matrix_market(read):
         ("1 2\n" * 30 + "3\n", {}, "line 31: '3' has nothing in column 1"),
         ("1,2,3\n1,3,heavy\n", {"weight": 2}, "line 2: the weight is 'heavy'"),
         ("a,b\n1,2\n", {"weight": "w"}, "no column 'w'"),
+        ("w,u,v\n0.5,1,2\n", {}, "line 2: a vertex is a fraction"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_errors_name_the_file_and_the_cause(read, content, options, message):
     with pytest.raises(ValueError, match=f"edges.txt: .*{message}"):

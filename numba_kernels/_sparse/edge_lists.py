@@ -11,7 +11,7 @@ import numpy as np
 _USUAL_NAME = re.compile(
     r"(source|src|target|dst|dest|destination|from|to)(.?node)?(.?id)?|(node|id|vertex).?[12ab]"
 )
-_INTEGER = re.compile(r"[+-]?[0-9]+")
+_INTEGER = re.compile(r"[+-]?[0-9]+(\.0*)?")  # spreadsheets and pandas write 7 as 7.0
 _SAMPLE = 20  # rows from which the delimiter and the header are judged
 
 
@@ -121,7 +121,12 @@ def _read_any(
             if not _is_number(row[position]):
                 raise ValueError(f"line {number}: the weight is {row[position]!r}; expected a number")
             values.append(float(row[position]))
-    labels = np.array(ends, np.dtypes.StringDType()) if first_text else _integers(list(map(int, ends)))
+    if first_text and all(map(_is_number, ends)):
+        raise ValueError(
+            f"line {first_text}: a vertex is a fraction; expected integers or names (see columns=)"
+        )
+    whole = [] if first_text else [int(end.partition(".")[0]) for end in ends]
+    labels = np.array(ends, np.dtypes.StringDType()) if first_text else _integers(whole)
     return labels.reshape(-1, 2), np.array(values) if positions[2:] else None
 
 
