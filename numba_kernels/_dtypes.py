@@ -1,5 +1,6 @@
 """The element types, and how they combine."""
 
+import numbers
 from typing import Any
 
 import ml_dtypes
@@ -40,6 +41,15 @@ def parse(value: Any) -> np.dtype:
     if name not in BY_NAME:
         raise TypeError(f"{value!r} is not an element type; expected one of {', '.join(BY_NAME)}")
     return BY_NAME[name]
+
+
+def number(name: str, value: Any) -> Any:
+    """The caller's argument `name` as a Python number."""
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Complex):
+        raise TypeError(f"{name} is {value!r}; expected a number")
+    return value
 
 
 def widened(dtype: np.dtype) -> np.dtype:

@@ -1,6 +1,5 @@
 """The rules that `matmul` and `spmm` share: types, `alpha`, `beta`, `precision` and sizes."""
 
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,10 +97,7 @@ def _names(dtypes: Any) -> str:
 
 
 def _scalar(name: str, value: Any, dtype: np.dtype) -> Any:
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
-        value = value.item()
-    if not isinstance(value, numbers.Complex):
-        raise TypeError(f"{name} is {value!r}; expected a number")
+    value = _dtypes.number(name, value)
     if dtype.kind == "c":
         return dtype.type(value)
     real: Any = value.real

@@ -1,7 +1,6 @@
 """Semirings: what "add" and "multiply" mean in a sparse product."""
 
 import math
-import numbers
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -41,10 +40,7 @@ class Semiring:
 
 def element(name: str, value: Any, dtype: np.dtype) -> Any:
     """`value` as a NumPy scalar of `dtype`, if that can hold it."""
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
-        value = value.item()
-    if not isinstance(value, numbers.Complex):
-        raise TypeError(f"{name} is {value!r}; expected a number")
+    value = _dtypes.number(name, value)
     if dtype.kind == "c":
         return dtype.type(value)
     real: Any = value.real
