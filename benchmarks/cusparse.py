@@ -1,4 +1,4 @@
-"""cuSPARSE's Blocked-ELL product, through ctypes: PyTorch and CuPy do not offer it."""
+"""cuSPARSE's products, through ctypes: PyTorch and CuPy offer no Blocked-ELL, and no choice of algorithm."""
 
 import ctypes
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 
 _TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 14}
 _INDEX_32, _COLUMN_MAJOR, _ROW_MAJOR, _BLOCKED_ELL_ALGORITHM = 2, 1, 2, 13
+CSR_ALGORITHMS = {1: 4, 2: 6, 3: 12}
 
 
 @cache
@@ -40,18 +41,45 @@ def _dense(x: Any) -> c_void_p:
 
 def blocked_ell(values: Any, columns: Any, size: int, b: Any, row_major: bool) -> Callable[[], Any]:
     """A function that forms the product, with B and the result in the given order."""
-    out = b.new_empty(len(values), b.shape[1]) if row_major else b.new_empty(b.shape[1], len(values)).T
-    b = b.contiguous() if row_major else b.T.contiguous().T
     lengths = map(c_int64, (len(values), len(b), size, values.shape[1]))
     pointers = c_void_p(columns.data_ptr()), c_void_p(values.data_ptr())
     a = _create("BlockedEll", *lengths, *pointers, _INDEX_32, 0, _TYPES[values.dtype])
-    scalar, compute = (ctypes.c_double, 1) if values.dtype == torch.float64 else (ctypes.c_float, 0)
-    args = (_handle(), 0, 0, byref(scalar(1)), a, _dense(b), byref(scalar(0)), _dense(out), compute)
-    _call("SpMM_bufferSize", *args, c_int(_BLOCKED_ELL_ALGORITHM), byref(nbytes := c_size_t()))
-    scratch = torch.empty(nbytes.value + 16, dtype=torch.uint8, device="cuda")
+    return _product(a, (values, columns), len(values), b, _BLOCKED_ELL_ALGORITHM, row_major)
 
-    def product(in_use: Any = (values, columns, b)) -> Any:
-        _call("SpMM", *args, c_int(_BLOCKED_ELL_ALGORITHM), c_void_p(scratch.data_ptr()))
+
+def csr(arrays: list[Any], b: Any, algorithm: int, row_major: bool) -> Callable[[], Any]:
+    """Likewise, for the starts, the int32 columns and the values."""
+    lengths = map(c_int64, (rows := len(arrays[0]) - 1, len(b), len(arrays[1])))
+    pointers = (c_void_p(array.data_ptr()) for array in arrays)
+    a = _create("Csr", *lengths, *pointers, _INDEX_32, _INDEX_32, 0, _TYPES[b.dtype])
+    return _product(a, arrays, rows, b, CSR_ALGORITHMS[algorithm], row_major)
+
+
+def _product(
+    a: c_void_p, arrays: Any, rows: int, b: Any, algorithm: int, row_major: bool
+) -> Callable[[], Any]:
+    out = b.new_empty(rows, b.shape[1]) if row_major else b.new_empty(b.shape[1], rows).T
+    b = b.contiguous() if row_major else b.T.contiguous().T
+    scalar, compute = (ctypes.c_double, 1) if b.dtype == torch.float64 else (ctypes.c_float, 0)
+    args = (
+        _handle(),
+        0,
+        0,
+        byref(scalar(1)),
+        a,
+        _dense(b),
+        byref(scalar(0)),
+        _dense(out),
+        compute,
+        c_int(algorithm),
+    )
+    _call("SpMM_bufferSize", *args, byref(nbytes := c_size_t()))
+    scratch = torch.empty(nbytes.value + 16, dtype=torch.uint8, device="cuda")
+    if algorithm != _BLOCKED_ELL_ALGORITHM:
+        _call("SpMM_preprocess", *args, c_void_p(scratch.data_ptr()))  # a one-off, like our own conversion
+
+    def product(in_use: Any = (arrays, b)) -> Any:
+        _call("SpMM", *args, c_void_p(scratch.data_ptr()))
         return out
 
     return product

@@ -13,9 +13,9 @@ from ._attention import (
 from ._gemm import matmul
 from ._graph import triangle_count
 from ._runtime import info, simulate, trace, using
-from ._sparse import BlockedEll, Csr, Semiring, read_graph
+from ._sparse import Csr, Semiring, read_graph
 from ._spgemm import masked_spgemm
-from ._spmm import spmm
+from ._spmm import BlockedEll, sddmm, spmm
 from ._version import __version__
 from .ptx import SimulationError
 
@@ -37,6 +37,7 @@ __all__ = [
     "merge_attention",
     "plan_mask",
     "read_graph",
+    "sddmm",
     "simulate",
     "spmm",
     "trace",

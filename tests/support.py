@@ -6,6 +6,7 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import strategies as st
 
+import numba_kernels as nk
 from numba_kernels._compiler import toolchain_versions
 from numba_kernels._runtime import ARCHITECTURES, driver
 
@@ -121,3 +122,21 @@ def assert_same_sparse(result, expected):
 
 def kernels_of(trace):
     return [launch.kernel for launch in trace.launches]
+
+
+def random_blocked(rng, shape, size, slots, dtype, base=0):
+    """A matrix with padding anywhere and NaN in all that is unused; and each slot as a dense matrix."""
+    rows, cols = (-(-length // size) for length in shape)
+    columns = rng.integers(-1, cols, (rows, slots))
+    if rng.random() < 0.5:  # trailing padding and no repeats, which kernels read with no copy
+        columns = np.argsort(rng.random((rows, max(cols, slots))))[:, :slots]
+        columns = -np.sort(-np.where((columns < cols) & (rng.random((rows, slots)) < 0.9), columns, -1))
+    values = random_array(rng, (rows, size, slots, size), dtype)
+    dense = np.zeros((rows, size, slots, cols, size), dtype)
+    for row, slot in np.ndindex(rows, slots):
+        used = 0 if columns[row, slot] < 0 else min(size, shape[1] - columns[row, slot] * size)
+        if used:
+            dense[row, :, slot, columns[row, slot], :used] = values[row, :, slot, :used]
+        values[row, :, slot, used:] = 99 if values.dtype.kind == "i" else np.nan
+    a = nk.BlockedEll(values.reshape(rows * size, slots * size), columns + base, shape, size, base)
+    return a, dense.reshape(rows * size, slots, cols * size)[: shape[0], :, : shape[1]]

@@ -51,10 +51,16 @@ def attention_backward(dtype, dim, **options):
     return lambda: nk.attention_backward(x, x, x, x, x, lse, causal=True, **options)
 
 
-def spmm(dtype, size):
-    return lambda: (
-        nk.BlockedEll(np.empty((size, size), dtype), [[0]], (size, size), size) @ np.empty((size, 512), dtype)
+def spmm(dtype, size, cols=512, order="C", **options):
+    a = nk.BlockedEll(
+        np.empty((64 * size, size), dtype), np.zeros((64, 1), int), (64 * size, 64 * size), size
     )
+    return lambda: nk.spmm(a, np.empty((64 * size, cols), dtype, order), **options)
+
+
+def sddmm(dtype, size, order="C"):
+    x = np.empty((2 * size, 64), dtype, order)
+    return lambda: nk.sddmm(nk.BlockedEll.from_scipy(sp.eye_array(2 * size), size), x, x)
 
 
 TENSOR_CORES = {
@@ -62,14 +68,16 @@ TENSOR_CORES = {
     "attention_mma": attention(np.float16, 256, 128),
     "attention_few_queries": attention(np.float16, 1, 128),
     "attention_backward_mma": attention_backward(np.float16, 128),
-    "spmm_mma": spmm(np.float16, 64),
+    "spmm_mma": spmm(np.float16, 24),
+    "sddmm_tiles": sddmm(np.float16, 64),
 }
 ON_HOPPER = ("gemm_mma", "attention_mma", "attention_backward_mma")
 PLAIN = {
     "gemm_fma": matmul(np.float32),
     "gemm_tiled": lambda: nk.matmul(np.empty((99, 0), np.float32), np.empty((0, 99), np.float32)),
     "attention_scalar": attention(np.float32, 256, 64),
-    "spmm_general": spmm(np.float32, 3),
+    "spmm_general": spmm(np.float32, 3, 5),
+    "spmm_teams": spmm(np.float32, 3),
 }
 
 
@@ -125,6 +133,13 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_75", attention_backward(np.float16, 256), "m16n8k8.row.col.f32.f16"),
         ("sm_86", attention_backward(np.float32, 64, precision="tf32"), "m16n8k8.row.col.f32.tf32"),
         ("sm_86", spmm(bfloat16, 128), "m16n8k16.row.col.f32.bf16"),
+        ("sm_90", spmm(np.float16, 16), "m64n16k16"),
+        ("sm_90", spmm(bfloat16, 128, order="F"), "m64n128k16"),
+        ("sm_90", spmm(np.float32, 32, precision="tf32"), "m16n8k8.row.col.f32.tf32"),
+        ("sm_80", spmm(np.float64, 64), "m8n8k4.row.col.f64"),
+        ("sm_75", spmm(np.float16, 128, 8), "ld.global.v4"),
+        ("sm_90", spmm(np.complex128, 8), "fma.rn.f64"),
+        ("sm_75", sddmm(np.float32, 32, "F"), "fma.rn.f32"),
         ("sm_100", spmm(np.float16, 16), "m16n8k16.row.col.f32.f16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -85,7 +85,8 @@ def test_divisor(launch, value):
 
 
 @pytest.mark.parametrize("transpose", [False, True])
-def test_cp_async_ldmatrix_and_stmatrix(launch, transpose):
+@pytest.mark.parametrize("turn", [False, True])
+def test_cp_async_ldmatrix_and_stmatrix(launch, transpose, turn):
     @cuda.jit
     def kernel(x):
         lane, shared, values = cuda.threadIdx.x, ptx.shared_memory(x.dtype, 0), register_array(8, x.dtype)
@@ -94,7 +95,7 @@ def test_cp_async_ldmatrix_and_stmatrix(launch, transpose):
         ptx.wait_copies(0)
         ptx.warp_barrier()
         ptx.load_matrices(values, shared + 8 * lane, transpose)
-        ptx.store_matrices(shared + 256 + 8 * (31 - lane), values)
+        ptx.store_matrices(shared + 256 + 8 * (31 - lane), values, turn)
         ptx.warp_barrier()
         ptx.load_vector(values, shared + 256 + 8 * lane)
         ptx.store_vector(x + 8 * lane, values)
@@ -102,7 +103,7 @@ def test_cp_async_ldmatrix_and_stmatrix(launch, transpose):
     x = np.arange(1, 257, dtype=np.float16).reshape(4, 8, 8)
     (found,) = launch(kernel, x, shared_bytes=1024)
     x[0, 0, 3:] = 0
-    np.testing.assert_array_equal(found[::-1, ::-1], x.mT if transpose else x)
+    np.testing.assert_array_equal(found[::-1, ::-1], x.mT if transpose != turn else x)
 
 
 @pytest.mark.parametrize(

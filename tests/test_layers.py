@@ -18,8 +18,8 @@ LAYERS = [
     ["_runtime"],
     ["device"],
     ["_sparse"],
-    ["_gemm", "_attention", "_spmm", "_spgemm"],
-    ["_graph"],
+    ["_gemm", "_attention", "_spgemm"],
+    ["_spmm", "_graph"],
     ["__init__"],
     ["__main__"],
 ]

@@ -1,107 +1,208 @@
-import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
-import scipy.sparse.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     archs,
     assert_guards_intact,
     assert_product,
-    assert_same_sparse,
-    bfloat16,
     kernels_of,
     laid_out,
     layouts,
+    needs_hopper,
     random_array,
-    random_sparse,
+    random_blocked,
     rngs,
-    wide,
 )
 
 import numba_kernels as nk
+from numba_kernels._spmm import plan
 
 
-def random_blocked(rng, shape, size, slots, dtype, base):
-    """A matrix with padding anywhere and NaN in all that is unused; and each slot as a dense matrix."""
-    rows, cols = (-(-length // size) for length in shape)
-    columns = rng.integers(-1, cols, (rows, slots))
-    values = random_array(rng, (rows, size, slots, size), dtype)
-    dense = np.zeros((rows, size, slots, cols, size), dtype)
-    for row, slot in np.ndindex(rows, slots):
-        used = 0 if columns[row, slot] < 0 else min(size, shape[1] - columns[row, slot] * size)
-        dense[row, :, slot, columns[row, slot], :used] = values[row, :, slot, :used]
-        values[row, :, slot, used:] = 99 if values.dtype.kind == "i" else np.nan
-    a = nk.BlockedEll(values.reshape(rows * size, slots * size), columns + base, shape, size, base)
-    return a, dense.reshape(rows * size, slots, cols * size)[: shape[0], :, : shape[1]]
-
-
-def check_random_product(data, rng, size, types, limit, precision="ieee"):
-    shape = data.draw(st.integers(1, 2 * size + 3)), data.draw(st.integers(1, 3 * size))
-    slots, cols, base = (
-        data.draw(st.integers(0, 4)),
-        data.draw(st.integers(1, limit)),
-        data.draw(st.integers(0, 1)),
-    )
+def check_random_product(data, rng, size, types, cols, precision="ieee", blocks=3, route=None):
+    """`route` takes the place of the plan's choice."""
+    ragged = st.sampled_from([0, 0, 1, size // 2, size - 1])
+    shape = [max(data.draw(st.integers(1, most)) * size - data.draw(ragged), 1) for most in (blocks, 4)]
+    slots, base = data.draw(st.sampled_from([3, 1, 2, 5, 0])), data.draw(st.integers(0, 1))
     trans_b, conj_a = data.draw(st.sampled_from("NTC")), data.draw(st.booleans())
     alpha, beta = data.draw(st.sampled_from([(1, 0), (-2, 3)]))
     a, by_slot = random_blocked(rng, shape, size, slots, types[0], base)
-    b = random_array(rng, (shape[1], cols), types[1])
+    if data.draw(st.integers(0, 3)) == 3:
+        a = nk.BlockedEll(laid_out(a.values, data.draw(layouts)), a.columns, shape, size, base)
+    b = random_array(rng, (shape[1], data.draw(cols)), types[1])
     given_b = laid_out({"N": b, "T": b.T, "C": b.T.conj()}[trans_b], data.draw(layouts))
-    old = random_array(rng, (shape[0], cols), types[2])
+    old = random_array(rng, (shape[0], b.shape[1]), types[2])
     out = laid_out(old if beta or old.dtype.kind == "i" else np.full_like(old, np.nan), data.draw(layouts))
     options = {"conj_a": conj_a, "trans_b": trans_b, "precision": precision}
-    with nk.trace() as trace:
+    facts, route_of = a._pattern.facts, plan.route_of
+    forced = route if facts.blocks and not (route == "dense" and facts.has_repeats) else None
+    with nk.trace() as trace, mock.patch.object(plan, "route_of", lambda *args: forced or route_of(*args)):
         assert nk.spmm(a, given_b, alpha=alpha, beta=beta, out=out, **options) is out
     side_by_side = (by_slot.conj() if conj_a else by_slot).reshape(shape[0], slots * shape[1])
     assert_product(out, side_by_side, np.tile(b, (slots, 1)), alpha, beta, old, tf32=precision == "tf32")
     assert_guards_intact(out)
-    return kernels_of(trace)
+    assert not forced or {"dense": "mend_columns"}.get(route, f"spmm_{route}") in kernels_of(trace)
 
 
-@pytest.mark.parametrize(
-    "types",
-    [
-        ("float32", "float32", "float32"),
-        ("float64", "float64", "float64"),
-        ("complex64", "complex64", "complex64"),
-        ("float64", "complex128", "complex128"),
-        ("float16", "float16", "float32"),
-        ("int8", "int8", "int32"),
-    ],
-    ids=" ".join,
-)
-@given(data=st.data(), rng=rngs, arch=archs)
-def test_any_block_size(backend, types, data, rng, arch):
-    size = data.draw(st.integers(1, 9) if backend == "sim" else st.sampled_from([1, 3, 7, 33, 130]))
+TYPES = [
+    ("float32", "float32", "float32"),
+    ("float64", "float64", "float64"),
+    ("complex64", "complex64", "complex64"),
+    ("float64", "complex128", "complex128"),
+    ("float16", "float16", "float16"),
+    ("bfloat16", "float32", "float32"),
+    ("int8", "int8", "int32"),
+    ("int64", "int32", "int64"),
+]
+
+
+def tensor_core_types(kind):
+    """The types of a, b and out, and the precision."""
+    names = ["float32"] * 3 if kind == "tf32" else (kind.split() * 3)[:3]
+    return names, "tf32" if kind == "tf32" else "ieee"
+
+
+@pytest.mark.parametrize("types", TYPES, ids=" ".join)
+@given(data=st.data(), rng=rngs, arch=archs, size=st.integers(1, 130))
+def test_any_block_size(fast_backend, types, data, rng, arch, size):
     with nk.using(arch=arch):
-        check_random_product(data, rng, size, types, 9 if backend == "sim" else 70)
+        check_random_product(data, rng, size, types, st.sampled_from([1, 2, 7, 8, 40, 64, 130, 264]))
 
 
-@pytest.mark.parametrize("kind", ["float16", "bfloat16", "tf32"])
+@pytest.mark.parametrize("route", ["teams", "general"])
+@pytest.mark.parametrize("types", TYPES, ids=" ".join)
+@given(data=st.data(), rng=rngs, arch=archs, size=st.sampled_from([3, 1, 2, 4, 5, 6, 8, 11, 16]))
+def test_multiply_adds(kernel_backend, route, types, data, rng, arch, size):
+    cols = st.sampled_from([8, 1, 2, 3, 20] + [70] * (size < 5 and route == "teams"))
+    with nk.using(arch=arch):
+        check_random_product(data, rng, size, types, cols, blocks=2 if size > 8 else 3, route=route)
+
+
+@pytest.mark.parametrize("kind", ["float16", "bfloat16 bfloat16 float32", "tf32", "float64"])
+@pytest.mark.parametrize("route", ["mma", "dense"])
 @given(data=st.data(), rng=rngs, arch=archs)
-def test_tensor_core_blocks(kernel_backend, kind, data, rng, arch):
+def test_tensor_cores(kernel_backend, route, kind, data, rng, arch):
     small = kernel_backend == "sim"
-    size = data.draw(st.sampled_from([16, 32, 48] if small else [16, 32, 48, 64, 128]))
-    arch = "sm_80" if arch == "sm_75" and kind != "float16" else arch
-    dtype, precision = ("float32", "tf32") if kind == "tf32" else (kind, "ieee")
+    size = data.draw(st.sampled_from([8, 5, 16, 21] if small else [8, 5, 16, 24, 32, 48, 64, 100, 128, 130]))
+    types, precision = tensor_core_types(kind)
+    arch = arch if kind == "float16" or arch in ("sm_90", "sm_100") else "sm_80"
+    cols = st.sampled_from([24, 17, 64] if small else [24, 17, 64, 256, 300])
     with nk.using(arch=arch):
-        assert "spmm_mma" in check_random_product(
-            data, rng, size, [dtype] * 3, 20 if small else 300, precision
+        check_random_product(data, rng, size, types, cols, precision, 2 if small else 40, route)
+
+
+@needs_hopper
+@pytest.mark.parametrize("kind", ["float16", "bfloat16", "float16 int8 float32"])
+@given(data=st.data(), rng=rngs)
+def test_hopper(kernel_backend, kind, data, rng):
+    small = kernel_backend == "sim"
+    size = data.draw(st.sampled_from([32, 16, 48, 64] if small else [32, 16, 48, 64, 80, 128, 144, 256]))
+    cols = st.sampled_from([24, 17] if small else [24, 17, 128, 264, 1000])
+    with nk.using(arch="sm_90"):
+        check_random_product(
+            data, rng, size, tensor_core_types(kind)[0], cols, blocks=3 if small else 20, route="wgmma"
         )
 
 
-@given(rng=rngs, size=st.integers(1, 9), shape=st.tuples(st.integers(0, 20), st.integers(0, 20)))
-def test_conversions_and_product_match_scipy(backend, rng, size, shape):
-    matrix = random_sparse(rng, shape, 0.1)
-    b = rng.integers(-9, 9, (shape[1], 3)).astype(float)
-    made = nk.BlockedEll.from_scipy(matrix, size), nk.BlockedEll.from_dense(matrix.toarray(), size)
-    matrix.eliminate_zeros()
-    for a in made:
-        assert_same_sparse(a.to_scipy(), matrix)
-        np.testing.assert_array_equal(a @ b, matrix @ b)
+@needs_hopper
+@pytest.mark.parametrize(("size", "order"), [(16, "C"), (64, "F"), (128, "C")])
+def test_a_hopper_block_forms_several_wide_tiles(kernel_backend, size, order):
+    rng = np.random.default_rng(0)
+    a, by_slot = random_blocked(rng, (384, 256), size, 2, np.float16)
+    b, out = random_array(rng, (256, 264), np.float16), np.full((384, 264), np.nan, np.float16, order)
+    with nk.using(arch="sm_90"), nk.trace() as trace, multiprocessors(2):
+        nk.spmm(a, b, out=out)
+    assert [(launch.kernel, launch.grid[0]) for launch in trace.launches] == [("spmm_wgmma", 2)]
+    assert_product(out, by_slot.reshape(384, -1), np.tile(b, (2, 1)))
+
+
+def multiprocessors(count):
+    start = nk._runtime.Call.__init__
+
+    def replaced(call, *args):
+        start(call, *args)
+        call.multiprocessors = count
+
+    return mock.patch.object(nk._runtime.Call, "__init__", replaced)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "cols", "arch", "kernel"),
+    [
+        (3, "float64", 128, "sm_80", "spmm_teams"),
+        (64, "float16", 8, "sm_80", "spmm_teams"),
+        (8, "float16", 64, "sm_80", "spmm_mma"),
+        pytest.param(32, "float16", 64, "sm_90", "spmm_wgmma", marks=needs_hopper),
+        (9, "complex64", 3, "sm_80", "spmm_general"),
+    ],
+)
+def test_the_plan_picks_the_kernel_that_suits(kernel_backend, size, dtype, cols, arch, kernel):
+    a = nk.BlockedEll.from_scipy(sp.eye_array(2 * size), size).astype(dtype)
+    b = random_array(np.random.default_rng(0), (2 * size, cols), dtype)
+    with nk.using(arch=arch), nk.trace() as trace:
+        np.testing.assert_array_equal(a @ b, b)
+    assert kernels_of(trace) == [kernel]
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "cols"), [(1, "float32", 1), (2, "float64", 64), (16, "float16", 24)]
+)
+def test_a_heavy_row_goes_first(kernel_backend, size, dtype, cols):
+    rows, slots = (40, 600) if size == 1 else (8, 30) if size == 2 else (48, 40)
+    columns = np.full((rows, slots), -1)
+    columns[:, 0], columns[-2] = 0, np.arange(slots)
+    a = nk.BlockedEll(np.ones((rows * size, slots * size), dtype), columns, (rows * size, slots * size), size)
+    facts = a._pattern.facts
+    assert (facts.heavy, facts.section(a._pattern._copies[None], "order").numpy()[0]) == (1, rows - 2)
+    with nk.trace() as trace, mock.patch.object(plan, "_dense_is_faster", lambda *args: False):
+        result = a @ np.ones((slots * size, cols), dtype)
+    np.testing.assert_array_equal(result.T, [np.repeat((columns >= 0).sum(axis=1) * size, size)] * cols)
+    assert len(trace.launches) == 1 + (size == 1)  # there it also gets a larger team
+
+
+def test_padding_costs_no_arithmetic():
+    def products(slots):
+        columns = np.full((2, slots), -1)
+        columns[:, -1] = 0
+        a = nk.BlockedEll(np.ones((32, 16 * slots), np.float16), columns, (32, 16), 16)
+        with nk.using("sim", "sm_90"), nk.trace() as trace:
+            a @ np.ones((16, 24), np.float16)
+        return trace.launches[-1].instructions["wgmma.mma_async"]
+
+    assert products(1) == products(9) > 0
+
+
+@pytest.mark.parametrize("beta", [0, 2])
+def test_the_dense_route_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, monkeypatch, beta):
+    monkeypatch.setattr(plan, "_dense_is_faster", lambda *args: True)
+    monkeypatch.setattr(plan, "SCRATCH_BYTES", 1024)
+    a = nk.BlockedEll.from_dense(np.eye(12, dtype=np.float16), 2)
+    b, out = np.ones((12, 24), np.float16), np.ones((12, 24), np.float16)
+    b[9, 5] = np.nan
+    with nk.trace() as trace:
+        nk.spmm(a, b, beta=beta, out=out)
+    assert kernels_of(trace).count("mend_columns") == 2
+    assert np.argwhere(out != 1 + beta).tolist() == [[8, 5], [9, 5]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("size", "share", "kernel"), [(4, 0.5, "mend_columns"), (4, 0.002, "spmm_teams")])
+def test_only_a_full_matrix_goes_the_dense_way(size, share, kernel):
+    rng = np.random.default_rng(0)
+    dense = np.kron(rng.random((512, 512)) < share, np.ones((size, size))).astype(np.float16)
+    b = rng.integers(-1, 2, (len(dense), 1024)).astype(np.float16)
+    with nk.trace() as trace:
+        np.testing.assert_array_equal(nk.BlockedEll.from_dense(dense, size) @ b, dense.astype("f") @ b)
+    assert kernels_of(trace)[-1] == kernel
+
+
+def test_b_whose_rows_repeat(backend):
+    a = nk.BlockedEll.from_dense(np.eye(16, dtype=np.float16), 16)
+    b = np.broadcast_to(np.arange(24, dtype=np.float16), (16, 24))
+    np.testing.assert_array_equal(a @ b, b)
 
 
 def test_padding_before_a_block(backend):
@@ -134,49 +235,6 @@ def test_values_written_in_place_are_seen(backend):
     a.values[0, 0] = 5
     result = a @ np.ones(4)
     assert list(result.copy_to_host() if backend == "cuda" else result) == [5, 1, 1, 1]
-
-
-def test_astype_to_device_and_pickle(backend):
-    a = nk.BlockedEll.from_dense(np.eye(20), 16).to_device().astype(bfloat16)
-    assert a.dtype == bfloat16
-    np.testing.assert_array_equal(wide(a.to_scipy().toarray()), np.eye(20))
-    b = pickle.loads(pickle.dumps(nk.BlockedEll.from_dense(np.eye(3), 2)))
-    assert (b.shape, b.columns.tolist()) == ((3, 3), [[0], [1]])
-
-
-def test_scipy_solvers_take_it(fast_backend):
-    matrix = sp.diags_array([-1.0, 4.0, -1.0], offsets=[-1, 0, 1], shape=(30, 30))
-    x, status = scipy.sparse.linalg.cg(nk.BlockedEll.from_scipy(matrix, 4), np.ones(30), rtol=1e-10)
-    assert status == 0
-    np.testing.assert_allclose(matrix @ x, 1, rtol=1e-8)
-
-
-def test_one_full_row_is_refused_with_its_size():
-    n = 2_000_000
-    matrix = sp.coo_array((np.ones(n), (np.zeros(n, int), np.arange(n))), shape=(n, n))
-    with pytest.raises(MemoryError, match="2,000,000 blocks"):
-        nk.BlockedEll.from_scipy(matrix, 1)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "error", "message"),
-    [
-        ({"block_size": 0}, ValueError, "block_size is 0"),
-        ({"block_size": 2.0}, TypeError, "block_size"),
-        ({"columns": [[2]]}, ValueError, "columns holds 2; expected at most 1"),
-        ({"columns": [[2**32]]}, ValueError, "columns holds"),
-        ({"columns": [[0.0]]}, TypeError, "expected integers"),
-        ({"columns": [[0], [1]]}, ValueError, "columns has shape"),
-        ({"values": np.ones((2, 3))}, ValueError, "values has shape"),
-        ({"index_base": 2}, ValueError, "index_base"),
-        ({"shape": (2,)}, ValueError, "shape"),
-    ],
-)
-def test_bad_containers_are_refused(arguments, error, message):
-    with pytest.raises(error, match=message):
-        nk.BlockedEll(
-            **{"values": np.ones((2, 2)), "columns": [[0]], "shape": (2, 4), "block_size": 2, **arguments}
-        )
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from numba import cuda
 
 from .. import ptx
 from .._compiler import device_function, struct
-from ..device import Schedule, register_array
+from ..device import Schedule, SharedTile, register_array
 from ..device._matrix import Matrix
 from ..device._output import Output
 from ..device._pipeline import accumulate_product
@@ -35,9 +35,10 @@ class _AlongK:
     steps: Any
     whole_steps: Any
 
-    def at(self, step: Any) -> tuple[Matrix, Matrix]:
+    def fetch(self, a_tile: SharedTile, b_tile: SharedTile, step: Any, whole: bool) -> None:
         k = step * self.tiling.depth
-        return self.a.window(0, k), self.b.window(k, 0)
+        a_tile.fetch(self.a.window(0, k), self.tiling.threads, whole)
+        b_tile.fetch(self.b.window(k, 0), self.tiling.threads, whole)
 
 
 @device_function

@@ -141,11 +141,14 @@ class Call:
             driver.synchronize(self.stream)
 
     def zeros(self, count: int, dtype: np.dtype) -> Tensor:
-        tensor = self.empty((count,), dtype)
+        return self.clear(self.empty((count,), dtype))
+
+    def clear(self, tensor: Tensor) -> Tensor:
+        """Fill a contiguous tensor with zeros."""
         if self.backend == "cpu":
             tensor.numpy()[...] = 0
         else:
-            self.each(fill_zeros, count, tensor, np.int64(count))
+            self.each(fill_zeros, tensor.size, tensor, np.int64(tensor.size))
         return tensor
 
     def upload(self, array: np.ndarray, target: Tensor) -> Tensor:

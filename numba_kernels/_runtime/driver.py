@@ -75,6 +75,7 @@ class Device:
         self.number = 10 * self._read("COMPUTE_CAPABILITY_MAJOR") + self._read("COMPUTE_CAPABILITY_MINOR")
         self.shared_bytes = self._read("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.multiprocessors = self._read("MULTIPROCESSOR_COUNT")
+        self.memory_bytes = int(check(cu.cuDeviceTotalMem(self._handle)))
         self.architecture = architectures.nearest(self.number, self.shared_bytes)
         self.functions: dict[Any, Any] = {}
         self.recordings: dict[Any, Any] = {}
@@ -87,7 +88,7 @@ class Device:
         return int(check(cu.cuDeviceGetAttribute(name, self._handle)))
 
     def describe(self) -> str:
-        memory = check(cu.cuDeviceTotalMem(self._handle)) / 2**30
+        memory = self.memory_bytes / 2**30
         return f"{self.name} (sm_{self.number}, {self.multiprocessors} multiprocessors, {memory:.0f} GiB)"
 
     def __enter__(self) -> "Device":

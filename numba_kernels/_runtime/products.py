@@ -64,12 +64,14 @@ def check_product(
     out: Tensor | None,
     out_dtype: Any,
     precision: str,
+    names: str = "ab",
 ) -> Product:
     if precision not in ("ieee", "tf32"):
         raise ValueError(f"precision is {precision!r}; expected 'ieee' or 'tf32'")
     factors = _dtypes.promote(a, b)
     if factors not in _FACTORS:
-        raise TypeError(f"a is {a} and b is {b}; expected types that promote to one of {_names(_FACTORS)}")
+        found = f"{names[0]} is {a} and {names[1]} is {b}"
+        raise TypeError(f"{found}; expected types that promote to one of {_names(_FACTORS)}")
     factors = _dtypes.bfloat16 if factors in _dtypes.FLOAT8 else factors  # holds every float8 exactly
     natural = _dtypes.int32 if factors == _dtypes.int8 else factors
     try:

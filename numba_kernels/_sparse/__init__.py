@@ -1,6 +1,5 @@
 """Sparse containers, semirings, and reading files."""
 
-from .blocked_ell import BlockedEll
 from .csr import Csr
 from .files import read_graph
 from .semiring import Semiring

@@ -1,6 +1,4 @@
-"""Blocked-ELL times dense."""
+"""Blocked-ELL matrices and their products."""
 
-from .._sparse import BlockedEll
-from .api import spmm
-
-BlockedEll._product = spmm
+from .api import sddmm, spmm
+from .container import BlockedEll

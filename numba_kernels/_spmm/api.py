@@ -1,19 +1,12 @@
-"""`nk.spmm`: checks, and the choice of kernel."""
+"""`nk.spmm` and `nk.sddmm`."""
 
-import math
 from typing import Any
-
-import numpy as np
 
 from .._dtypes import FLOAT8
 from .._runtime import Call, Result, check_lengths, check_product, view
-from .._sparse import BlockedEll
-from ..device._matrix import matrix_of
-from ..device._output import output_of
-from . import cpu, plan
-from .general_kernel import spmm_general
-from .mma_kernel import StoredBlocks, spmm_mma
-from .problem import Operands, Options
+from . import cpu, launch
+from .container import BlockedEll
+from .product import multiply
 
 
 def spmm(
@@ -43,63 +36,59 @@ def spmm(
     alpha, beta, out, out_dtype, precision, stream
         As for `matmul`.
     """
-    if not isinstance(a, BlockedEll):
-        raise TypeError(f"a is a {type(a).__name__}; expected a BlockedEll (see BlockedEll.from_scipy)")
-    if not (isinstance(trans_b, str) and trans_b in ("N", "T", "C")):
-        raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
-    values, dense, target = (
-        view("a.values", a.values),
-        view("b", b),
-        None if out is None else view("out", out),
-    )
-    shape = _result_shape(a.shape, dense.shape, trans_b)
-    if dense.dtype in FLOAT8:
-        raise TypeError(f"b is {dense.dtype}; expected a wider type, since spmm has no float8")
-    product = check_product(a.dtype, dense.dtype, shape, alpha, beta, target, out_dtype, precision)
-    conjugates = bool(conj_a) and a.dtype.kind == "c", trans_b == "C" and dense.dtype.kind == "c"
-    options = Options(product, a.block_size, a.index_base, *conjugates)
-    with Call(stream, dense, values, target, a._columns, *a._blocks) as call:
-        result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
-        if math.prod(shape):
-            dense, into = call.input(dense), result.tensor
-            if dense.ndim == 1:
-                dense, into = dense.with_axis(1), into.with_axis(1)
-            elif trans_b != "N":
-                dense = dense.transposed()
-            run = cpu.spmm if call.backend == "cpu" else _launch
-            tensors = call.input(values), dense, into, *map(call.input, (a._columns, *a._blocks))
-            call.repeatable(options, lambda *here: run(call, options, Operands(*here)), *tensors)
-        return result.deliver()
+    _require_blocked("a", a)
+    return multiply(
+        a._pattern, a.values, b, alpha=alpha, beta=beta, out=out, conj_a=conj_a, trans_b=trans_b,
+        out_dtype=out_dtype, precision=precision, stream=stream,
+    )  # fmt: skip
 
 
-def _result_shape(a: tuple[int, int], b: tuple[int, ...], trans_b: str) -> tuple[int, ...]:
-    check_lengths(b=b)
-    if len(b) not in (1, 2):
-        raise ValueError(f"b has shape {b}; expected a vector or a matrix")
-    rows, *cols = b if trans_b == "N" else b[::-1]
-    if rows != a[1]:
+def sddmm(pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, stream: Any = None) -> BlockedEll:
+    """`x @ y.T` at the blocks of `pattern` only, as a `BlockedEll` with the same `columns`.
+
+    For `c = a @ b`, the gradient of `a.values` is `sddmm(a, dc, b).values`. Padding, and whatever lies past
+    a ragged edge, is 0. Each copy of a repeated block gets the whole product.
+
+    Parameters
+    ----------
+    pattern : BlockedEll
+        Its values are not read.
+    x, y : matrices with as many rows as `pattern` has rows and columns, or two such vectors
+        The new values are of `x`'s library. The types are `spmm`'s.
+    out_dtype, stream
+        As for `matmul`.
+    """
+    _require_blocked("pattern", pattern)
+    left, right, stored = view("x", x), view("y", y), view("pattern.values", pattern.values)
+    check_lengths(x=left.shape, y=right.shape)
+    (rows, cols), depth = pattern.shape, left.shape[1:]
+    if len(depth) > 1 or left.shape != (rows, *depth) or right.shape != (cols, *depth):
+        found = f"x has shape {left.shape} and y {right.shape}"
         raise ValueError(
-            f"a has shape {a} and b {b}, with trans_b={trans_b!r}; expected op(b) to have {a[1]} rows"
+            f"{found}; expected ({rows}, n) and ({cols}, n), for a pattern of shape {pattern.shape}"
         )
-    return (a[0], *cols)
+    for name, tensor in (("x", left), ("y", right)):
+        if tensor.dtype in FLOAT8:
+            raise TypeError(f"{name} is {tensor.dtype}; expected a wider type, since sddmm has no float8")
+    product = check_product(left.dtype, right.dtype, stored.shape, 1, 0, None, out_dtype, "ieee", "xy")
+    first = next((tensor for tensor in (left, right, stored) if tensor.device is not None), left)
+    facts, index = pattern._pattern.facts, pattern._pattern.index_beside(first, stream)
+    with Call(stream, left, right, stored, index) as call:
+        result = Result(call, stored.shape, product.result)
+        if stored.size:
+            run = cpu.sddmm if call.backend == "cpu" else launch.sddmm
+            factors = [
+                call.input(tensor) if depth else call.input(tensor).with_axis(1) for tensor in (left, right)
+            ]
+            tensors = *factors, result.tensor, call.input(index)
+            call.repeatable(
+                ("sddmm", product, facts), lambda *here: run(call, product, facts, *here), *tensors
+            )
+        return BlockedEll._of(pattern._pattern, result.deliver())
 
 
-def _launch(call: Call, options: Options, operands: Operands) -> None:
-    (values, b, out, columns), product, size = operands[:4], options.product, options.block_size
-    output = output_of(out, product.alpha, product.beta)
-    if size % 16 == 0 and product.tensor_cores(call.arch.number):
-        values = call.with_aligned_rows(values, product.factors)
-        b, by_rows = call.in_either_order(b, product.factors)
-        tiling = plan.mma_tiling(product.factors, size, b.shape[1], not by_rows, call.arch)
-        stored = StoredBlocks(plan.BlockSize(size), operands.starts, operands.slots, operands.block_columns)
-        blocks = -(-out.shape[0] // tiling.rows) * -(-b.shape[1] // tiling.cols)
-        args: Any = (tiling, stored, matrix_of(values), matrix_of(b), output)
-        call.launch(spmm_mma, args, blocks, tiling.threads, tiling.shared_bytes)
-    else:
-        general = plan.general(
-            product, size, b.shape[1], out.is_column_major(), options.conj_a, options.conj_b
+def _require_blocked(name: str, value: Any) -> None:
+    if not isinstance(value, BlockedEll):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}; expected a BlockedEll (see BlockedEll.from_scipy)"
         )
-        blocks = columns.shape[0] * -(-b.shape[1] // general.cols)
-        sizes = np.int32(size), np.int32(options.index_base)
-        args = (general, matrix_of(columns), matrix_of(values), *sizes, matrix_of(b), output)
-        call.launch(spmm_general, args, blocks, general.rows * general.cols)

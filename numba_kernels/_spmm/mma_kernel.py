@@ -1,66 +1,63 @@
-"""Blocked-ELL times dense on tensor cores, for blocks that are multiples of 16."""
+"""Blocked-ELL times dense by `mma.sync`, for any block size."""
 
 from typing import Any
 
 from numba import cuda
 
 from .._compiler import struct
-from .._dtypes import float32
 from ..device import register_array
 from ..device._matrix import Matrix
 from ..device._output import Output
 from ..device._pipeline import accumulate_product
+from ..device._tiles import SharedTile
 from ..device._tilings import MmaTiling
-from .plan import BlockSize
-
-
-@struct
-class StoredBlocks:
-    """The slots that are not padding: block row r has those from `starts[r]` up to `starts[r + 1]`."""
-
-    block: BlockSize
-    starts: Any
-    slots: Any
-    columns: Any
+from .gathering import BlockSize, Gathered
+from .pattern import StoredBlocks
+from .walk import Walk
 
 
 @struct
 class _AlongBlocks:
-    """The pipeline's operands: slices of one stored block after another, and the rows of B they name."""
+    """The pipeline's operands: slices of a block row's values, and the rows of B that they multiply."""
 
     tiling: MmaTiling
-    blocks: StoredBlocks
-    first: Any
     values: Matrix
-    b: Matrix
+    b: Gathered
     steps: Any
     whole_steps: Any
 
-    def at(self, step: Any) -> tuple[Matrix, Matrix]:
-        size, depth = self.blocks.block.size, self.tiling.depth
-        block, within = self.first + step // (size // depth), step % (size // depth) * depth
-        b = self.b.window(self.blocks.columns[block] * size + within, 0)
-        a = self.values.window(0, self.blocks.slots[block] * size + within)
-        # A ragged last block may hold anything past B's last row, and NaN times zero is NaN.
-        return a.cut(a.rows, b.rows), b
+    def fetch(self, a_tile: SharedTile, b_tile: SharedTile, step: Any, whole: bool) -> None:
+        tiling = self.tiling
+        k, fills_tile = step * tiling.depth, self.b.block.size % tiling.rows == 0
+        a_tile.fetch(self.values.window(0, k), tiling.threads, whole and fills_tile)
+        self.b.fetch(b_tile, k, tiling.threads, whole)
 
 
 @cuda.jit
-def spmm_mma(tiling: MmaTiling, blocks: StoredBlocks, values: Matrix, b: Matrix, out: Output) -> None:
-    """out = alpha * a @ b + beta * out: the dense product's pipeline, with B's rows chosen by A's blocks.
+def spmm_mma(
+    tiling: MmaTiling,
+    block: BlockSize,
+    blocks: StoredBlocks,
+    walk: Walk,
+    values: Matrix,
+    b: Matrix,
+    out: Output,
+) -> None:
+    """out = alpha * a @ b + beta * out, on the dense product's pipeline.
 
-    Consecutive thread blocks go down one strip of B's columns, so that the strip stays in the L2 cache.
+    Side by side, a row's blocks are a dense matrix, which multiplies the rows of B that they name. So a step
+    may span several blocks, or end within one. `values` must have no gaps, and zeros past a ragged edge.
     """
-    tile_rows = (out.matrix.rows - 1) // tiling.rows + 1
-    row, col = cuda.blockIdx.x % tile_rows * tiling.rows, cuda.blockIdx.x // tile_rows * tiling.cols
-    size = blocks.block.size
-    first, last = blocks.starts[row // size], blocks.starts[row // size + 1]
-    steps = (last - first) * (size // tiling.depth)
-    whole_steps = steps if b.rows % size == 0 and b.cols - col >= tiling.cols else 0
-    acc = register_array(tiling.accumulators, float32)
-    accumulate_product(
-        acc,
-        tiling,
-        _AlongBlocks(tiling, blocks, first, values.window(row, 0), b.window(0, col), steps, whole_steps),
-    )
-    tiling.store(out.window(row, col), acc)
+    size = block.size
+    parts = (size - 1) // tiling.rows + 1
+    block_row, strip = walk.at(cuda.blockIdx.x // parts)
+    top, row, col = block_row * size, cuda.blockIdx.x % parts * tiling.rows, strip * tiling.cols
+    first = blocks.starts[block_row]
+    count = (blocks.starts[block_row + 1] - first) * size
+    values = values.window(top, 0).cut(size, count).window(row, 0)
+    gathered = Gathered(block, b.window(0, col), blocks.columns + first, count)
+    steps = (count + tiling.depth - 1) // tiling.depth
+    whole_steps = count // tiling.depth if b.rows % size == 0 and b.cols - col >= tiling.cols else 0
+    acc = register_array(tiling.accumulators, tiling.sum_type)
+    accumulate_product(acc, tiling, _AlongBlocks(tiling, values, gathered, steps, whole_steps))
+    tiling.store(out.window(top, 0).cut(size, b.cols).window(row, col), acc)

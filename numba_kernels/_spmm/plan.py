@@ -1,35 +1,121 @@
-"""Tile sizes, from the block size, the shape and the architecture."""
+"""Which kernel takes a product, and its tiles: from the pattern's facts, the shape and the architecture."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from .. import _dtypes
 from .._compiler import static
-from .._runtime import Architecture, Product
-from ..device._tilings import MmaTiling
+from .._gemm.plan import SCRATCH_BYTES
+from .._runtime import Architecture, Tensor
+from ..device._tilings import FmaTiling, MmaTiling
+from .pattern import Facts
+from .problem import Options
 
-
-@static
-@dataclass(frozen=True)
-class BlockSize:
-    """Known at compile time, since the pipeline divides by it at every step."""
-
-    size: int
+TEAMS_BLOCK = 256  # threads
+_FEW_COLUMNS = 16
+_WORTH_A_COPY = 2**22  # multiply-adds
 
 
 def _power_of_two_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+    return 1 << (max(count, 1) - 1).bit_length()
 
 
-def mma_tiling(dtype: np.dtype, block_size: int, cols: int, b_k_major: bool, arch: Architecture) -> MmaTiling:
-    """A tile never crosses a block. It is as wide as B allows, since each tile reads its blocks of A anew."""
-    divisor = block_size & -block_size  # the largest power of two in it
-    row_bytes = 128 if arch.shared_bytes > 128 * 1024 else 64
-    rows, depth = min(divisor, 128), min(divisor, row_bytes // dtype.itemsize)
-    warp_rows = 2 if rows == 128 else 1
-    width = min(max(_power_of_two_above(cols), 64), 128 if rows >= 64 else 256)
-    stages = 3 if arch.number >= 80 else 2
+def has_mma(dtype: np.dtype, tf32: bool, arch: Architecture) -> bool:
+    """Whether `mma.sync` gains anything, and can take both factors in either order."""
+    if dtype == _dtypes.float64:
+        return arch.number in (80, 90, 100)
+    return dtype == _dtypes.float16 or (arch.number >= 80 and (tf32 or dtype == _dtypes.bfloat16))
+
+
+def route_of(options: Options, b: Tensor, arch: Architecture) -> str:
+    """ "wgmma", "mma", "dense", "teams" or "general"."""
+    product, facts, cols = options.product, options.facts, b.shape[1]
+    if options.transposed or not facts.blocks:
+        return "teams"
+    narrow = product.factors in _dtypes.HALVES
+    if cols > _FEW_COLUMNS and has_mma(product.factors, product.tf32, arch):
+        if _dense_is_faster(options, cols, arch):
+            return "dense"
+        if arch.has_wgmma and narrow and facts.size % 16 == 0:
+            return "wgmma"
+        if facts.size > (4 if narrow else 8):
+            return "mma"
+    is_small = facts.blocks * facts.size**2 * cols < _WORTH_A_COPY
+    return "general" if is_small and not reads_in_vectors(b) else "teams"
+
+
+def dense_panel(options: Options, cols: int) -> int:
+    """The rows that go through the dense product at a time: whole blocks, and equal shares."""
+    product, facts = options.product, options.facts
+    row_bytes = max(
+        -(-facts.shape[1] * product.factors.itemsize // 128) * 128,
+        cols * product.result.itemsize * bool(product.beta),
+    )
+    most = SCRATCH_BYTES // (row_bytes * facts.size)
+    return most and -(-facts.block_rows // -(-facts.block_rows // most)) * facts.size
+
+
+def _dense_is_faster(options: Options, cols: int, arch: Architecture) -> bool:
+    """By estimates in nanoseconds, with an H100's rates."""
+    product, facts = options.product, options.facts
+    panel, itemsize = dense_panel(options, cols), product.factors.itemsize
+    if facts.has_repeats or not panel or product.result.kind == "c":  # repeats would be rounded when added
+        return False
+    rate = {2: 750e3, 4: 330e3, 8: 52e3}[itemsize] * (1 if arch.has_wgmma else 0.6)
+    # Each element of B that comes from the L2 cache meets only one block's rows.
+    shared_by = 128 if arch.has_wgmma and itemsize == 2 and facts.size % 16 == 0 else facts.size
+    filled = facts.blocks * facts.size**2 / math.prod(facts.shape)
+    loaded = (1 - (1 - filled) ** (shared_by / facts.size)) / min(shared_by, 128) + filled / 256
+    sparse = math.prod(facts.shape) * cols * max(loaded * itemsize / 8e3, 2 * filled / rate)
+    spreading = math.prod(facts.shape) * itemsize * (2 + filled) / 2.8e3 + 1e4 * -(-facts.shape[0] // panel)
+    return bool(math.prod(facts.shape) * 2 * max(cols, 128) / rate + spreading < sparse)
+
+
+def _tile_rows(size: int, most: int) -> int:
+    """The least that is loaded and multiplied, rows past the block's end included."""
+    return min(
+        (rows for rows in (16, 32, 64, 128) if rows <= most), key=lambda rows: -(-size // rows) * (rows + 64)
+    )
+
+
+def mma_tiling(
+    dtype: np.dtype, facts: Facts, cols: int, b_k_major: bool, arch: Architecture, sms: int
+) -> MmaTiling:
+    """As wide as fills the GPU, since each tile reads its blocks of A anew."""
+    rows = _tile_rows(facts.size, 64 if dtype.itemsize == 8 or arch.number < 80 else 128)
+    widest = (128 if rows >= 64 else 256) // (2 if dtype.itemsize == 8 else 1)
+    width = min(max(_power_of_two_above(cols), 64), widest)
+    while width > 64 and facts.block_rows * -(-facts.size // rows) * -(-cols // width) < sms:
+        width //= 2
+    line_bytes = 128 if dtype.itemsize == 8 or (arch.shared_bytes > 128 * 1024 and width <= 128) else 64
+    warp_rows, stages = 2 if rows == 128 else 1, 3 if arch.number >= 80 else 2
+    depth = line_bytes // dtype.itemsize
     return MmaTiling(dtype, dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, True, b_k_major)
+
+
+def sddmm_tiling(
+    dtype: np.dtype, size: int, x_k_major: bool, y_k_major: bool, arch: Architecture
+) -> MmaTiling | FmaTiling:
+    stages, orders = 3 if arch.number >= 80 else 2, (x_k_major, y_k_major)
+    if not has_mma(dtype, False, arch):
+        rows, depth = (32, 16) if dtype.itemsize == 4 else (16, 8)
+        return FmaTiling(dtype, dtype, rows, 64, depth, 1, 4, stages, *orders)
+    wide = dtype.itemsize == 2 and arch.number >= 80
+    rows = _tile_rows(size, 128 if wide else 64)
+    warp_rows = 2 if rows == 128 else 1
+    return MmaTiling(
+        dtype,
+        dtype,
+        rows,
+        128 if wide else 64,
+        32 if dtype.itemsize == 2 else 16,
+        warp_rows,
+        4 // warp_rows,
+        stages,
+        *orders,
+    )
 
 
 @static
@@ -38,24 +124,99 @@ class General:
     """For the general kernel: a block of `rows` x `cols` threads."""
 
     dtype: np.dtype
-    rows: int
-    cols: int
-    down_first: bool  # neighbouring threads take neighbouring rows, as suits a column-major result
     conj_a: bool
     conj_b: bool
     tf32: bool
+    rows: int
+    cols: int
+    down_first: bool  # neighbouring threads take neighbouring rows, as suits a column-major result
 
 
-def general(
-    product: Product, block_size: int, cols: int, down_first: bool, conj_a: bool, conj_b: bool
-) -> General:
-    rows = 4 if block_size <= 4 else 8 if block_size <= 8 or (cols > 1 and not down_first) else 32
-    return General(
-        product.accumulator,
-        rows,
-        1 if cols == 1 else 256 // max(rows, 8),
-        down_first,
-        conj_a,
-        conj_b,
-        product.tf32,
-    )
+def _arithmetic(options: Options) -> tuple[np.dtype, bool, bool, bool]:
+    return options.product.accumulator, options.conj_a, options.conj_b, options.product.tf32
+
+
+def general(options: Options, cols: int, down_first: bool) -> General:
+    size = options.facts.size
+    rows = 4 if size <= 4 else 8 if size <= 8 or (cols > 1 and not down_first) else 32
+    return General(*_arithmetic(options), rows, 1 if cols == 1 else 256 // max(rows, 8), down_first)
+
+
+@static
+@dataclass(frozen=True)
+class Teams:
+    """For `spmm_teams`, whose docstring has the terms."""
+
+    dtype: np.dtype
+    conj_a: bool
+    conj_b: bool
+    tf32: bool
+    transposed: bool
+    ragged: bool
+    size: int
+    rows: int
+    cols: int
+    run: int
+    a_vector: int  # elements of A in one load
+    across: int
+    along: int
+
+    @property
+    def threads(self) -> int:
+        return self.across * self.along
+
+    @property
+    def parts(self) -> int:
+        """Teams to a block row."""
+        return -(-self.size // self.rows)
+
+    @property
+    def shuffles(self) -> int:
+        return min(self.along, 32 // self.across).bit_length() - 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return (
+            TEAMS_BLOCK
+            // 32
+            * self.across
+            * self.rows
+            * self.cols
+            * self.dtype.itemsize
+            * (self.threads > 32)
+        )
+
+
+def vector_of(b: Tensor) -> int:
+    """The columns of B that a thread reads at once."""
+    itemsize = b.dtype.itemsize
+    count = min(_power_of_two_above(b.shape[1]), 16 // itemsize, 8)
+    return count if count * itemsize >= 4 else 1
+
+
+def reads_in_vectors(b: Tensor) -> bool:
+    count = vector_of(b)
+    return b.shape[1] == 1 or (b.shape[1] % count == 0 and b.has_aligned_rows(count * b.dtype.itemsize))
+
+
+def teams(options: Options, values: Tensor, b: Tensor, block_rows: int, blocks: float, sms: int) -> Teams:
+    """For so many block rows, of about so many `blocks` each."""
+    size, dtype, cols = options.facts.size, options.product.accumulator, vector_of(b)
+    across = min(_power_of_two_above(-(-b.shape[1] // cols)), 32)
+    most = max(min(128 // (cols * dtype.itemsize), 8 if size <= 8 or across > 4 else 4), 1)
+    rows = -(-size // -(-size // most))
+    itemsize = values.dtype.itemsize
+    run = max(n for n in range(1, 9) if size % n == 0 and (n == 1 or rows * n * itemsize <= 128))
+    widths = [n // itemsize for n in (16, 8, 4) if run * itemsize % n == 0 and values.has_aligned_rows(n)]
+    a_vector = 1 if options.transposed else max([1, *widths])
+    # Along the row: a warp's other lanes if there is work for them, and more warps until the GPU is full.
+    runs, along = blocks * size / run, 1
+    team_count = block_rows * -(-size // rows) * -(-b.shape[1] // (cols * across))
+    while (
+        across * along < TEAMS_BLOCK
+        and runs >= 3 * along
+        and (across * along < 8 or team_count * across * along < sms * 768)
+    ):
+        along *= 2
+    layout = options.transposed, options.facts.is_ragged, size, rows, cols, run, a_vector, across, along
+    return Teams(*_arithmetic(options), *layout)

@@ -3,23 +3,19 @@
 from typing import NamedTuple
 
 from .._runtime import Product, Tensor
+from .pattern import Facts
 
 
 class Options(NamedTuple):
     product: Product
-    block_size: int
-    index_base: int
-    conj_a: bool
-    conj_b: bool
+    facts: Facts
+    conj_a: bool = False
+    conj_b: bool = False
+    transposed: bool = False  # the facts and the index are those of `Pattern.by_columns`
 
 
 class Operands(NamedTuple):
-    """`starts`, `slots` and `block_columns` list the slots of `columns` that are not padding."""
-
     values: Tensor
     b: Tensor
     out: Tensor
-    columns: Tensor
-    starts: Tensor
-    slots: Tensor
-    block_columns: Tensor
+    index: Tensor

@@ -10,7 +10,7 @@ from ._tiles import commit_fetches, wait_fetches
 
 @device_function
 def accumulate_product(acc: RegisterArray, tiling: Any, operands: Any) -> None:
-    """acc += the sum over `operands.steps` steps of a @ b, where `operands.at(step)` gives both matrices.
+    """acc += the sum over `operands.steps` steps of a @ b, whose tiles `operands.fetch` fills.
 
     Copies into shared memory run `stages - 1` steps ahead. One barrier a step says both that this stage
     has arrived and that everyone has finished with the last, which the next copy will overwrite.
@@ -29,9 +29,7 @@ def accumulate_product(acc: RegisterArray, tiling: Any, operands: Any) -> None:
 @device_function
 def _fetch(tiling: Any, stage: Any, operands: Any, step: Any, whole: bool) -> None:
     if whole or step < operands.steps:
-        a, b = operands.at(step)
-        tiling.a_tiles.at(stage).fetch(a, tiling.threads, whole)
-        tiling.b_tiles.at(stage).fetch(b, tiling.threads, whole)
+        operands.fetch(tiling.a_tiles.at(stage), tiling.b_tiles.at(stage), step, whole)
     commit_fetches()  # an empty group too, so that the waits count the same near the end
 
 

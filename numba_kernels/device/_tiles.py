@@ -46,7 +46,7 @@ class SharedTile:
             if threads // per_row <= layout.rows or row < layout.rows:
                 origin = source.pointer(min(row + down, source.rows - 1), col)
                 target = self.beyond(row + down % 8, col, down - down % 8, 0)
-                _copy(target, origin, inside if row + down < source.rows else 0)
+                fetch_chunk(target, origin, inside if row + down < source.rows else 0)
 
     def fetch(self, source: Matrix, threads: Any, whole: bool = False) -> None:
         """Start to copy the top left corner of `source` here, with zeros past its edges.
@@ -67,12 +67,12 @@ class SharedTile:
         origin, stride = source.data + (row * source.row_stride + col), step * source.row_stride
         if whole or (source.rows >= layout.rows and source.cols >= layout.cols):
             for down in static_range(0, layout.rows, step):
-                _copy(self.beyond(row + down % 8, col, down - down % 8, 0), origin, layout.chunk)
+                fetch_chunk(self.beyond(row + down % 8, col, down - down % 8, 0), origin, layout.chunk)
                 origin += stride
             return
         inside = min(max(source.cols - col, 0), layout.chunk)
         for line in rolled_range(row, layout.rows, step):
-            _copy(self.pointer(line, col), origin, inside if line < source.rows else 0)
+            fetch_chunk(self.pointer(line, col), origin, inside if line < source.rows else 0)
             origin += stride
 
     def load(self, source: Matrix, threads: Any) -> None:
@@ -108,7 +108,7 @@ def shared_tile(layout: Any, byte_offset: Any) -> SharedTile:
 
 
 @device_function
-def _copy(target: Any, source: Any, count: Any) -> None:
+def fetch_chunk(target: Any, source: Any, count: Any) -> None:
     """Fill 16 bytes with `count` elements and then zeros. sm_75 has to go through registers."""
     if source.dtype.itemsize == 1 or ptx.capability() >= 80:  # no plan for sm_75 has types of one byte
         ptx.copy_async(target, source, count * source.dtype.itemsize)

@@ -18,6 +18,7 @@ class Roles:
 
     consumers: int
     producer_registers: int = 40  # if there are two consumers, which share the rest
+    producers: int = 1  # warps of the last warpgroup that load
 
     @property
     def threads(self) -> int:
@@ -31,10 +32,10 @@ class Roles:
         return self.warp() >= 4 * self.consumers
 
     def become_producer(self) -> Any:
-        """Give up the registers that only consumers need. True in the one thread that issues the loads."""
+        """Give up the registers that only consumers need. True in one thread of each warp that loads."""
         if self.consumers > 1:
             ptx.release_registers(self.producer_registers if self.consumers == 2 else 32)
-        return self.warp() == 4 * self.consumers and ptx.elect() != 0
+        return self.warp() < 4 * self.consumers + self.producers and ptx.elect() != 0
 
     def become_consumer(self) -> None:
         if self.consumers > 1:
@@ -69,11 +70,17 @@ def start_product(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, ac
     """
     ptx.tie(acc)
     ptx.wgmma_fence()
+    add_product(acc, a, row, b, accumulate)
+    ptx.wgmma_commit()
+
+
+@device_function
+def add_product(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any) -> None:
+    """`start_product` without the fence and the commit, so that several can make one group."""
     for k in static_range(0, a.layout.cols, 2 * a.layout.chunk):
         left, right = _descriptor(a, row, k), _descriptor(b.transposed(), 0, k)
         a_type, b_type, add = a.layout.dtype, b.layout.dtype, k > 0 or accumulate
         ptx.wgmma(acc, a_type, left, a.layout.by_columns, b_type, right, not b.layout.by_columns, add)
-    ptx.wgmma_commit()
 
 
 @device_function

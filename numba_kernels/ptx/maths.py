@@ -22,6 +22,12 @@ def lowest_set_bit(bits: Any) -> Any:
     return np.int32((int(bits) & -int(bits)).bit_length() - 1 if bits else 32)
 
 
+@instruction(Asm("popc.b32 $result, $bits;", "r", "r", pure=True))
+def count_bits(bits: Any) -> Any:
+    """The number of 1s in an int32."""
+    return np.int32((int(bits) & 0xFFFFFFFF).bit_count())
+
+
 @instruction(Asm("{ .reg .b32 t; cvt.rn.tf32.f32 t, $x; mov.b32 $result, t; }", "f", "f", pure=True))
 def round_tf32(x: Any) -> Any:
     """The nearest number with 10 bits of mantissa. The tensor cores would cut the other bits off."""

@@ -43,18 +43,26 @@ def load_matrices(into: RegisterArray, row: Pointer, transpose: bool) -> None:
     thread.together("ldmatrix", _load_meaning, (thread, into, row, transpose), whole_warp=True)
 
 
+def _store_text(row: Any, values: Any, transpose: Any) -> Asm:
+    modifier = ".trans" if transpose.literal_value else ""
+    return Asm(f"stmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 [$row], {{$values}};", "p bits -")
+
+
 def _store_meaning(lanes: dict[int, Any]) -> None:
-    memory = lanes[0][1].memory
+    _, pointer, _, transpose = lanes[0]
     by_lane = np.array([lanes[lane][2].data.ravel().view(np.uint32) for lane in range(32)])
-    places = memory.record_rows([(lanes[lane][0], lanes[lane][1].address) for lane in range(32)], "st")
-    memory.data[places] = np.ascontiguousarray(by_lane.T).view(np.uint8).reshape(32, 16)
+    matrices = np.ascontiguousarray(by_lane.T).view(np.uint16).reshape(4, 8, 8)
+    places = pointer.memory.record_rows([(lanes[i][0], lanes[i][1].address) for i in range(32)], "st")
+    pointer.memory.data[places] = (
+        (matrices.mT.copy() if transpose else matrices).view(np.uint8).reshape(32, 16)
+    )
 
 
-@instruction(Asm("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$row], {$values};", "p bits"))
-def store_matrices(row: Pointer, values: RegisterArray) -> None:
+@instruction(_store_text)
+def store_matrices(row: Pointer, values: RegisterArray, transpose: bool) -> None:
     """The reverse of `load_matrices`, for four matrices."""
     thread = current_thread()
-    thread.together("stmatrix", _store_meaning, (thread, row, values), whole_warp=True, since=90)
+    thread.together("stmatrix", _store_meaning, (thread, row, values, transpose), whole_warp=True, since=90)
 
 
 # What the tensor cores call each input type; float32 means tf32.

@@ -1,16 +1,20 @@
 """The Blocked-ELL container."""
 
 import operator
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from .. import _dtypes
-from .._runtime import Call, Tensor, check_lengths, copy_of, fetch_to_host, to_device, view
-from . import blocking
-from .csr import Csr
+from .._runtime import Call, Result, check_lengths, copy_of, fetch_to_host, to_device, view
+from .._sparse import Csr
+from ..layout._pictures import shaded_grid
+from . import conversions, copy_kernels, cpu
+from .pattern import Pattern
+from .product import multiply
+
+_CELLS = 128  # the most along each side of the picture
 
 
 def _integer(name: str, value: Any, least: int) -> int:
@@ -53,19 +57,17 @@ class BlockedEll:
     """
 
     __array_ufunc__ = None  # so that NumPy does not treat it as a scalar
-    _product: ClassVar[Callable[..., Any]]  # `spmm`, which lives a layer above
 
     def __init__(self, values: Any, columns: Any, shape: Any, block_size: int, index_base: int = 0) -> None:
-        self._block_size = size = _integer("block_size", block_size, 1)
-        self._index_base = _integer("index_base", index_base, 0)
-        if self._index_base > 1:
+        size, base = _integer("block_size", block_size, 1), _integer("index_base", index_base, 0)
+        if base > 1:
             raise ValueError(f"index_base is {index_base}; expected 0 or 1")
         if not isinstance(shape, tuple | list) or len(shape) != 2:
             raise ValueError(f"shape is {shape!r}; expected (rows, cols)")
-        self._shape = _integer("shape[0]", shape[0], 0), _integer("shape[1]", shape[1], 0)
+        shape = _integer("shape[0]", shape[0], 0), _integer("shape[1]", shape[1], 0)
         stored, indices = view("values", values), view("columns", columns)
-        check_lengths(a=self._shape, values=stored.shape, block=(size,))
-        block_rows, block_cols = (-(-length // size) for length in self._shape)
+        check_lengths(a=shape, values=stored.shape, block=(size,))
+        block_rows, block_cols = (-(-length // size) for length in shape)
         if indices.dtype.kind not in "iu" and indices.size:
             raise TypeError(f"columns is {indices.dtype}; expected integers")
         if indices.ndim != 2 or indices.shape[0] != block_rows:
@@ -75,23 +77,25 @@ class BlockedEll:
         if stored.dtype in _dtypes.FLOAT8:
             raise TypeError(f"values is {stored.dtype}; expected a wider type, since spmm has no float8")
         self._values = stored.numpy() if isinstance(values, list | tuple) else values
-        self._dtype = stored.dtype
-        self._host_columns = columns = _checked_columns(fetch_to_host(indices), self._index_base, block_cols)
-        block_row, slots = np.nonzero(columns >= self._index_base)
-        starts = np.searchsorted(block_row, np.arange(block_rows + 1))
-        with Call(None, stored) as call:
-            # The tensor-core kernel and the CPU walk `_blocks`, a list of the slots that are not padding.
-            self._columns, *self._blocks = (
-                call.lasting(Tensor.of(array.astype(np.int32)), stored.device)
-                for array in (columns, starts, slots, columns[block_row, slots] - self._index_base)
-            )
-            call.wait()
+        self._pattern = Pattern(_checked_columns(fetch_to_host(indices), base, block_cols), shape, size, base)
+        self._pattern.index_beside(stored)
+
+    @classmethod
+    def _of(cls, pattern: Pattern, values: Any) -> "BlockedEll":
+        made = cls.__new__(cls)
+        made._pattern, made._values = pattern, values
+        pattern.index_beside(view("values", values))
+        return made
 
     @classmethod
     def from_scipy(cls, matrix: Any, block_size: int) -> "BlockedEll":
         """The blocks of a sparse matrix that hold a stored entry."""
-        size, entries = _integer("block_size", block_size, 1), Csr(matrix).to_scipy()
-        return cls(*blocking.from_entries(entries.tocoo(), size), entries.shape, size)
+        size = _integer("block_size", block_size, 1)
+        check_lengths(block=(size,))
+        if scipy.sparse.issparse(matrix) and matrix.format == "bsr" and matrix.blocksize == (size, size):
+            return cls(*conversions.from_blocks(matrix), matrix.shape, size)
+        entries = Csr(matrix).to_scipy()
+        return cls(*conversions.from_entries(entries.tocoo(), size), entries.shape, size)
 
     @classmethod
     def from_dense(cls, array: Any, block_size: int) -> "BlockedEll":
@@ -100,18 +104,16 @@ class BlockedEll:
         if dense.ndim != 2:
             raise ValueError(f"array has shape {dense.shape}; expected a matrix")
         check_lengths(array=dense.shape, block=(size,))
-        return cls(*blocking.from_dense(dense, size), dense.shape, size)
+        return cls(*conversions.from_dense(dense, size), dense.shape, size)
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         """The non-zero entries. SciPy has no 16-bit floats, so those become float32."""
-        values = fetch_to_host(view("values", self._values)).astype(_dtypes.widened(self._dtype), copy=False)
-        return blocking.to_entries(
-            values, self._host_columns - self._index_base, self._shape, self._block_size
-        )
+        values = fetch_to_host(view("values", self._values)).astype(_dtypes.widened(self.dtype), copy=False)
+        return conversions.to_entries(values, self.columns - self.index_base, self.shape, self.block_size)
 
     def to_device(self) -> "BlockedEll":
         """A copy on the GPU. On a backend other than "cuda", a copy where it is."""
-        return self._with_values(to_device(view("values", self._values)))
+        return self._of(self._pattern, to_device(view("values", self._values)))
 
     def astype(self, dtype: Any) -> "BlockedEll":
         """A copy with values of another type."""
@@ -121,41 +123,73 @@ class BlockedEll:
                 f"dtype is {dtype}; expected a type that spmm takes and that can hold {stored.dtype}"
             )
         if isinstance(self._values, np.ndarray):
-            return self._with_values(self._values.astype(dtype))
+            return self._of(self._pattern, self._values.astype(dtype))
         with Call(None, stored) as call:
-            return self._with_values(copy_of(call, call.input(stored), dtype))
+            return self._of(self._pattern, copy_of(call, call.input(stored), dtype))
 
-    def _with_values(self, values: Any) -> "BlockedEll":
-        return BlockedEll(values, self._host_columns, self._shape, self._block_size, self._index_base)
+    @property
+    def T(self) -> "BlockedEll":
+        """The transpose, with a copy of the values as they are now. Its pattern is worked out only once."""
+        stored, listing, size = view("values", self._values), self._pattern.by_columns, self.block_size
+        facts = listing.facts
+        conversions.refuse_if_too_large(
+            facts.block_rows, facts.longest, size, stored, "use rmatvec, which needs no padding"
+        )
+        index = listing.index_beside(stored)
+        with Call(None, stored, index) as call:
+            result = Result(call, (facts.block_rows * size, facts.longest * size), stored.dtype)
+            if result.tensor.size:
+                run = cpu.transpose if call.backend == "cpu" else copy_kernels.transpose
+                tensors = call.input(stored), result.tensor, call.input(index)
+                call.repeatable(("transpose", facts), lambda *here: run(call, facts, *here), *tensors)
+            return self._of(self._pattern.transposed, result.deliver())
 
     def __matmul__(self, b: Any) -> Any:
-        return BlockedEll._product(self, b)
+        return multiply(self._pattern, self._values, b)
 
     def matvec(self, x: Any) -> Any:
         """`self @ x`, by the name that SciPy's iterative solvers look for."""
         return self @ x
 
+    def rmatvec(self, x: Any) -> Any:
+        """The conjugate transpose times `x`, as in SciPy. It reads the values where they are."""
+        return multiply(self._pattern, self._values, x, transposed=True, conj_a=True)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return BlockedEll, (self._values, self._host_columns, self._shape, self._block_size, self._index_base)
+        """The values go as a NumPy array, so that a pickle opens with no GPU and no other library."""
+        values = fetch_to_host(view("values", self._values))
+        return BlockedEll, (values, self.columns, self.shape, self.block_size, self.index_base)
 
     def __repr__(self) -> str:
-        place = "host" if self._columns.device is None else f"GPU {self._columns.device}"
+        device, (rows, cols) = view("values", self._values).device, self.shape
         blocks = (
-            f"{self._blocks[1].size} blocks of {self._block_size} in {self._columns.shape[1]} slots a row"
+            f"{self._pattern.facts.blocks} blocks of {self.block_size} in {self.columns.shape[1]} slots a row"
         )
-        return f"<BlockedEll {self._shape[0]} x {self._shape[1]} of {self._dtype}, {blocks}, on the {place}>"
+        place = "the host" if device is None else f"GPU {device}"
+        return f"<BlockedEll {rows} x {cols} of {self.dtype}, {blocks}, on {place}>"
+
+    def _repr_html_(self) -> str:
+        """The block pattern. In a large one, a cell stands for a square of blocks."""
+        grid = [-(-length // self.block_size) for length in self.shape]
+        scale = max(-(-max(grid) // _CELLS), 1)
+        counts = np.zeros([-(-length // scale) for length in grid])
+        block_row, _, block_col = self._pattern.entries
+        np.add.at(counts, (block_row // scale, block_col // scale), 1)
+        return shaded_grid(
+            counts / scale**2, repr(self)[1:-1] + f"; a cell is {scale} x {scale} blocks" * (scale > 1)
+        )
 
     @property
     def columns(self) -> np.ndarray:
         """A read-only int32 array on the host."""
-        return self._host_columns
+        return self._pattern.columns
 
     @property
     def fill(self) -> float:
         """The share of `values` that is not zero. Padding counts as zero."""
-        values, size = fetch_to_host(view("values", self._values)), self._block_size
-        rows, slots = self._host_columns.shape
-        used = (self._host_columns >= self._index_base)[:, None, :, None]
+        values, size = fetch_to_host(view("values", self._values)), self.block_size
+        rows, slots = self.columns.shape
+        used = (self.columns >= self.index_base)[:, None, :, None]
         return float(
             np.count_nonzero((values.reshape(rows, size, slots, size) != 0) & used) / max(values.size, 1)
         )
@@ -165,18 +199,23 @@ class BlockedEll:
         """May be written in place."""
         return self._values
 
+    @values.setter
+    def values(self, values: Any) -> None:
+        if values is not self._values:  # `a.values -= step` ends by assigning the same array
+            raise AttributeError("values cannot be replaced; write to it in place, or make a new BlockedEll")
+
     @property
     def shape(self) -> tuple[int, int]:
-        return self._shape
+        return self._pattern.facts.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._dtype
+        return view("values", self._values).dtype
 
     @property
     def block_size(self) -> int:
-        return self._block_size
+        return self._pattern.facts.size
 
     @property
     def index_base(self) -> int:
-        return self._index_base
+        return self._pattern.index_base

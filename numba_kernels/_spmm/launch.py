@@ -1,0 +1,144 @@
+"""From a product to its launches: copies where a kernel needs them, and then the kernel."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._runtime import Call, Product, Tensor, suits_tensor_map
+from ..device._matrix import matrix_of
+from ..device._output import output_of
+from ..device._staged_output import can_stage, staged_output_of, turned_output_of
+from ..device._tma import tiled_matrix_of
+from . import as_dense, hopper_plan, plan
+from .copy_kernels import placed
+from .gathering import BlockSize
+from .general_kernel import spmm_general
+from .mma_kernel import spmm_mma
+from .pattern import Facts
+from .problem import Operands, Options
+from .sddmm_kernel import sddmm_tiles
+from .steps import grouping_of
+from .teams_kernel import spmm_teams
+from .walk import walk_of
+from .wgmma_kernel import Tiles, spmm_wgmma
+
+
+def spmm(call: Call, options: Options, operands: Operands) -> None:
+    routes = {"wgmma": _wgmma, "mma": _mma, "teams": _teams, "general": _general, "dense": as_dense.multiply}
+    routes[plan.route_of(options, operands.b, call.arch)](call, options, operands)
+
+
+def _wgmma(call: Call, options: Options, operands: Operands) -> None:
+    (values, b, out, index), product, facts = operands, options.product, options.facts
+    dtype, grouping, sms = product.factors, grouping_of(facts.size), call.multiprocessors
+    if facts.is_ragged or values.dtype != dtype or not suits_tensor_map(values):
+        values = placed(call, "slot", facts, index, values, dtype, range(values.shape[0]))
+    b, by_rows = call.in_either_order(b, dtype)
+    if not suits_tensor_map(b if by_rows else b.transposed()):  # its lines repeat, or go backwards
+        b, by_rows = _padded_copy(call, b, dtype, 8).part(0, b.shape[1], axis=1), True
+
+    order = facts.section(index, "group_order")
+    cols, strips = hopper_plan.shape_of(order.size * grouping.sharers, b.shape[1], sms)
+    turned = out.dtype in _dtypes.HALVES and can_stage(out)
+    staged = out.dtype if turned or can_stage(out.transposed()) else None
+    chosen = hopper_plan.hopper_plan(grouping, cols, strips, dtype, not by_rows, staged, turned)
+    output: Any = output_of(out.transposed(), product.alpha, product.beta)
+    if chosen.staging:
+        output = (turned_output_of if turned else staged_output_of)(output, chosen.staging)
+    walk = walk_of(order, facts.heavy_groups, -(-b.shape[1] // (cols * strips)))
+    tiles = Tiles(chosen, walk, facts.section(index, "steps"), facts.section(index, "step_starts"))
+    factors = (
+        tiled_matrix_of(values, chosen.a_tiles.layout, strips),
+        tiled_matrix_of(b, chosen.b_tiles.layout, grouping.sharers),
+    )
+    # Blocks that stay hide one tile's stores behind the next one's loads. But only the GPU's own
+    # dealing of blocks can balance tiles that differ much.
+    cluster = chosen.ring.cluster
+    blocks = int(walk.count) if facts.heavy_groups else min(int(walk.count), sms // cluster)
+    call.launch(
+        spmm_wgmma,
+        (chosen, tiles, *factors, output),
+        blocks * cluster,
+        chosen.roles.threads,
+        chosen.shared_bytes,
+        cluster=cluster,
+    )
+
+
+def _in_chunks_of_blocks(call: Call, dense: Tensor, dtype: np.dtype, size: int) -> tuple[Tensor, bool]:
+    """`Call.in_either_order`, but by columns only if no 16 bytes of one would span two blocks."""
+    if size * dtype.itemsize % 16:
+        return call.with_aligned_rows(dense, dtype), True
+    return call.in_either_order(dense, dtype)
+
+
+def _mma(call: Call, options: Options, operands: Operands) -> None:
+    (values, b, out, index), product, facts = operands, options.product, options.facts
+    dtype = product.factors
+    if facts.is_ragged or facts.has_gaps or values.dtype != dtype or not values.has_aligned_rows(16):
+        values = placed(call, "next", facts, index, values, dtype, range(values.shape[0]))
+    b, by_rows = _in_chunks_of_blocks(call, b, dtype, facts.size)
+    tiling = plan.mma_tiling(dtype, facts, b.shape[1], not by_rows, call.arch, call.multiprocessors)
+    parts = -(-facts.size // tiling.rows)
+    walk = walk_of(facts.section(index, "order"), facts.heavy, -(-b.shape[1] // tiling.cols), parts)
+    matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
+    args = tiling, BlockSize(facts.size), facts.stored_blocks(index), walk, *matrices
+    call.launch(spmm_mma, args, int(walk.count) * parts, tiling.threads, tiling.shared_bytes)
+
+
+def _padded_copy(call: Call, b: Tensor, dtype: np.dtype, multiple: int) -> Tensor:
+    """With rows of a whole `multiple` of elements. What follows B's own columns is left as it is."""
+    padded = call.empty((b.shape[0], -(-b.shape[1] // multiple) * multiple), dtype)
+    call.copy(padded.part(0, b.shape[1], axis=1), b)
+    return padded
+
+
+def _teams(call: Call, options: Options, operands: Operands) -> None:
+    (values, b, out, index), product, facts = operands, options.product, options.facts
+    if not plan.reads_in_vectors(b):
+        b = _padded_copy(call, b, b.dtype, plan.vector_of(b))
+    order, sms = facts.section(index, "order"), call.multiprocessors
+    usual = plan.teams(options, values, b, order.size, facts.blocks / order.size, sms)
+    shares = [(usual, order, facts.heavy)]
+    if facts.heavy and facts.longest * facts.size > 64 * usual.run * usual.along:  # those get larger teams
+        larger = plan.teams(options, values, b, 1, facts.longest, sms)
+        shares = [(larger, order.part(0, facts.heavy), 0), (usual, order.part(facts.heavy, order.size), 0)]
+    for teams, rows, heavy in shares:
+        walk = walk_of(rows, heavy, -(-b.shape[1] // (teams.across * teams.cols)), teams.parts)
+        matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
+        blocks = -(-int(walk.count) * teams.parts * teams.threads // plan.TEAMS_BLOCK)
+        args = teams, facts.stored_blocks(index), walk, *matrices
+        call.launch(spmm_teams, args, blocks, plan.TEAMS_BLOCK, teams.shared_bytes, 2)
+
+
+def _general(call: Call, options: Options, operands: Operands) -> None:
+    (values, b, out, index), product, facts = operands, options.product, options.facts
+    general = plan.general(options, b.shape[1], out.is_column_major())
+    a = matrix_of(facts.table(index)), matrix_of(values), np.int32(facts.size)
+    args = general, *a, matrix_of(b), output_of(out, product.alpha, product.beta)
+    call.launch(
+        spmm_general, args, facts.block_rows * -(-b.shape[1] // general.cols), general.rows * general.cols
+    )
+
+
+def sddmm(
+    call: Call, product: Product, facts: Facts, x: Tensor, y: Tensor, values: Tensor, index: Tensor
+) -> None:
+    if values.size != facts.blocks * facts.size**2 or facts.is_ragged or facts.shape[0] % facts.size:
+        call.clear(values)
+    dtype = product.factors if plan.has_mma(product.factors, False, call.arch) else product.accumulator
+    (x, x_by_rows), (y, y_by_rows) = (
+        _in_chunks_of_blocks(call, factor, dtype, facts.size) for factor in (x, y)
+    )
+    tiling = plan.sddmm_tiling(dtype, facts.size, x_by_rows, y_by_rows, call.arch)
+    strips = -(-facts.longest * facts.size // tiling.cols)
+    args = (
+        tiling,
+        BlockSize(facts.size),
+        facts.stored_blocks(index),
+        np.int32(strips),
+        *map(matrix_of, (x, y, values)),
+    )
+    blocks = facts.block_rows * -(-facts.size // tiling.rows) * strips
+    call.launch(sddmm_tiles, args, blocks, tiling.threads, tiling.shared_bytes)

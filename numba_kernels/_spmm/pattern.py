@@ -1,0 +1,136 @@
+"""Where a matrix's blocks are. Containers that differ only in their values share one `Pattern`."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._compiler import struct
+from .._runtime import Call, Tensor, driver
+from .steps import list_steps
+from .walk import heavy_first
+
+
+@struct
+class StoredBlocks:
+    """The slots that are not padding: block row r has the entries from `starts[r]` up to `starts[r + 1]`."""
+
+    starts: Any
+    slots: Any
+    columns: Any
+
+
+class Facts(NamedTuple):
+    """All that a plan may know about a pattern."""
+
+    shape: tuple[int, int]
+    size: int
+    blocks: int
+    longest: int  # the most blocks in a row
+    heavy: int  # block rows far fuller than the mean
+    heavy_groups: int
+    has_gaps: bool  # padding before a block
+    has_repeats: bool
+    sections: tuple[tuple[str, int, int], ...]  # of the index
+
+    @property
+    def block_rows(self) -> int:
+        return -(-self.shape[0] // self.size)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the last block column reaches past the matrix. Its values there may be anything."""
+        return self.shape[1] % self.size != 0
+
+    def section(self, index: Tensor, name: str) -> Tensor:
+        return next(index.part(start, stop) for known, start, stop in self.sections if known == name)
+
+    def table(self, index: Tensor) -> Tensor:
+        table = self.section(index, "table")
+        return table.restrided((self.block_rows, table.size // self.block_rows), None)
+
+    def stored_blocks(self, index: Tensor) -> StoredBlocks:
+        return StoredBlocks(*(self.section(index, name) for name in ("starts", "slots", "columns")))
+
+
+class Listing:
+    """Blocks row by row, in the one int32 array that kernels read: the index.
+
+    `entries` are each block's row, slot and column. `table` is a Blocked-ELL matrix's `columns`, from 0.
+    """
+
+    def __init__(
+        self, shape: tuple[int, int], size: int, entries: tuple[np.ndarray, ...], table: np.ndarray | None
+    ) -> None:
+        self.entries = block_row, slot, block_col = tuple(array.astype(np.int64) for array in entries)
+        starts = np.searchsorted(block_row, np.arange(-(-shape[0] // size) + 1))
+        order, heavy = heavy_first(np.diff(starts))
+        arrays, heavy_groups = {"starts": starts, "slots": slot, "columns": block_col, "order": order}, 0
+        if table is not None:
+            arrays["table"] = table
+        if table is not None and size % 16 == 0:
+            steps, heavy_groups = list_steps(block_row, slot, block_col, len(table), size)
+            arrays |= steps
+        ends = np.cumsum([0, *(array.size for array in arrays.values())]).tolist()
+        keys = np.sort(block_row << 32 | block_col, kind="stable")
+        self.facts = Facts(
+            shape,
+            size,
+            len(slot),
+            int(np.diff(starts).max(initial=0)),
+            heavy,
+            heavy_groups,
+            bool((slot != np.arange(len(slot)) - starts[block_row]).any()),
+            bool((keys[1:] == keys[:-1]).any()),
+            tuple(zip(arrays, ends, ends[1:], strict=False)),
+        )
+        index = np.concatenate(list(arrays.values()), axis=None, dtype=np.int32, casting="unsafe")
+        self._copies: dict[int | None, Tensor] = {None: Tensor.of(index)}
+
+    def index_beside(self, values: Tensor, stream: Any = None) -> Tensor:
+        """On the values' device. The first time, this waits for the upload."""
+        if values.device not in self._copies:
+            with Call(stream, values) as call:
+                if driver.is_capturing(call.stream):
+                    raise ValueError(
+                        "a pattern is not yet on the GPU; make this call once before capturing it"
+                    )
+                copy = call.lasting(self._copies[None], values.device)
+                call.wait()
+            copy.stream = None  # it is ready and never changes, so no stream has to wait for it
+            self._copies[values.device] = copy
+        return self._copies[values.device]
+
+
+class Pattern(Listing):
+    """`columns` is checked, int32 and read-only."""
+
+    def __init__(self, columns: np.ndarray, shape: tuple[int, int], size: int, index_base: int) -> None:
+        self.columns, self.index_base = columns, index_base
+        table = columns - index_base
+        block_row, slot = np.nonzero(table >= 0)
+        super().__init__(shape, size, (block_row, slot, table[block_row, slot]), table)
+
+    @cached_property
+    def by_columns(self) -> Listing:
+        """The transposed matrix's blocks, each with the slot that it has in this one. It has no padding."""
+        block_row, slot, block_col = self.entries
+        order, (rows, cols) = np.argsort(block_col, kind="stable"), self.facts.shape
+        return Listing((cols, rows), self.facts.size, (block_col[order], slot[order], block_row[order]), None)
+
+    @cached_property
+    def transposed(self) -> "Pattern":
+        listing = self.by_columns
+        columns, _ = table_of(listing.entries[0], listing.entries[2], listing.facts.block_rows)
+        columns += self.index_base
+        columns.flags.writeable = False
+        return Pattern(columns, listing.facts.shape, listing.facts.size, self.index_base)
+
+
+def table_of(block_row: np.ndarray, block_col: np.ndarray, block_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """For blocks in the order of their rows: `columns`, and each block's slot."""
+    counts = np.bincount(block_row, minlength=block_rows)
+    slot = np.arange(len(block_row)) - (np.cumsum(counts) - counts)[block_row]
+    columns = np.full((block_rows, counts.max(initial=0)), -1, np.int32)
+    columns[block_row, slot] = block_col
+    return columns, slot

@@ -1,0 +1,62 @@
+"""The checks and the call behind `spmm`, `@`, `matvec` and `rmatvec`."""
+
+import math
+from typing import Any
+
+from .._dtypes import FLOAT8
+from .._runtime import Call, Result, check_lengths, check_product, view
+from . import cpu, launch
+from .pattern import Pattern
+from .problem import Operands, Options
+
+
+def multiply(
+    pattern: Pattern,
+    values: Any,
+    b: Any,
+    *,
+    transposed: bool = False,
+    alpha: complex = 1,
+    beta: complex = 0,
+    out: Any = None,
+    conj_a: bool = False,
+    trans_b: str = "N",
+    out_dtype: Any = None,
+    precision: str = "ieee",
+    stream: Any = None,
+) -> Any:
+    if not (isinstance(trans_b, str) and trans_b in ("N", "T", "C")):
+        raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
+    stored, dense, target = view("a.values", values), view("b", b), None if out is None else view("out", out)
+    listing = pattern.by_columns if transposed else pattern
+    shape = _result_shape(listing.facts.shape, dense.shape, trans_b)
+    if dense.dtype in FLOAT8:
+        raise TypeError(f"b is {dense.dtype}; expected a wider type, since spmm has no float8")
+    product = check_product(stored.dtype, dense.dtype, shape, alpha, beta, target, out_dtype, precision)
+    conjugates = bool(conj_a) and stored.dtype.kind == "c", trans_b == "C" and dense.dtype.kind == "c"
+    options = Options(product, listing.facts, *conjugates, transposed)
+    index = listing.index_beside(stored, stream)
+    with Call(stream, dense, stored, target, index) as call:
+        result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
+        if math.prod(shape):
+            dense, into = call.input(dense), result.tensor
+            if dense.ndim == 1:
+                dense, into = dense.with_axis(1), into.with_axis(1)
+            elif trans_b != "N":
+                dense = dense.transposed()
+            run = cpu.spmm if call.backend == "cpu" else launch.spmm
+            tensors = call.input(stored), dense, into, call.input(index)
+            call.repeatable(options, lambda *here: run(call, options, Operands(*here)), *tensors)
+        return result.deliver()
+
+
+def _result_shape(a: tuple[int, int], b: tuple[int, ...], trans_b: str) -> tuple[int, ...]:
+    check_lengths(b=b)
+    if len(b) not in (1, 2):
+        raise ValueError(f"b has shape {b}; expected a vector or a matrix")
+    rows, *cols = b if trans_b == "N" else b[::-1]
+    if rows != a[1]:
+        raise ValueError(
+            f"op(a) has shape {a} and b {b}, with trans_b={trans_b!r}; expected op(b) to have {a[1]} rows"
+        )
+    return (a[0], *cols)

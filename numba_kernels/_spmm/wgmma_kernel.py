@@ -1,0 +1,136 @@
+"""Blocked-ELL times dense on Hopper, for 16-bit blocks that are multiples of 16."""
+
+from typing import Any
+
+from numba import cuda
+
+from .. import ptx
+from .._compiler import device_function, rolled_range, struct
+from .._dtypes import float32
+from ..device import TiledMatrix, finish_products, register_array, static_range, wait_products
+from ..device._warpgroups import add_product
+from ..ptx import RegisterArray
+from .hopper_plan import HopperPlan
+from .steps import LEFTS, PRESENT, K
+from .walk import Walk
+
+
+@struct
+class Tile:
+    """The corner of a tile of the result, and its `count` steps."""
+
+    row: Any
+    col: Any
+    steps: Any
+    count: Any
+
+
+@struct
+class Tiles:
+    plan: HopperPlan
+    walk: Walk
+    steps: Any
+    starts: Any
+
+    def mine(self) -> Any:
+        cluster = self.plan.ring.cluster
+        return range(ptx.block_id() // cluster, self.walk.count, ptx.block_count() // cluster)
+
+    def at(self, index: Any) -> Tile:
+        plan, grouping = self.plan, self.plan.grouping
+        group, strip = self.walk.at(index)
+        row = (group * grouping.sharers + ptx.block_id() % grouping.sharers) * grouping.rows
+        col = (strip * plan.strips + ptx.block_id() % plan.strips) * plan.cols
+        first = self.starts[group]
+        return Tile(row, col, self.steps + first * grouping.fields, self.starts[group + 1] - first)
+
+
+@cuda.jit
+def spmm_wgmma(plan: HopperPlan, tiles: Tiles, values: TiledMatrix, b: TiledMatrix, out: Any) -> None:
+    """out = alpha * a @ b + beta * out, formed transposed: `out` is the transpose of the result.
+
+    `wgmma` takes exactly 64 rows, but any multiple of 8 columns. So B's columns become its rows and a
+    block's rows its columns, and no zeros are multiplied. A tile is a group of block rows (see `steps`) by
+    `plan.cols` columns, half of those to each consumer warpgroup.
+
+    The producer warps take the steps in turn, since one could not start small ones quickly enough. The copy
+    engine signals a stage "full", and each consumer warp signals it "empty".
+    """
+    ring, roles = plan.ring, plan.roles
+    if cuda.threadIdx.x == 32:
+        values.prefetch()
+        b.prefetch()
+    ring.start()
+    done = 0
+    if not roles.is_producer():
+        roles.become_consumer()
+        warp = roles.warp()
+        left = warp // 4 * (plan.cols // 2)
+        acc = register_array((plan.cols // 128, plan.grouping.members, plan.grouping.height // 2), float32)
+        for index in tiles.mine():
+            tile = tiles.at(index)
+            _multiply(acc, plan, tile, left, done)
+            done += tile.count
+            for part in static_range(len(acc)):
+                out.store_tiles(
+                    acc[part].reshape(1, -1, 4), tile.col + left + 64 * part + warp % 4 * 16, tile.row
+                )
+        out.finish()
+    elif roles.become_producer():
+        turn = ptx.thread_id() // 32 % 4
+        for index in tiles.mine():
+            tile = tiles.at(index)
+            for step in rolled_range((turn - done) % roles.producers, tile.count, roles.producers):
+                _load(plan, tile, tile.steps + step * plan.grouping.fields, values, b, done + step)
+            done += tile.count
+        if turn == 0:
+            ring.drain(done)
+
+
+@device_function
+def _load(plan: HopperPlan, tile: Tile, fields: Any, values: TiledMatrix, b: TiledMatrix, step: Any) -> None:
+    """Start to fill a stage with a slice of B and the blocks that multiply it."""
+    grouping, stage = plan.grouping, plan.ring.stage(step)
+    first = ptx.block_id() % grouping.sharers * grouping.members
+    k, present, lefts = (
+        fields[K],
+        fields[PRESENT] >> first & (1 << grouping.members) - 1,
+        register_array(grouping.members, "int32"),
+    )
+    for member in static_range(grouping.members):  # before the wait, which hides these loads
+        lefts[member] = fields[LEFTS + first + member]
+    full = plan.ring.acquire(step, b.boxes.nbytes + ptx.count_bits(present) * values.boxes.nbytes)
+    b.load(plan.b_tiles.at(stage), k, tile.col, full)
+    for member in static_range(grouping.members):
+        if present >> member & 1:
+            piece = plan.a_tiles.at(stage * grouping.members + member)
+            values.load(piece, tile.row + member * grouping.height, lefts[member], full)
+
+
+@device_function
+def _multiply(acc: RegisterArray, plan: HopperPlan, tile: Tile, left: Any, done: Any) -> None:
+    """acc[part, member] = the transpose of that member's rows, in the 64 columns from `left + 64 * part`."""
+    ring, grouping, registers = plan.ring, plan.grouping, acc.reshape(-1)
+    first = ptx.block_id() % grouping.sharers * grouping.members
+    registers.fill(0)
+    for step in rolled_range(tile.count):
+        present, stage = 1, ring.stage(done + step)
+        if grouping.fields > LEFTS + 1:  # the shuffle tells the assembler that the warp will not diverge
+            present = ptx.shuffle(tile.steps[step * grouping.fields + PRESENT] >> first, 0)
+        ring.wait(done + step)
+        ptx.tie(registers)
+        ptx.wgmma_fence()
+        for member in static_range(grouping.members):
+            if present >> member & 1:
+                piece = plan.a_tiles.at(stage * grouping.members + member).transposed()
+                for part in static_range(len(acc)):
+                    add_product(
+                        acc[part, member], plan.b_tiles.at(stage).transposed(), left + 64 * part, piece, True
+                    )
+        ptx.wgmma_commit()
+        wait_products(1)
+        if step:
+            ring.release(done + step - 1)
+    finish_products(registers)
+    if tile.count:
+        ring.release(done + tile.count - 1)
