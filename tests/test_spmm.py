@@ -108,6 +108,18 @@ def test_hopper(kernel_backend, kind, data, rng):
 
 
 @needs_hopper
+@pytest.mark.parametrize("kind", ["float16", "bfloat16 bfloat16 float32"])
+@given(data=st.data(), rng=rngs, size=st.sampled_from([8, 16]))
+def test_streaming(kernel_backend, kind, data, rng, size):
+    small = kernel_backend == "sim"
+    cols = st.sampled_from([24, 17] if small else [24, 17, 128, 264, 1000])
+    with nk.using(arch="sm_90"):
+        check_random_product(
+            data, rng, size, tensor_core_types(kind)[0], cols, blocks=3 if small else 100, route="stream"
+        )
+
+
+@needs_hopper
 @pytest.mark.parametrize(("size", "order"), [(16, "C"), (64, "F"), (128, "C")])
 def test_a_hopper_block_forms_several_wide_tiles(kernel_backend, size, order):
     rng = np.random.default_rng(0)

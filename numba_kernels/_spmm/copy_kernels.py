@@ -7,13 +7,15 @@ import numpy as np
 from numba import cuda
 
 from .. import ptx
-from .._compiler import convert, static
+from .._compiler import convert, rolled_range, static, static_range
+from .._dtypes import widened
 from .._runtime import Call, Tensor
 from ..device._matrix import Matrix, matrix_of
 from ..device._numbers import Divisor, divisor_of
 from .pattern import Facts, StoredBlocks
 
 _TILE = 32
+_IN_FLIGHT = 8  # loads; the compiler will not move one above a store by itself
 
 
 @static
@@ -22,6 +24,7 @@ class _Placing:
     """Where a block goes in its row: to its "column" in a dense matrix, its own "slot", or the "next" one."""
 
     to: str
+    arithmetic: np.dtype
 
 
 @cuda.jit
@@ -34,31 +37,29 @@ def place_blocks(
     top: Any,
     cols: Any,
 ) -> None:
-    """A warp copies a row, counted from `top`, into an aligned one, with zeros past the matrix's `cols`."""
-    row, lane = np.int32(ptx.thread_index() // 32), cuda.threadIdx.x % 32
-    if row >= target.rows:
-        return
-    source, line = values.window(top + row, 0), target.pointer(row, 0)
+    """A block copies a row, counted from `top`, into an aligned one, with zeros past the matrix's `cols`."""
+    row, thread, threads = top + cuda.blockIdx.x, cuda.threadIdx.x, cuda.blockDim.x
+    line, block_row = target.pointer(cuda.blockIdx.x, 0), size.split(row)[0]
+    first = blocks.starts[block_row]
+    count = (blocks.starts[block_row + 1] - first) * size.value
     if placing.to == "column":
         zeros = ptx.register_array(16 // target.data.dtype.itemsize, target.data.dtype)
-        for col in range(lane * len(zeros), target.cols, 32 * len(zeros)):
+        for col in range(thread * len(zeros), target.cols, threads * len(zeros)):
             ptx.store_vector(line + col, zeros)
-        ptx.warp_barrier()
-    block_row = size.split(top + row)[0]
-    first = blocks.starts[block_row]
-    for place in range(lane, (blocks.starts[block_row + 1] - first) * size.value, 32):
-        entry, within = size.split(place)
-        col, stored = (
-            blocks.columns[first + entry] * size.value + within,
-            blocks.slots[first + entry] * size.value + within,
-        )
-        value = source.pointer(0, stored)[0]
-        if placing.to != "column":
-            line[stored if placing.to == "slot" else place] = (
-                value if col < cols else convert(0, values.data.dtype)
-            )
-        elif col < cols:
-            line[col] = value
+        cuda.syncthreads()
+    held, places = ptx.register_array(_IN_FLIGHT, placing.arithmetic), ptx.register_array(_IN_FLIGHT, "int32")
+    for start in rolled_range(thread, count, _IN_FLIGHT * threads):
+        for i in static_range(_IN_FLIGHT):  # past the end, the last element again
+            place = min(start + i * threads, count - 1)
+            entry, within = size.split(place)
+            col = blocks.columns[first + entry] * size.value + within
+            stored = blocks.slots[first + entry] * size.value + within
+            value = values.pointer(row, stored)[0]
+            held[i] = value if col < cols else convert(0, values.data.dtype)
+            places[i] = col if placing.to == "column" else stored if placing.to == "slot" else place
+        for i in static_range(_IN_FLIGHT):
+            if places[i] < target.cols:
+                line[places[i]] = held[i]
 
 
 def placed(
@@ -69,8 +70,14 @@ def placed(
     line = 128 // dtype.itemsize
     target = call.empty((len(rows), -(-cols // line) * line), dtype)
     numbers = divisor_of(facts.size), np.int32(rows.start), np.int32(facts.shape[1])
-    args = _Placing(to), matrix_of(target), matrix_of(values), facts.stored_blocks(index), *numbers
-    call.each(place_blocks, 32 * len(rows), *args)
+    args = (
+        _Placing(to, widened(dtype)),
+        matrix_of(target),
+        matrix_of(values),
+        facts.stored_blocks(index),
+        *numbers,
+    )
+    call.launch(place_blocks, args, len(rows), 128 if cols > 32 * _IN_FLIGHT else 32, blocks_per_sm=8)
     return target.part(0, cols, axis=1)
 
 

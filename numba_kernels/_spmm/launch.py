@@ -7,6 +7,7 @@ import numpy as np
 from .. import _dtypes
 from .._runtime import Call, Product, Tensor, suits_tensor_map
 from ..device._matrix import matrix_of
+from ..device._numbers import divisor_of
 from ..device._output import output_of
 from ..device._staged_output import can_stage, staged_output_of, turned_output_of
 from ..device._tma import tiled_matrix_of
@@ -19,27 +20,56 @@ from .pattern import Facts
 from .problem import Operands, Options
 from .sddmm_kernel import sddmm_tiles
 from .steps import grouping_of
+from .stream_kernel import spmm_stream
 from .teams_kernel import spmm_teams
 from .walk import walk_of
 from .wgmma_kernel import Tiles, spmm_wgmma
 
 
 def spmm(call: Call, options: Options, operands: Operands) -> None:
-    routes = {"wgmma": _wgmma, "mma": _mma, "teams": _teams, "general": _general, "dense": as_dense.multiply}
+    routes = {
+        "wgmma": _wgmma,
+        "stream": _stream,
+        "mma": _mma,
+        "teams": _teams,
+        "general": _general,
+        "dense": as_dense.multiply,
+    }
     routes[plan.route_of(options, operands.b, call.arch)](call, options, operands)
 
 
-def _wgmma(call: Call, options: Options, operands: Operands) -> None:
-    (values, b, out, index), product, facts = operands, options.product, options.facts
-    dtype, grouping, sms = product.factors, grouping_of(facts.size), call.multiprocessors
+def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tensor, Tensor, bool]:
+    """The values and B as the copy engine can take them, and whether B is then row-major."""
+    (values, b, _, index), facts, dtype = operands, options.facts, options.product.factors
     if facts.is_ragged or values.dtype != dtype or not suits_tensor_map(values):
         values = placed(call, "slot", facts, index, values, dtype, range(values.shape[0]))
     b, by_rows = call.in_either_order(b, dtype)
     if not suits_tensor_map(b if by_rows else b.transposed()):  # its lines repeat, or go backwards
         b, by_rows = _padded_copy(call, b, dtype, 8).part(0, b.shape[1], axis=1), True
+    return values, b, by_rows
 
+
+def _stream(call: Call, options: Options, operands: Operands) -> None:
+    (_, _, out, index), product, facts = operands, options.product, options.facts
+    values, b, by_rows = _for_hopper(call, options, operands)
+    chosen = hopper_plan.stream_plan(facts.size, product.factors, not by_rows)
+    cluster = chosen.ring.cluster
+    groups = -(-facts.block_rows // (chosen.ring.consumer_warps * cluster))
+    tiles = groups * -(-b.shape[1] // chosen.cols)
+    counts = divisor_of(groups), np.int32(tiles), np.int32(-(-b.shape[0] // chosen.depth))
+    factors = matrix_of(values), tiled_matrix_of(b, chosen.b_tiles.layout, cluster)
+    output = output_of(out.transposed(), product.alpha, product.beta)
+    args = chosen, facts.stored_blocks(index, in_order=True), *counts, *factors, output
+    blocks = min(tiles, call.multiprocessors // cluster) * cluster
+    call.launch(spmm_stream, args, blocks, chosen.threads, chosen.shared_bytes, cluster=cluster)
+
+
+def _wgmma(call: Call, options: Options, operands: Operands) -> None:
+    (_, _, out, index), product, facts = operands, options.product, options.facts
+    dtype, grouping, sms = product.factors, grouping_of(facts.size), call.multiprocessors
+    values, b, by_rows = _for_hopper(call, options, operands)
     order = facts.section(index, "group_order")
-    cols, strips = hopper_plan.shape_of(order.size * grouping.sharers, b.shape[1], sms)
+    cols, strips = hopper_plan.shape_of(order.size, b.shape[1], sms)
     turned = out.dtype in _dtypes.HALVES and can_stage(out)
     staged = out.dtype if turned or can_stage(out.transposed()) else None
     chosen = hopper_plan.hopper_plan(grouping, cols, strips, dtype, not by_rows, staged, turned)
@@ -50,7 +80,7 @@ def _wgmma(call: Call, options: Options, operands: Operands) -> None:
     tiles = Tiles(chosen, walk, facts.section(index, "steps"), facts.section(index, "step_starts"))
     factors = (
         tiled_matrix_of(values, chosen.a_tiles.layout, strips),
-        tiled_matrix_of(b, chosen.b_tiles.layout, grouping.sharers),
+        tiled_matrix_of(b, chosen.b_tiles.layout),
     )
     # Blocks that stay hide one tile's stores behind the next one's loads. But only the GPU's own
     # dealing of blocks can balance tiles that differ much.

@@ -31,6 +31,7 @@ class Facts(NamedTuple):
     heavy_groups: int
     has_gaps: bool  # padding before a block
     has_repeats: bool
+    is_sorted: bool  # whether the columns rise along each row
     sections: tuple[tuple[str, int, int], ...]  # of the index
 
     @property
@@ -49,8 +50,12 @@ class Facts(NamedTuple):
         table = self.section(index, "table")
         return table.restrided((self.block_rows, table.size // self.block_rows), None)
 
-    def stored_blocks(self, index: Tensor) -> StoredBlocks:
-        return StoredBlocks(*(self.section(index, name) for name in ("starts", "slots", "columns")))
+    def stored_blocks(self, index: Tensor, in_order: bool = False) -> StoredBlocks:
+        """A row's entries go by their slots or, `in_order`, by their columns."""
+        prefix = "sorted_" if in_order and not self.is_sorted else ""
+        return StoredBlocks(
+            *(self.section(index, name) for name in ("starts", f"{prefix}slots", f"{prefix}columns"))
+        )
 
 
 class Listing:
@@ -71,8 +76,13 @@ class Listing:
         if table is not None and size % 16 == 0:
             steps, heavy_groups = list_steps(block_row, slot, block_col, len(table), size)
             arrays |= steps
+        keys = block_row << 32 | block_col
+        if not (is_sorted := bool((keys[1:] >= keys[:-1]).all())):
+            by_column = np.argsort(keys, kind="stable")
+            keys, arrays["sorted_slots"], arrays["sorted_columns"] = (
+                a[by_column] for a in (keys, slot, block_col)
+            )
         ends = np.cumsum([0, *(array.size for array in arrays.values())]).tolist()
-        keys = np.sort(block_row << 32 | block_col, kind="stable")
         self.facts = Facts(
             shape,
             size,
@@ -82,6 +92,7 @@ class Listing:
             heavy_groups,
             bool((slot != np.arange(len(slot)) - starts[block_row]).any()),
             bool((keys[1:] == keys[:-1]).any()),
+            is_sorted,
             tuple(zip(arrays, ends, ends[1:], strict=False)),
         )
         index = np.concatenate(list(arrays.values()), axis=None, dtype=np.int32, casting="unsafe")

@@ -14,6 +14,7 @@ from .pattern import Facts
 from .problem import Options
 
 TEAMS_BLOCK = 256  # threads
+_RESIDENT = 512
 _FEW_COLUMNS = 16
 _WORTH_A_COPY = 2**22  # multiply-adds
 
@@ -215,7 +216,7 @@ def teams(options: Options, values: Tensor, b: Tensor, block_rows: int, blocks: 
     while (
         across * along < TEAMS_BLOCK
         and runs >= 3 * along
-        and (across * along < 8 or team_count * across * along < sms * 768)
+        and (across * along < 8 or team_count * across * along <= sms * _RESIDENT // 2)
     ):
         along *= 2
     layout = options.transposed, options.facts.is_ragged, size, rows, cols, run, a_vector, across, along

@@ -12,7 +12,7 @@ from .._compiler import static
 from .walk import heavy_first
 
 _TILE_ROWS = 128
-_SHARERS = 1
+_DEPTH = 64
 
 K, PRESENT, LEFTS = range(3)  # a step's fields: B's row; a bit for each member; each one's column in `values`
 
@@ -25,7 +25,6 @@ class Grouping:
     height: int
     depth: int
     members: int
-    sharers: int
 
     @property
     def rows(self) -> int:
@@ -33,13 +32,13 @@ class Grouping:
 
     @property
     def fields(self) -> int:
-        return LEFTS + self.members * self.sharers
+        return LEFTS + self.members
 
 
 def grouping_of(size: int) -> Grouping:
     """For blocks that are multiples of 16."""
     height = max(rows for rows in range(16, 128 + 1, 16) if size % rows == 0)
-    return Grouping(height, min(size & -size, 64), _TILE_ROWS // height, _SHARERS)
+    return Grouping(height, min(size & -size, _DEPTH), _TILE_ROWS // height)
 
 
 def list_steps(
@@ -47,7 +46,7 @@ def list_steps(
 ) -> tuple[dict[str, np.ndarray], int]:
     """The steps, where each group's start, and an order of the groups; and how many of those are heavy."""
     grouping = grouping_of(size)
-    down, members = size // grouping.height, grouping.members * grouping.sharers
+    down, members = size // grouping.height, grouping.members
     piece_row, k, left = (
         np.ravel(array)
         for array in np.broadcast_arrays(

@@ -39,7 +39,7 @@ class Tiles:
     def at(self, index: Any) -> Tile:
         plan, grouping = self.plan, self.plan.grouping
         group, strip = self.walk.at(index)
-        row = (group * grouping.sharers + ptx.block_id() % grouping.sharers) * grouping.rows
+        row = group * grouping.rows
         col = (strip * plan.strips + ptx.block_id() % plan.strips) * plan.cols
         first = self.starts[group]
         return Tile(row, col, self.steps + first * grouping.fields, self.starts[group + 1] - first)
@@ -91,14 +91,9 @@ def spmm_wgmma(plan: HopperPlan, tiles: Tiles, values: TiledMatrix, b: TiledMatr
 def _load(plan: HopperPlan, tile: Tile, fields: Any, values: TiledMatrix, b: TiledMatrix, step: Any) -> None:
     """Start to fill a stage with a slice of B and the blocks that multiply it."""
     grouping, stage = plan.grouping, plan.ring.stage(step)
-    first = ptx.block_id() % grouping.sharers * grouping.members
-    k, present, lefts = (
-        fields[K],
-        fields[PRESENT] >> first & (1 << grouping.members) - 1,
-        register_array(grouping.members, "int32"),
-    )
+    k, present, lefts = fields[K], fields[PRESENT], register_array(grouping.members, "int32")
     for member in static_range(grouping.members):  # before the wait, which hides these loads
-        lefts[member] = fields[LEFTS + first + member]
+        lefts[member] = fields[LEFTS + member]
     full = plan.ring.acquire(step, b.boxes.nbytes + ptx.count_bits(present) * values.boxes.nbytes)
     b.load(plan.b_tiles.at(stage), k, tile.col, full)
     for member in static_range(grouping.members):
@@ -111,23 +106,23 @@ def _load(plan: HopperPlan, tile: Tile, fields: Any, values: TiledMatrix, b: Til
 def _multiply(acc: RegisterArray, plan: HopperPlan, tile: Tile, left: Any, done: Any) -> None:
     """acc[part, member] = the transpose of that member's rows, in the 64 columns from `left + 64 * part`."""
     ring, grouping, registers = plan.ring, plan.grouping, acc.reshape(-1)
-    first = ptx.block_id() % grouping.sharers * grouping.members
     registers.fill(0)
+    ahead = tile.steps[PRESENT] if grouping.members > 1 and tile.count else 1
     for step in rolled_range(tile.count):
-        present, stage = 1, ring.stage(done + step)
-        if grouping.fields > LEFTS + 1:  # the shuffle tells the assembler that the warp will not diverge
-            present = ptx.shuffle(tile.steps[step * grouping.fields + PRESENT] >> first, 0)
+        present, stage = ahead, ring.stage(done + step)
+        if grouping.members > 1 and step + 1 < tile.count:
+            ahead = tile.steps[(step + 1) * grouping.fields + PRESENT]
         ring.wait(done + step)
-        ptx.tie(registers)
-        ptx.wgmma_fence()
         for member in static_range(grouping.members):
             if present >> member & 1:
                 piece = plan.a_tiles.at(stage * grouping.members + member).transposed()
+                ptx.tie(registers)
+                ptx.wgmma_fence()
                 for part in static_range(len(acc)):
                     add_product(
                         acc[part, member], plan.b_tiles.at(stage).transposed(), left + 64 * part, piece, True
                     )
-        ptx.wgmma_commit()
+                ptx.wgmma_commit()  # after the branch, it would make an empty group and so spoil the wait
         wait_products(1)
         if step:
             ring.release(done + step - 1)

@@ -29,6 +29,7 @@ def mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     m16n8k16  8 and 4 of float16          float32  sm_75
     m16n8k16  8 and 4 of bfloat16         float32  sm_80
     m16n8k8   4 and 2 of float16          float32  sm_75
+    m16n8k8   4 and 2 of bfloat16         float32  sm_80
     m16n8k8   4 and 2 of float32 (tf32)   float32  sm_80
     m16n8k4   2 and 1 of float32 (tf32)   float32  sm_80
     m16n8k8   4 and 2 of float64          float64  sm_80

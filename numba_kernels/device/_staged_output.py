@@ -96,9 +96,12 @@ class TurnedOutput:
             ptx.register_array((4, 2), tiles.layout.dtype),
         )
         for i in static_range(len(panels)):
-            tile, left = tiles.at(group * count + i % count), col + i * tiles.layout.cols
+            tile, left = (
+                tiles.at(group * count + (row // 64 * len(panels) + i) % count),
+                col + i * tiles.layout.cols,
+            )
             if thread % 128 == 0:  # for the last store from this tile
-                ptx.wait_stores(count - 1 if i or len(panels) % count == 0 else 0)
+                ptx.wait_stores(count - 1 if i or len(panels) % 2 == 0 else 0)
             ptx.named_wait(1 + group, 128)
             mine = self.out.window(row + down, left + across)
             for j in static_range(panels.shape[1]):

@@ -12,7 +12,7 @@ from .. import _dtypes
 
 _INPUT_TYPES = {
     "m16n8k4": ("tf32",),
-    "m16n8k8": ("tf32", "float16", "float64"),
+    "m16n8k8": ("tf32", "float16", "bfloat16", "float64"),
     "m16n8k16": ("float16", "bfloat16"),
     "m16n8k32": ("int8", "float8_e4m3fn", "float8_e5m2"),
     "m8n8k4": ("float64",),

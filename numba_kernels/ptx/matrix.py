@@ -79,6 +79,7 @@ TYPE_NAMES = {
 _SHAPES = {  # by A's type and elements per lane: the shape, and the first architecture that has it
     (_dtypes.float16, 4): ("m16n8k8", 75),
     (_dtypes.float16, 8): ("m16n8k16", 80),
+    (_dtypes.bfloat16, 4): ("m16n8k8", 80),
     (_dtypes.bfloat16, 8): ("m16n8k16", 80),
     (_dtypes.float32, 2): ("m16n8k4", 80),
     (_dtypes.float32, 4): ("m16n8k8", 80),
