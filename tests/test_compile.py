@@ -1,5 +1,7 @@
 """Compiles the kernels for every architecture, with no GPU, and reads the result."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -10,6 +12,7 @@ from support import bfloat16, require_compiler
 import numba_kernels as nk
 from numba_kernels._compiler import build, flatten
 from numba_kernels._runtime import ARCHITECTURES, Call
+from numba_kernels._spmm import routes
 
 
 @pytest.fixture
@@ -51,11 +54,16 @@ def attention_backward(dtype, dim, **options):
     return lambda: nk.attention_backward(x, x, x, x, x, lse, causal=True, **options)
 
 
-def spmm(dtype, size, cols=512, order="C", **options):
+def spmm(dtype, size, cols=512, order="C", route=None, **options):
     a = nk.BlockedEll(
         np.empty((64 * size, size), dtype), np.zeros((64, 1), int), (64 * size, 64 * size), size
     )
-    return lambda: nk.spmm(a, np.empty((64 * size, cols), dtype, order), **options)
+
+    def call():
+        with mock.patch.object(routes, "route_of", (lambda *args: route) if route else routes.route_of):
+            nk.spmm(a, np.empty((64 * size, cols), dtype, order), **options)
+
+    return call
 
 
 def sddmm(dtype, size, order="C"):
@@ -133,8 +141,10 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_75", attention_backward(np.float16, 256), "m16n8k8.row.col.f32.f16"),
         ("sm_86", attention_backward(np.float32, 64, precision="tf32"), "m16n8k8.row.col.f32.tf32"),
         ("sm_86", spmm(bfloat16, 128), "m16n8k16.row.col.f32.bf16"),
-        ("sm_90", spmm(np.float16, 16), "m64n16k16"),
-        ("sm_90", spmm(bfloat16, 128, order="F"), "m64n128k16"),
+        ("sm_90", spmm(np.float16, 16, route="wgmma"), "m64n16k16"),
+        ("sm_90", spmm(bfloat16, 8, route="stream"), "m16n8k8.row.col.f32.bf16"),
+        ("sm_90", spmm(np.float16, 16, order="F", route="stream"), "m16n8k16"),
+        ("sm_90", spmm(bfloat16, 128, route="wgmma"), "m64n128k16"),
         ("sm_90", spmm(np.float32, 32, precision="tf32"), "m16n8k8.row.col.f32.tf32"),
         ("sm_80", spmm(np.float64, 64), "m8n8k4.row.col.f64"),
         ("sm_75", spmm(np.float16, 128, 8), "ld.global.v4"),

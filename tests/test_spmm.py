@@ -19,7 +19,11 @@ from support import (
 )
 
 import numba_kernels as nk
-from numba_kernels._spmm import plan
+from numba_kernels._spmm import launch, routes
+
+
+def by_route(name):
+    return mock.patch.object(routes, "route_of", lambda *args: name)
 
 
 def check_random_product(data, rng, size, types, cols, precision="ieee", blocks=3, route=None):
@@ -37,9 +41,9 @@ def check_random_product(data, rng, size, types, cols, precision="ieee", blocks=
     old = random_array(rng, (shape[0], b.shape[1]), types[2])
     out = laid_out(old if beta or old.dtype.kind == "i" else np.full_like(old, np.nan), data.draw(layouts))
     options = {"conj_a": conj_a, "trans_b": trans_b, "precision": precision}
-    facts, route_of = a._pattern.facts, plan.route_of
+    facts, route_of = a._pattern.facts, routes.route_of
     forced = route if facts.blocks and not (route == "dense" and facts.has_repeats) else None
-    with nk.trace() as trace, mock.patch.object(plan, "route_of", lambda *args: forced or route_of(*args)):
+    with nk.trace() as trace, mock.patch.object(routes, "route_of", lambda *args: forced or route_of(*args)):
         assert nk.spmm(a, given_b, alpha=alpha, beta=beta, out=out, **options) is out
     side_by_side = (by_slot.conj() if conj_a else by_slot).reshape(shape[0], slots * shape[1])
     assert_product(out, side_by_side, np.tile(b, (slots, 1)), alpha, beta, old, tf32=precision == "tf32")
@@ -120,14 +124,17 @@ def test_streaming(kernel_backend, kind, data, rng, size):
 
 
 @needs_hopper
-@pytest.mark.parametrize(("size", "order"), [(16, "C"), (64, "F"), (128, "C")])
-def test_a_hopper_block_forms_several_wide_tiles(kernel_backend, size, order):
+@pytest.mark.parametrize(
+    ("route", "size", "order"),
+    [("wgmma", 16, "C"), ("wgmma", 64, "F"), ("wgmma", 128, "C"), ("stream", 16, "C")],
+)
+def test_a_hopper_block_forms_several_wide_tiles(kernel_backend, route, size, order):
     rng = np.random.default_rng(0)
     a, by_slot = random_blocked(rng, (384, 256), size, 2, np.float16)
     b, out = random_array(rng, (256, 264), np.float16), np.full((384, 264), np.nan, np.float16, order)
-    with nk.using(arch="sm_90"), nk.trace() as trace, multiprocessors(2):
+    with nk.using(arch="sm_90"), nk.trace() as trace, multiprocessors(2), by_route(route):
         nk.spmm(a, b, out=out)
-    assert [(launch.kernel, launch.grid[0]) for launch in trace.launches] == [("spmm_wgmma", 2)]
+    assert [(one.kernel, one.grid[0]) for one in trace.launches] == [(f"spmm_{route}", 2)]
     assert_product(out, by_slot.reshape(384, -1), np.tile(b, (2, 1)))
 
 
@@ -145,9 +152,8 @@ def multiprocessors(count):
     ("size", "dtype", "cols", "arch", "kernel"),
     [
         (3, "float64", 128, "sm_80", "spmm_teams"),
-        (64, "float16", 8, "sm_80", "spmm_teams"),
+        (32, "float16", 8, "sm_80", "spmm_teams"),
         (8, "float16", 64, "sm_80", "spmm_mma"),
-        pytest.param(32, "float16", 64, "sm_90", "spmm_wgmma", marks=needs_hopper),
         (9, "complex64", 3, "sm_80", "spmm_general"),
     ],
 )
@@ -160,7 +166,8 @@ def test_the_plan_picks_the_kernel_that_suits(kernel_backend, size, dtype, cols,
 
 
 @pytest.mark.parametrize(
-    ("size", "dtype", "cols"), [(1, "float32", 1), (2, "float64", 64), (16, "float16", 24)]
+    ("size", "dtype", "cols"),
+    [(1, "float32", 1), (2, "float64", 64), pytest.param(16, "float16", 24, marks=needs_hopper)],
 )
 def test_a_heavy_row_goes_first(kernel_backend, size, dtype, cols):
     rows, slots = (40, 600) if size == 1 else (8, 30) if size == 2 else (48, 40)
@@ -169,7 +176,7 @@ def test_a_heavy_row_goes_first(kernel_backend, size, dtype, cols):
     a = nk.BlockedEll(np.ones((rows * size, slots * size), dtype), columns, (rows * size, slots * size), size)
     facts = a._pattern.facts
     assert (facts.heavy, facts.section(a._pattern._copies[None], "order").numpy()[0]) == (1, rows - 2)
-    with nk.trace() as trace, mock.patch.object(plan, "_dense_is_faster", lambda *args: False):
+    with nk.trace() as trace, by_route("wgmma" if size == 16 else "teams"):
         result = a @ np.ones((slots * size, cols), dtype)
     np.testing.assert_array_equal(result.T, [np.repeat((columns >= 0).sum(axis=1) * size, size)] * cols)
     assert len(trace.launches) == 1 + (size == 1)  # there it also gets a larger team
@@ -180,7 +187,7 @@ def test_padding_costs_no_arithmetic():
         columns = np.full((2, slots), -1)
         columns[:, -1] = 0
         a = nk.BlockedEll(np.ones((32, 16 * slots), np.float16), columns, (32, 16), 16)
-        with nk.using("sim", "sm_90"), nk.trace() as trace:
+        with nk.using("sim", "sm_90"), nk.trace() as trace, by_route("wgmma"):
             a @ np.ones((16, 24), np.float16)
         return trace.launches[-1].instructions["wgmma.mma_async"]
 
@@ -189,8 +196,8 @@ def test_padding_costs_no_arithmetic():
 
 @pytest.mark.parametrize("beta", [0, 2])
 def test_the_dense_route_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, monkeypatch, beta):
-    monkeypatch.setattr(plan, "_dense_is_faster", lambda *args: True)
-    monkeypatch.setattr(plan, "SCRATCH_BYTES", 1024)
+    monkeypatch.setattr(routes, "route_of", lambda *args: "dense")
+    monkeypatch.setattr(routes, "SCRATCH_BYTES", 1024)
     a = nk.BlockedEll.from_dense(np.eye(12, dtype=np.float16), 2)
     b, out = np.ones((12, 24), np.float16), np.ones((12, 24), np.float16)
     b[9, 5] = np.nan
@@ -200,15 +207,31 @@ def test_the_dense_route_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, mo
     assert np.argwhere(out != 1 + beta).tolist() == [[8, 5], [9, 5]]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("size", "share", "kernel"), [(4, 0.5, "mend_columns"), (4, 0.002, "spmm_teams")])
-def test_only_a_full_matrix_goes_the_dense_way(size, share, kernel):
-    rng = np.random.default_rng(0)
-    dense = np.kron(rng.random((512, 512)) < share, np.ones((size, size))).astype(np.float16)
-    b = rng.integers(-1, 2, (len(dense), 1024)).astype(np.float16)
-    with nk.trace() as trace:
-        np.testing.assert_array_equal(nk.BlockedEll.from_dense(dense, size) @ b, dense.astype("f") @ b)
-    assert kernels_of(trace)[-1] == kernel
+@pytest.mark.parametrize(
+    ("size", "share", "cols", "route"),
+    [
+        (4, 0.3, 4096, "dense"),
+        (4, 0.002, 4096, "teams"),
+        (8, 0.1, 4096, "stream"),
+        (8, 0.01, 4096, "mma"),
+        (32, 0.1, 128, "mma"),
+        (32, 0.01, 4096, "wgmma"),
+        (128, 0.5, 4096, "wgmma"),
+    ],
+)
+def test_routes_of_large_products(monkeypatch, size, share, cols, route):
+    blocks, taken = 8192 // size, []
+    slots = round(blocks * share)
+    columns = np.random.default_rng(0).random((blocks, blocks)).argsort()[:, :slots]
+    a = nk.BlockedEll(np.empty((8192, slots * size), np.float16), columns, (8192, 8192), size)
+    monkeypatch.setattr(
+        launch,
+        "spmm",
+        lambda call, options, operands: taken.append(routes.route_of(options, operands.b, call.arch, 132)),
+    )
+    with nk.using("sim", "sm_90"):
+        a @ np.empty((8192, cols), np.float16)
+    assert taken == [route]
 
 
 def test_b_whose_rows_repeat(backend):

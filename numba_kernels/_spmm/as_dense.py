@@ -12,7 +12,7 @@ from .._gemm.problem import Problem
 from .._runtime import Call
 from ..device._matrix import Matrix, matrix_of
 from ..device._output import Output, output_of
-from . import plan
+from . import plan, routes
 from .copy_kernels import placed
 from .general_kernel import row_times_column
 from .plan import General
@@ -41,7 +41,7 @@ def multiply(call: Call, options: Options, operands: Operands) -> None:
     """Spread as many block rows as the scratch area holds, multiply, and go on to the next."""
     (values, b, out, index), product, facts = operands, options.product, options.facts
     size, table = facts.size, facts.table(index)
-    height = plan.dense_panel(options, b.shape[1])
+    height = routes.dense_panel(options, b.shape[1])
     for top in range(0, out.shape[0], height):
         rows = range(top, min(top + height, out.shape[0]))
         with call.scope():

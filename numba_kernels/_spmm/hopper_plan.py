@@ -1,4 +1,4 @@
-"""The Hopper kernel's shared memory."""
+"""The tiles and the shared memory of the two Hopper kernels."""
 
 from dataclasses import dataclass
 
@@ -13,16 +13,17 @@ from .steps import Grouping
 
 _SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 16
-_PRODUCERS = 4
-_STAGED = 2
-_STREAM_STAGES = 8
+
+STREAM_WARPS = {8: 31, 16: 19}  # consumers, by block size: as many as the registers allow
+STREAM_COLS = 128
+_STREAM_DEPTH, _STREAM_STAGES = 96, 8
+_TURNS = 1
 
 
 @static
 @dataclass(frozen=True)
 class HopperPlan:
     grouping: Grouping
-    strips: int
     roles: Roles
     ring: Ring
     a_tiles: Tiles
@@ -34,15 +35,21 @@ class HopperPlan:
     def cols(self) -> int:
         return int(self.b_tiles.layout.cols)
 
+    @property
+    def producers(self) -> int:
+        """With more than there are stages, one could mistake an old phase of a barrier for its own."""
+        return 4 if self.ring.stages >= 4 else 2
 
-def shape_of(groups: int, n: int, sms: int) -> tuple[int, int]:
-    return (256 if groups * -(-n // 256) >= sms and n > 128 else 128), 1
+
+def tile_width(groups: int, cols: int, sms: int) -> int:
+    return 256 if cols > 128 and groups * -(-cols // 256) > sms // 2 else 128
 
 
 def hopper_plan(
     grouping: Grouping,
+    groups: int,
     cols: int,
-    strips: int,
+    sms: int,
     dtype: np.dtype,
     b_k_major: bool,
     staged: np.dtype | None,
@@ -52,22 +59,33 @@ def hopper_plan(
 
     It is `turned` on the way if it is row-major, since the kernel forms its transpose.
     """
-    a, b = (
-        Swizzled(grouping.height, grouping.depth, dtype),
-        Swizzled(grouping.depth, cols, dtype, by_columns=b_k_major),
-    )
+    width = tile_width(groups, cols, sms)
+    a = Swizzled(grouping.height, grouping.depth, dtype)
+    b = Swizzled(grouping.depth, width, dtype, by_columns=b_k_major)
+    # The largest pieces wait for the tensor cores, not for B: sharing A and a shorter epilogue then pay.
+    is_large = grouping.height == 128 and width == 256
     memory, staging = SharedPlan(), None
     if staged is not None and turned:
-        staging = Staging(memory.tiles(turning_layout(grouping.rows, staged), 2 * _STAGED), _STAGED)
+        count = 4 if is_large else 2
+        staging = Staging(memory.tiles(turning_layout(grouping.rows, staged), 2 * count), count, passing=True)
     elif staged is not None:
-        staging = Staging(memory.tiles(staging_layout(grouping.rows, staged), 2 * 8), 2)
+        staging = Staging(memory.tiles(staging_layout(grouping.rows, staged), 8 * 2), 2, passing=True)
     stages = min(
         (_SHARED_BYTES - 2048 - memory.nbytes) // (grouping.members * a.nbytes + b.nbytes), _MAX_STAGES
     )
     b_tiles, a_tiles = memory.tiles(b, stages), memory.tiles(a, stages * grouping.members)
-    ring = memory.ring(stages, 8, strips)
-    roles = Roles(2, producers=_PRODUCERS if stages >= 4 else 2)
-    return HopperPlan(grouping, strips, roles, ring, a_tiles, b_tiles, staging, memory.nbytes)
+    ring = memory.ring(stages, 8, 2 if is_large and -(-cols // width) % 2 == 0 else 1)
+    return HopperPlan(grouping, Roles(2), ring, a_tiles, b_tiles, staging, memory.nbytes)
+
+
+def clusters_of(plan: HopperPlan, groups: int, tiles: int, is_uneven: bool, sms: int) -> int:
+    """Blocks that stay hide one tile's stores behind the next one's loads."""
+    if is_uneven:
+        return tiles  # only the GPU's own dealing of blocks can balance those
+    most = min(tiles, sms // plan.ring.cluster)
+    # If each stays with one group, that group's values are cached in only one half of the L2 cache.
+    fewer = most - most % groups
+    return fewer if plan.grouping.members == 1 and fewer and -(-tiles // fewer) == -(-tiles // most) else most
 
 
 @static
@@ -76,6 +94,7 @@ class StreamPlan:
     size: int
     ring: Ring
     b_tiles: Tiles
+    a_offset: int  # each consumer warp has 512 bytes from here
     shared_bytes: int
 
     @property
@@ -91,13 +110,13 @@ class StreamPlan:
         return 32 * (self.ring.consumer_warps + 1)
 
 
-def stream_shape(size: int) -> tuple[int, int, int, int]:
-    return {8: 31, 16: 15}[size], 128, 96, 1
-
-
 def stream_plan(size: int, dtype: np.dtype, b_k_major: bool) -> StreamPlan:
-    warps, cols, depth, cluster = stream_shape(size)
-    memory, layout = SharedPlan(), Swizzled(depth, cols, dtype, by_columns=b_k_major)
-    stages = min((_SHARED_BYTES - 1024) // layout.nbytes, _STREAM_STAGES)
-    b_tiles, ring = memory.tiles(layout, stages), memory.ring(stages, warps, cluster)
-    return StreamPlan(size, ring, b_tiles, memory.nbytes)
+    memory, warps = SharedPlan(), STREAM_WARPS[size]
+    b_tiles = memory.tiles(Swizzled(_STREAM_DEPTH, STREAM_COLS, dtype, by_columns=b_k_major), _STREAM_STAGES)
+    a_tiles = memory.tiles(Swizzled(16, 16, dtype), warps)
+    return StreamPlan(
+        size, memory.ring(_STREAM_STAGES, warps, _CLUSTER), b_tiles, a_tiles.byte_offset, memory.nbytes
+    )
+
+
+_CLUSTER = 1

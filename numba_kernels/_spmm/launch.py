@@ -11,7 +11,7 @@ from ..device._numbers import divisor_of
 from ..device._output import output_of
 from ..device._staged_output import can_stage, staged_output_of, turned_output_of
 from ..device._tma import tiled_matrix_of
-from . import as_dense, hopper_plan, plan
+from . import as_dense, hopper_plan, plan, routes
 from .copy_kernels import placed
 from .gathering import BlockSize
 from .general_kernel import spmm_general
@@ -27,7 +27,7 @@ from .wgmma_kernel import Tiles, spmm_wgmma
 
 
 def spmm(call: Call, options: Options, operands: Operands) -> None:
-    routes = {
+    by_name = {
         "wgmma": _wgmma,
         "stream": _stream,
         "mma": _mma,
@@ -35,7 +35,7 @@ def spmm(call: Call, options: Options, operands: Operands) -> None:
         "general": _general,
         "dense": as_dense.multiply,
     }
-    routes[plan.route_of(options, operands.b, call.arch)](call, options, operands)
+    by_name[routes.route_of(options, operands.b, call.arch, call.multiprocessors)](call, options, operands)
 
 
 def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tensor, Tensor, bool]:
@@ -69,31 +69,32 @@ def _wgmma(call: Call, options: Options, operands: Operands) -> None:
     dtype, grouping, sms = product.factors, grouping_of(facts.size), call.multiprocessors
     values, b, by_rows = _for_hopper(call, options, operands)
     order = facts.section(index, "group_order")
-    cols, strips = hopper_plan.shape_of(order.size, b.shape[1], sms)
     turned = out.dtype in _dtypes.HALVES and can_stage(out)
     staged = out.dtype if turned or can_stage(out.transposed()) else None
-    chosen = hopper_plan.hopper_plan(grouping, cols, strips, dtype, not by_rows, staged, turned)
+    chosen = hopper_plan.hopper_plan(
+        grouping, order.size, b.shape[1], sms, dtype, not by_rows, staged, turned
+    )
     output: Any = output_of(out.transposed(), product.alpha, product.beta)
     if chosen.staging:
         output = (turned_output_of if turned else staged_output_of)(output, chosen.staging)
-    walk = walk_of(order, facts.heavy_groups, -(-b.shape[1] // (cols * strips)))
-    tiles = Tiles(chosen, walk, facts.section(index, "steps"), facts.section(index, "step_starts"))
+    cluster = chosen.ring.cluster
+    walk = walk_of(order, facts.heavy_groups, -(-b.shape[1] // (chosen.cols * cluster)))
+    tiles = Tiles(
+        chosen,
+        walk,
+        facts.section(index, "steps"),
+        facts.section(index, "step_starts"),
+        np.int32(hopper_plan._TURNS),
+    )
     factors = (
-        tiled_matrix_of(values, chosen.a_tiles.layout, strips),
+        tiled_matrix_of(values, chosen.a_tiles.layout, cluster),
         tiled_matrix_of(b, chosen.b_tiles.layout),
     )
-    # Blocks that stay hide one tile's stores behind the next one's loads. But only the GPU's own
-    # dealing of blocks can balance tiles that differ much.
-    cluster = chosen.ring.cluster
-    blocks = int(walk.count) if facts.heavy_groups else min(int(walk.count), sms // cluster)
-    call.launch(
-        spmm_wgmma,
-        (chosen, tiles, *factors, output),
-        blocks * cluster,
-        chosen.roles.threads,
-        chosen.shared_bytes,
-        cluster=cluster,
+    blocks = cluster * hopper_plan.clusters_of(
+        chosen, order.size, int(walk.count), facts.heavy_groups > 0, sms
     )
+    args = chosen, tiles, *factors, output
+    call.launch(spmm_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes, cluster=cluster)
 
 
 def _in_chunks_of_blocks(call: Call, dense: Tensor, dtype: np.dtype, size: int) -> tuple[Tensor, bool]:
@@ -106,8 +107,9 @@ def _in_chunks_of_blocks(call: Call, dense: Tensor, dtype: np.dtype, size: int) 
 def _mma(call: Call, options: Options, operands: Operands) -> None:
     (values, b, out, index), product, facts = operands, options.product, options.facts
     dtype = product.factors
-    if facts.is_ragged or facts.has_gaps or values.dtype != dtype or not values.has_aligned_rows(16):
+    if facts.is_ragged or facts.has_gaps:
         values = placed(call, "next", facts, index, values, dtype, range(values.shape[0]))
+    values = call.with_aligned_rows(values, dtype)
     b, by_rows = _in_chunks_of_blocks(call, b, dtype, facts.size)
     tiling = plan.mma_tiling(dtype, facts, b.shape[1], not by_rows, call.arch, call.multiprocessors)
     parts = -(-facts.size // tiling.rows)
@@ -135,7 +137,7 @@ def _teams(call: Call, options: Options, operands: Operands) -> None:
         larger = plan.teams(options, values, b, 1, facts.longest, sms)
         shares = [(larger, order.part(0, facts.heavy), 0), (usual, order.part(facts.heavy, order.size), 0)]
     for teams, rows, heavy in shares:
-        walk = walk_of(rows, heavy, -(-b.shape[1] // (teams.across * teams.cols)), teams.parts)
+        walk = walk_of(rows, heavy, -(-b.shape[1] // (teams.across * teams.cols)), teams.parts, rows is order)
         matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
         blocks = -(-int(walk.count) * teams.parts * teams.threads // plan.TEAMS_BLOCK)
         args = teams, facts.stored_blocks(index), walk, *matrices

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._compiler import struct
 from .._runtime import Call, Tensor, driver
-from .steps import list_steps
+from .steps import grouping_of, list_steps
 from .walk import heavy_first
 
 
@@ -37,6 +37,12 @@ class Facts(NamedTuple):
     @property
     def block_rows(self) -> int:
         return -(-self.shape[0] // self.size)
+
+    @property
+    def steps(self) -> int:
+        """Of the Hopper kernel, in all."""
+        numbers = next(stop - start for name, start, stop in self.sections if name == "steps")
+        return numbers // grouping_of(self.size).fields
 
     @property
     def is_ragged(self) -> bool:

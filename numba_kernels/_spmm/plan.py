@@ -1,22 +1,17 @@
-"""Which kernel takes a product, and its tiles: from the pattern's facts, the shape and the architecture."""
+"""Tiles and teams, from the pattern's facts, the shape and the architecture."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from .. import _dtypes
 from .._compiler import static
-from .._gemm.plan import SCRATCH_BYTES
 from .._runtime import Architecture, Tensor
 from ..device._tilings import FmaTiling, MmaTiling
 from .pattern import Facts
 from .problem import Options
 
 TEAMS_BLOCK = 256  # threads
-_RESIDENT = 512
-_FEW_COLUMNS = 16
-_WORTH_A_COPY = 2**22  # multiply-adds
 
 
 def _power_of_two_above(count: int) -> int:
@@ -28,50 +23,6 @@ def has_mma(dtype: np.dtype, tf32: bool, arch: Architecture) -> bool:
     if dtype == _dtypes.float64:
         return arch.number in (80, 90, 100)
     return dtype == _dtypes.float16 or (arch.number >= 80 and (tf32 or dtype == _dtypes.bfloat16))
-
-
-def route_of(options: Options, b: Tensor, arch: Architecture) -> str:
-    """ "wgmma", "mma", "dense", "teams" or "general"."""
-    product, facts, cols = options.product, options.facts, b.shape[1]
-    if options.transposed or not facts.blocks:
-        return "teams"
-    narrow = product.factors in _dtypes.HALVES
-    if cols > _FEW_COLUMNS and has_mma(product.factors, product.tf32, arch):
-        if _dense_is_faster(options, cols, arch):
-            return "dense"
-        if arch.has_wgmma and narrow and facts.size % 16 == 0:
-            return "wgmma"
-        if facts.size > (4 if narrow else 8):
-            return "mma"
-    is_small = facts.blocks * facts.size**2 * cols < _WORTH_A_COPY
-    return "general" if is_small and not reads_in_vectors(b) else "teams"
-
-
-def dense_panel(options: Options, cols: int) -> int:
-    """The rows that go through the dense product at a time: whole blocks, and equal shares."""
-    product, facts = options.product, options.facts
-    row_bytes = max(
-        -(-facts.shape[1] * product.factors.itemsize // 128) * 128,
-        cols * product.result.itemsize * bool(product.beta),
-    )
-    most = SCRATCH_BYTES // (row_bytes * facts.size)
-    return most and -(-facts.block_rows // -(-facts.block_rows // most)) * facts.size
-
-
-def _dense_is_faster(options: Options, cols: int, arch: Architecture) -> bool:
-    """By estimates in nanoseconds, with an H100's rates."""
-    product, facts = options.product, options.facts
-    panel, itemsize = dense_panel(options, cols), product.factors.itemsize
-    if facts.has_repeats or not panel or product.result.kind == "c":  # repeats would be rounded when added
-        return False
-    rate = {2: 750e3, 4: 330e3, 8: 52e3}[itemsize] * (1 if arch.has_wgmma else 0.6)
-    # Each element of B that comes from the L2 cache meets only one block's rows.
-    shared_by = 128 if arch.has_wgmma and itemsize == 2 and facts.size % 16 == 0 else facts.size
-    filled = facts.blocks * facts.size**2 / math.prod(facts.shape)
-    loaded = (1 - (1 - filled) ** (shared_by / facts.size)) / min(shared_by, 128) + filled / 256
-    sparse = math.prod(facts.shape) * cols * max(loaded * itemsize / 8e3, 2 * filled / rate)
-    spreading = math.prod(facts.shape) * itemsize * (2 + filled) / 2.8e3 + 1e4 * -(-facts.shape[0] // panel)
-    return bool(math.prod(facts.shape) * 2 * max(cols, 128) / rate + spreading < sparse)
 
 
 def _tile_rows(size: int, most: int) -> int:
@@ -91,7 +42,9 @@ def mma_tiling(
     while width > 64 and facts.block_rows * -(-facts.size // rows) * -(-cols // width) < sms:
         width //= 2
     line_bytes = 128 if dtype.itemsize == 8 or (arch.shared_bytes > 128 * 1024 and width <= 128) else 64
-    warp_rows, stages = 2 if rows == 128 else 1, 3 if arch.number >= 80 else 2
+    # Flat tiles gain more from further blocks beside them than from a longer ring.
+    is_crowded = rows == 16 and facts.block_rows * -(-cols // width) >= 8 * sms
+    warp_rows, stages = 2 if rows == 128 else 1, 3 if arch.number >= 80 and not is_crowded else 2
     depth = line_bytes // dtype.itemsize
     return MmaTiling(dtype, dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, True, b_k_major)
 
@@ -213,10 +166,11 @@ def teams(options: Options, values: Tensor, b: Tensor, block_rows: int, blocks: 
     # Along the row: a warp's other lanes if there is work for them, and more warps until the GPU is full.
     runs, along = blocks * size / run, 1
     team_count = block_rows * -(-size // rows) * -(-b.shape[1] // (cols * across))
+    resident = sms * (512 if rows * cols * dtype.itemsize > 64 and across < 32 else 1536)  # threads
     while (
         across * along < TEAMS_BLOCK
         and runs >= 3 * along
-        and (across * along < 8 or team_count * across * along <= sms * _RESIDENT // 2)
+        and (across * along < 8 or 2 * team_count * across * along <= resident)
     ):
         along *= 2
     layout = options.transposed, options.facts.is_ragged, size, rows, cols, run, a_vector, across, along

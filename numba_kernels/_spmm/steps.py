@@ -12,9 +12,8 @@ from .._compiler import static
 from .walk import heavy_first
 
 _TILE_ROWS = 128
-_DEPTH = 64
 
-K, PRESENT, LEFTS = range(3)  # a step's fields: B's row; a bit for each member; each one's column in `values`
+K, PRESENT, LEFTS = range(3)  # a step's fields: B's row; its members' bits; their columns in `values`
 
 
 @static
@@ -38,7 +37,8 @@ class Grouping:
 def grouping_of(size: int) -> Grouping:
     """For blocks that are multiples of 16."""
     height = max(rows for rows in range(16, 128 + 1, 16) if size % rows == 0)
-    return Grouping(height, min(size & -size, _DEPTH), _TILE_ROWS // height)
+    deepest = 32 if height == _TILE_ROWS else 64  # smaller stages fit more bytes beside a larger staging area
+    return Grouping(height, min(size & -size, deepest), _TILE_ROWS // height)
 
 
 def list_steps(

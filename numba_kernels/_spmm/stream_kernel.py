@@ -69,20 +69,28 @@ def _multiply(
     done: Any,
     slices: Any,
 ) -> None:
-    """One block row's entries. Each block is read a turn ahead, straight into registers."""
-    ring, size, lane = plan.ring, plan.size, ptx.thread_id() % 32
-    shape = (size // 8, size // 8, 2)
-    block, ahead = register_array(shape, values.data.dtype), register_array(shape, values.data.dtype)
-    mine, step, top = values.window(lane // 4, lane % 4 * 2), done, 0  # `top` is the slice's first row
-    k_ahead = _read_block(ahead, plan, blocks, first, mine) if first < last else 0
+    """One block row's entries, four 8 x 8 parts to a turn: four blocks of 8, or one of 16."""
+    ring = plan.ring
+    batch = 256 // plan.size**2
+    staged = ptx.shared_memory(values.data.dtype, plan.a_offset) + ptx.thread_id() * 8
+    parts = register_array((batch, plan.size // 8, plan.size // 8, 2), values.data.dtype)
+    step, top = done, 0  # `top` is the slice's first row
+    k_ahead = _fetch_parts(staged, plan, blocks, first, last, values) if first < last else 0
     ring.wait(step)
-    for entry in rolled_range(first, last):
-        k = k_ahead
-        block.assign(ahead)
-        k_ahead = _read_block(ahead, plan, blocks, min(entry + 1, last - 1), mine)
-        while k - top >= plan.depth:
-            step, top = _pass_slice(plan, step), top + plan.depth
-        _add_block(acc, plan.b_tiles.at(ring.stage(step)).transposed(), k - top, block)
+    for entry in rolled_range(first, last, batch):
+        ptx.wait_copies(0)
+        ptx.warp_barrier()
+        ptx.load_matrices(parts, staged, False)
+        ptx.warp_barrier()
+        k_mine = k_ahead
+        if entry + batch < last:
+            k_ahead = _fetch_parts(staged, plan, blocks, entry + batch, last, values)
+        for i in static_range(batch):
+            if entry + i < last:
+                k = ptx.shuffle(k_mine, 8 * i) if batch > 1 else k_mine
+                while k - top >= plan.depth:
+                    step, top = _pass_slice(plan, step), top + plan.depth
+                _add_block(acc, plan.b_tiles.at(ring.stage(step)).transposed(), k - top, parts[i])
     while step < done + slices - 1:
         step = _pass_slice(plan, step)
     ptx.warp_barrier()
@@ -90,14 +98,16 @@ def _multiply(
 
 
 @device_function
-def _read_block(
-    block: RegisterArray, plan: StreamPlan, blocks: StoredBlocks, entry: Any, mine: Matrix
+def _fetch_parts(
+    staged: Any, plan: StreamPlan, blocks: StoredBlocks, first: Any, last: Any, values: Matrix
 ) -> Any:
-    """This lane's pair of each 8 x 8 part. Gives the first row of B that the block multiplies."""
-    source = mine.data + blocks.slots[entry] * plan.size
-    for j in static_range(len(block)):
-        for i in static_range(len(block)):
-            ptx.load_vector(block[j, i], source + (8 * j * mine.row_stride + 8 * i))
+    """Each lane starts to copy one row of one part. Gives the first row of B that its block multiplies."""
+    lane = ptx.thread_id() % 32
+    side = plan.size // 8
+    entry, part = min(first + lane // 8 // side**2, last - 1), lane // 8 % side**2
+    col = blocks.slots[entry] * plan.size + part % side * 8
+    ptx.copy_async(staged, values.data + ((part // side * 8 + lane % 8) * values.row_stride + col), 16)
+    ptx.commit_copies()
     return blocks.columns[entry] * plan.size
 
 

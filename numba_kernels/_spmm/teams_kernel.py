@@ -6,7 +6,7 @@ import numpy as np
 from numba import cuda
 
 from .. import ptx
-from .._compiler import convert, device_function, rolled_range, static_range
+from .._compiler import convert, device_function, static_range
 from ..device import register_array
 from ..device._matrix import Matrix
 from ..device._numbers import multiply_add
@@ -34,14 +34,9 @@ def spmm_teams(plan: Teams, blocks: StoredBlocks, walk: Walk, values: Matrix, b:
     is_used = team // plan.parts < walk.count and col < b.cols  # the others stay for the sums
     first, runs = blocks.starts[block_row], size // plan.run
     acc = register_array((plan.rows, plan.cols), plan.dtype)
-    count, ahead = (blocks.starts[block_row + 1] - first) * runs if is_used else 0, (0, 0)
-    for run in rolled_range(along, count + plan.along, plan.along):  # a block's indices are read a turn ahead
-        (column, slot), within = ahead, (run - plan.along) % runs * plan.run
-        if run < count:
-            ahead = blocks.columns[first + run // runs], blocks.slots[first + run // runs]
-        if run == along:
-            continue
-        k, place = column * size + within, slot * size
+    for run in range(along, (blocks.starts[block_row + 1] - first) * runs if is_used else 0, plan.along):
+        entry, within = first + run // runs, run % runs * plan.run
+        k, place = blocks.columns[entry] * size + within, blocks.slots[entry] * size
         if plan.transposed:
             _multiply(acc, plan, values.window(k, place).transposed(), row, b.window(k, col))
         else:

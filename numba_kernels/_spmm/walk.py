@@ -31,6 +31,7 @@ class Walk:
 
     count: Any
     order: Any
+    is_plain: Any  # the order is 0, 1, 2..., which spares a wait for memory
     heavy: Any
     strips: Divisor
     light: Divisor
@@ -41,13 +42,18 @@ class Walk:
         if place >= self.heavy:
             strip, place = self.light.split(index - self.heavy * self.strips.value)
             place += self.heavy
-        return self.order[place], strip
+        return place if self.is_plain else self.order[place], strip
 
 
-def walk_of(order: Tensor, heavy: int, strips: int, parts: int = 1) -> Walk:
+def walk_of(order: Tensor, heavy: int, strips: int, parts: int = 1, is_whole: bool = True) -> Walk:
     """On the host. The kernel cuts each pair into `parts`, and counts those in an int32."""
     if (count := order.size * strips) * parts >= 2**31 - 2**16:
         raise ValueError(f"the result has {count * parts:,} tiles; expected fewer than 2 ** 31")
     return Walk(
-        np.int32(count), order, np.int32(heavy), divisor_of(strips), divisor_of(order.size - heavy or 1)
+        np.int32(count),
+        order,
+        np.bool_(is_whole and not heavy),
+        np.int32(heavy),
+        divisor_of(strips),
+        divisor_of(order.size - heavy or 1),
     )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from .. import ptx
@@ -21,8 +22,13 @@ class Tile:
 
     row: Any
     col: Any
-    steps: Any
+    first: Any
     count: Any
+    stride: Any
+
+    def step(self, number: Any) -> Any:
+        """Its fields."""
+        return self.first + number * self.stride
 
 
 @struct
@@ -31,18 +37,23 @@ class Tiles:
     walk: Walk
     steps: Any
     starts: Any
+    turns: Any
 
     def mine(self) -> Any:
         cluster = self.plan.ring.cluster
         return range(ptx.block_id() // cluster, self.walk.count, ptx.block_count() // cluster)
 
     def at(self, index: Any) -> Tile:
-        plan, grouping = self.plan, self.plan.grouping
+        """The blocks of a cluster take neighbouring strips, and share their loads of A."""
+        plan, cluster, fields = self.plan, self.plan.ring.cluster, self.plan.grouping.fields
         group, strip = self.walk.at(index)
-        row = group * grouping.rows
-        col = (strip * plan.strips + ptx.block_id() % plan.strips) * plan.cols
-        first = self.starts[group]
-        return Tile(row, col, self.steps + first * grouping.fields, self.starts[group + 1] - first)
+        row, col = group * plan.grouping.rows, (strip * cluster + ptx.block_id() % cluster) * plan.cols
+        start, stop = self.starts[group], self.starts[group + 1]
+        if (
+            strip & self.turns
+        ):  # backwards, to begin with the blocks that the cache is likeliest to hold still
+            return Tile(row, col, self.steps + np.int64(stop - 1) * fields, stop - start, np.int32(-fields))
+        return Tile(row, col, self.steps + np.int64(start) * fields, stop - start, np.int32(fields))
 
 
 @cuda.jit
@@ -76,15 +87,17 @@ def spmm_wgmma(plan: HopperPlan, tiles: Tiles, values: TiledMatrix, b: TiledMatr
                     acc[part].reshape(1, -1, 4), tile.col + left + 64 * part + warp % 4 * 16, tile.row
                 )
         out.finish()
-    elif roles.become_producer():
-        turn = ptx.thread_id() // 32 % 4
-        for index in tiles.mine():
-            tile = tiles.at(index)
-            for step in rolled_range((turn - done) % roles.producers, tile.count, roles.producers):
-                _load(plan, tile, tile.steps + step * plan.grouping.fields, values, b, done + step)
-            done += tile.count
-        if turn == 0:
-            ring.drain(done)
+    else:
+        roles.become_producer()
+        turn = roles.warp() % 4
+        if turn < plan.producers and ptx.elect():
+            for index in tiles.mine():
+                tile = tiles.at(index)
+                for step in rolled_range((turn - done) % plan.producers, tile.count, plan.producers):
+                    _load(plan, tile, tile.step(step), values, b, done + step)
+                done += tile.count
+            if turn == 0:
+                ring.drain(done)
 
 
 @device_function
@@ -107,11 +120,11 @@ def _multiply(acc: RegisterArray, plan: HopperPlan, tile: Tile, left: Any, done:
     """acc[part, member] = the transpose of that member's rows, in the 64 columns from `left + 64 * part`."""
     ring, grouping, registers = plan.ring, plan.grouping, acc.reshape(-1)
     registers.fill(0)
-    ahead = tile.steps[PRESENT] if grouping.members > 1 and tile.count else 1
+    ahead = tile.first[PRESENT] if grouping.members > 1 and tile.count else 1
     for step in rolled_range(tile.count):
         present, stage = ahead, ring.stage(done + step)
         if grouping.members > 1 and step + 1 < tile.count:
-            ahead = tile.steps[(step + 1) * grouping.fields + PRESENT]
+            ahead = tile.step(step + 1)[PRESENT]
         ring.wait(done + step)
         for member in static_range(grouping.members):
             if present >> member & 1:

@@ -23,6 +23,7 @@ class Staging:
 
     tiles: Tiles
     count: int
+    passing: bool = False  # see `TiledMatrix.store`
 
 
 @struct
@@ -53,7 +54,7 @@ class StagedOutput:
             ptx.fence_async()
             ptx.warp_barrier()
             if lane == 0:
-                self.target.store(tile, row, col + i * width)
+                self.target.store(tile, row, col + i * width, self.staging.passing)
 
     def _stage(self, tile: SharedTile, acc: RegisterArray, row: Any, col: Any) -> None:
         lane = ptx.thread_id() % 32
@@ -87,7 +88,7 @@ class TurnedOutput:
     staging: Staging
 
     def store_tiles(self, acc: RegisterArray, row: Any, col: Any) -> None:
-        """By a whole warpgroup, whose rows follow each other."""
+        """By a whole warpgroup, whose rows follow each other. Its tiles must come round in turn."""
         thread, tiles, count = ptx.thread_id(), self.staging.tiles, self.staging.count
         group, top, lane = thread // 128, thread // 32 % 4 * 16, thread % 32
         down, across = ACCUMULATOR.coord(lane, 0)
@@ -115,7 +116,7 @@ class TurnedOutput:
             ptx.fence_async()
             ptx.named_wait(1 + group, 128)
             if thread % 128 == 0:
-                self.target.store(tile, row, left)
+                self.target.store(tile, row, left, self.staging.passing)
 
     def finish(self) -> None:
         if ptx.thread_id() % 128 == 0:

@@ -62,13 +62,22 @@ class TiledMatrix:
                     everyone, target, barrier, self.map, self.outer, self.inner, line + share, place + first
                 )
 
-    def store(self, tile: SharedTile, row: Any, col: Any) -> None:
-        """Start the reverse copy, as one group. Those who wrote the tile must have called `fence_async`."""
+    def store(self, tile: SharedTile, row: Any, col: Any, passing: bool = False) -> None:
+        """Start the reverse copy, as one group. Those who wrote the tile must have called `fence_async`.
+
+        What is `passing` is the first to leave the L2 cache, and so spares the factors there.
+        """
         layout = tile.layout
         line, place = (col, row) if layout.by_columns else (row, col)
         for first in static_range(0, layout.line_length, layout.width):
             ptx.store_box(
-                tile.data + first * layout.lines, self.map, self.outer, self.inner, line, place + first
+                tile.data + first * layout.lines,
+                self.map,
+                self.outer,
+                self.inner,
+                line,
+                place + first,
+                passing,
             )
         ptx.commit_stores()
 

@@ -18,7 +18,6 @@ class Roles:
 
     consumers: int
     producer_registers: int = 40  # if there are two consumers, which share the rest
-    producers: int = 1  # warps of the last warpgroup that load
 
     @property
     def threads(self) -> int:
@@ -32,10 +31,10 @@ class Roles:
         return self.warp() >= 4 * self.consumers
 
     def become_producer(self) -> Any:
-        """Give up the registers that only consumers need. True in one thread of each warp that loads."""
+        """Give up the registers that only consumers need. True in the one thread that issues the loads."""
         if self.consumers > 1:
             ptx.release_registers(self.producer_registers if self.consumers == 2 else 32)
-        return self.warp() < 4 * self.consumers + self.producers and ptx.elect() != 0
+        return self.warp() == 4 * self.consumers and ptx.elect() != 0
 
     def become_consumer(self) -> None:
         if self.consumers > 1:

@@ -90,11 +90,22 @@ def multicast_box(
     _load(chosen, target, barrier, tensor_map, outer, inner, row, col)
 
 
-@instruction(
-    Asm(f"cp.async.bulk.tensor.4d.global.shared::cta.bulk_group {_CORNER}, [$source];", "p p r r r r")
-)
-def store_box(source: Pointer, tensor_map: Any, outer: Any, inner: Any, row: Any, col: Any) -> None:
-    """Start a copy from shared memory. Each thread that wrote the box must have called `fence_async`."""
+def _store_text(*arguments: Any) -> Asm:
+    store = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
+    if not arguments[-1].literal_value:
+        return Asm(f"{store} {_CORNER}, [$source];", "p p r r r r -")
+    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+    return Asm(f"{{ {policy} {store}.L2::cache_hint {_CORNER}, [$source], policy; }}", "p p r r r r -")
+
+
+@instruction(_store_text)
+def store_box(
+    source: Pointer, tensor_map: Any, outer: Any, inner: Any, row: Any, col: Any, passing: bool
+) -> None:
+    """Start a copy from shared memory. Each thread that wrote the box must have called `fence_async`.
+
+    What is `passing` is the first to leave the L2 cache.
+    """
     thread = current_thread()
     thread.issue("cp.async.bulk.tensor", since=90)
     inside, places, cells = _box(tensor_map, source, outer, inner, row, col)
