@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,8 @@ import scipy.special
 
 import numba_kernels as nk
 
-from . import graphs
-from .timing import Case, Suite, require_close
+from . import graphs, suitesparse
+from .timing import Case, Suite, require, require_close
 
 
 def _normal(*shape: int) -> np.ndarray:
@@ -59,29 +58,33 @@ def spmm(data: Path | None) -> Suite:
         yield f"float32 block {size}, 10% kept, 128 columns", partial(make, size)
 
 
-def _graphblas(low: sp.csr_array) -> Callable[[], Any]:
-    import graphblas
-
-    matrix = graphblas.io.from_scipy_sparse(low)
-    return lambda: (matrix @ matrix.T).new(mask=matrix.S)
-
-
 def masked(data: Path | None) -> Suite:
     def make(build: Callable[[], sp.csr_array]) -> Case:
         low = build()
         peers = {"SciPy": lambda: (low @ low.T).multiply(low)}
         expected = peers["SciPy"]()
-        if find_spec("graphblas"):
-            peers["GraphBLAS"] = _graphblas(low)
 
         def check(result: Any) -> None:
-            if not sp.issparse(result):
-                result = sp.csr_array(result.to_csr()[::-1], low.shape)
-            if (result != expected).nnz:
-                raise AssertionError("wrong result")
+            require(not ((result if sp.issparse(result) else suitesparse.to_scipy(result)) != expected).nnz)
 
+        peers |= suitesparse.peer(suitesparse.masked, lambda: low)
         return Case(lambda: nk.masked_spgemm(low, low, low, transpose_b=True), peers, check)
 
-    yield "R-MAT 14", partial(make, partial(graphs.rmat, 14))
-    for name, build in graphs.files(data):
+    def count(build: Callable[[], sp.csr_array]) -> Case:
+        """Both sides start from the symmetric graph, shuffled."""
+        low = build()
+        order = np.random.default_rng(0).permutation(low.shape[0])
+        graph = sp.csr_array(low + low.T)[order][:, order].sorted_indices()
+        expected = int(nk.masked_spgemm(low, low, low, transpose_b=True).data.sum(dtype=np.int64))
+        peers = suitesparse.peer(suitesparse.triangle_count, lambda: graph)
+        return Case(
+            lambda: nk.triangle_count(graph),
+            peers,
+            lambda result: require(result == expected),
+            group="triangle_count",
+        )
+
+    for name, build in [("R-MAT 14", partial(graphs.rmat, 14)), *graphs.files(data)]:
         yield name, partial(make, build)
+    for name, build in [*((f"R-MAT {n}", partial(graphs.rmat, n)) for n in (16, 18)), *graphs.files(data)]:
+        yield f"triangle_count {name}", partial(count, build)

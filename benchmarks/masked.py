@@ -1,4 +1,4 @@
-"""`nk.masked_spgemm` beside spla's scalar merge, on L @ L.T at L."""
+"""`nk.masked_spgemm` and the graph functions beside spla's scalar merge and GraphBLAS."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,59 +7,141 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+import torch
+from cuda.bindings import driver as cu
 from numba import cuda
 
 import numba_kernels as nk
+from numba_kernels._runtime import driver
 
-from . import graphs
-from .timing import Case, Suite
-
-
-@cuda.jit
-def scalar_merge(indptr: Any, indices: Any, values: Any, out: Any) -> None:
-    """The fixed baseline. Do not tune it."""
-    for row in range(cuda.blockIdx.x, indptr.size - 1, cuda.gridDim.x):
-        for entry in range(indptr[row] + cuda.threadIdx.x, indptr[row + 1], cuda.blockDim.x):
-            a, a_end = indptr[row], indptr[row + 1]
-            b, b_end = indptr[indices[entry]], indptr[indices[entry] + 1]
-            total = np.float32(0)
-            while a < a_end and b < b_end:
-                if indices[a] == indices[b]:
-                    total += values[a] * values[b]
-                    a += 1
-                    b += 1
-                elif indices[a] < indices[b]:
-                    a += 1
-                else:
-                    b += 1
-            out[entry] = total
+from . import baselines, graphs, suitesparse
+from .device_graphs import Matrix, from_edges, lower_triangle, of_scipy, rmat_edges, rmat_symmetric
+from .timing import Case, Suite, require
 
 
-def _case(make: Callable[[], sp.csr_array]) -> Case:
-    low = make()
-    low.data[:] = np.random.default_rng(0).integers(1, 4, low.nnz)  # small integers: every sum is exact
-    ours = nk.Csr.from_scipy(low).to_device()
-    arrays = [cuda.to_device(array) for array in (low.indptr, low.indices, low.data, low.data)]
+def _scalar_merge(a: Matrix, b: Matrix, mask: Matrix) -> Callable[[], Any]:
+    out, is_one = torch.empty_like(mask.values), a is b is mask
+    arrays = [
+        cuda.as_cuda_array(array, sync=False)
+        for array in (*a[:3], *([] if is_one else b[:3] + mask[:2]), out)
+    ]
+    kernel = baselines.scalar_merge if is_one else baselines.scalar_merge_of_three
 
-    def baseline() -> Any:
-        scalar_merge[min(low.shape[0], 65536), 32](*arrays)
-        return arrays[3]
+    def run() -> Any:
+        kernel[min(mask.shape[0], 65536), 32](*arrays)
+        return out
 
-    # SciPy checks a sample of entries; beyond it, the two kernels must agree everywhere.
-    sample = np.random.default_rng(1).integers(low.nnz, size=20_000)
-    rows = np.searchsorted(low.indptr, sample, side="right") - 1
-    expected, everywhere = low[rows].multiply(low[low.indices[sample]]).sum(axis=1), baseline().copy_to_host()
+    return run
+
+
+def product(a: Matrix, b: Matrix, mask: Matrix, with_graphblas: bool = False) -> Case:
+    """SciPy checks a sample of entries; beyond it, every contestant must agree with the merge everywhere."""
+    baseline, held = (
+        _scalar_merge(a, b, mask),
+        [nk.Csr(matrix.to_torch()) for matrix in (a, b, mask)[: 1 if a is b else 3]],
+    )
+    left, right, pattern = (
+        (matrix.to_scipy() for matrix in (a, b, mask)) if a is not b else [a.to_scipy()] * 3
+    )
+    sample, everywhere = np.random.default_rng(1).integers(pattern.nnz, size=2000), baseline().cpu().numpy()
+    rows = np.searchsorted(pattern.indptr, sample, side="right") - 1
+    expected = left[rows].multiply(right[pattern.indices[sample]]).sum(axis=1)
 
     def check(result: Any) -> None:
-        values = result.to_scipy().data if isinstance(result, nk.Csr) else result.copy_to_host()
-        if not (np.array_equal(values[sample], expected) and np.array_equal(values, everywhere)):
-            raise AssertionError("wrong result")
+        if isinstance(result, nk.Csr | torch.Tensor):
+            values = result.to_scipy().data if isinstance(result, nk.Csr) else result.cpu().numpy()
+            require(np.array_equal(values[sample], expected) and np.array_equal(values, everywhere))
+        else:  # GraphBLAS leaves out the entries with no shared column
+            require(np.array_equal(suitesparse.to_scipy(result).data, everywhere[everywhere != 0]))
 
-    product = partial(nk.masked_spgemm, ours, ours, ours, transpose_b=True)
-    return Case(product, {"scalar merge": baseline}, check, note=f"{low.nnz:,} entries")
+    ours = partial(nk.masked_spgemm, *(held * 3)[:3], transpose_b=True)
+    slow = suitesparse.peer(suitesparse.masked, lambda: pattern) if with_graphblas else {}
+    return Case(ours, {"scalar merge": baseline}, check, note=f"{pattern.nnz:,} entries", slow_peers=slow)
+
+
+def at_itself(build: Callable[[], Matrix], with_graphblas: bool = False) -> Case:
+    low = build()
+    return product(low, low, low, with_graphblas)
+
+
+def _rmat(scale: int, by_degree: bool = True) -> Matrix:
+    return lower_triangle(rmat_symmetric(scale), by_degree)
+
+
+def _in_python(scale: int) -> Case:
+    case = at_itself(partial(_rmat, scale))
+    ring = nk.Semiring(lambda x, y: x + y, lambda x, y: x * y, 0, reorder=True)
+    case.ours, case.peers = partial(case.ours, semiring=ring), {"the built-in": case.ours}
+    return case
+
+
+def all_different(scale: int) -> Case:
+    """Three directed graphs, cut to rectangles."""
+    m, n, k = 1 << scale, 3 << scale - 2, 7 << scale - 3
+    matrices = []
+    for seed, shape in enumerate([(m, k), (n, k), (m, n)]):
+        u, v = rmat_edges(scale, seed)
+        inside = (u < shape[0]) & (v < shape[1])
+        matrices.append(from_edges(u[inside], v[inside], shape))
+    return product(matrices[0], matrices[1], matrices[2])
+
+
+def _peak_bytes(function: Callable[[], Any]) -> int:
+    """The most that the library's pool holds, counting what it cannot reuse."""
+    torch.cuda.synchronize()
+    pool, mark = driver.device(0)._pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH
+    driver.check(cu.cuMemPoolTrimTo(pool, 0))
+    driver.check(cu.cuMemPoolSetAttribute(pool, mark, cu.cuuint64_t(0)))
+    function()
+    return int(driver.check(cu.cuMemPoolGetAttribute(pool, mark)))
+
+
+def triangle_count(scale: int) -> Case:
+    """Ours starts from PyTorch's symmetric CSR, and checks it. The merge is given the sorted triangle."""
+    graph = rmat_symmetric(scale)
+    low = lower_triangle(graph)
+    low.values.fill_(1)
+    baseline, ours = _scalar_merge(low, low, low), partial(nk.triangle_count, graph.to_torch())
+    expected, size = int(baseline().sum(dtype=torch.int64)), sum(array.nbytes for array in graph[:3])
+    ours()
+    note = f"{len(low.columns):,} edges, peak memory {1 + _peak_bytes(ours) / size:.2f}x the CSR's, itself included"
+
+    def check(result: Any) -> None:
+        require((result if isinstance(result, int) else int(result.sum(dtype=torch.int64))) == expected)
+
+    return Case(ours, {"scalar merge": baseline}, check, note=note)
+
+
+def k_truss(scale: int, k: int, with_graphblas: bool = True) -> Case:
+    """Every edge that we keep must have its true support, and enough; GraphBLAS must keep the very same."""
+    graph = rmat_symmetric(scale)
+    ours = partial(nk.k_truss, graph.to_torch(), k)
+
+    def as_matrix(result: Any) -> Matrix:
+        return Matrix(result.crow_indices(), result.col_indices(), result.values(), graph.shape)
+
+    def check(result: Any) -> None:
+        if isinstance(result, torch.Tensor):
+            kept = as_matrix(result)
+            ones = kept._replace(values=torch.ones_like(kept.values, dtype=torch.float32))
+            require(kept.values.min() >= k - 2 and (_scalar_merge(ones, ones, ones)() == kept.values).all())
+        else:
+            require(not (suitesparse.to_scipy(result) != as_matrix(ours()).to_scipy()).nnz)
+
+    slow = suitesparse.peer(suitesparse.k_truss, graph.to_scipy, k) if with_graphblas else {}
+    return Case(ours, {}, check, note=f"{len(ours().values()) // 2:,} edges stay", slow_peers=slow)
 
 
 def masked(data: Path | None) -> Suite:
-    inputs: list[Any] = [(f"R-MAT {scale}", partial(graphs.rmat, scale)) for scale in (18, 20)]
-    for name, make in [*inputs, ("mesh 2048x2048", partial(graphs.mesh, 2048)), *graphs.files(data)]:
-        yield name, partial(_case, make)
+    for scale in (18, 20, 22):
+        yield f"R-MAT {scale}", partial(at_itself, partial(_rmat, scale), True)
+    yield "R-MAT 20, a semiring in Python", partial(_in_python, 20)
+    yield "R-MAT 20, unsorted", partial(at_itself, partial(_rmat, 20, False))
+    yield "R-MAT 20, three different matrices", partial(all_different, 20)
+    on_host: list[tuple[str, Callable[[], sp.csr_array]]] = [("mesh 2048x2048", partial(graphs.mesh, 2048))]
+    for name, build in [*on_host, *graphs.files(data)]:
+        yield name, partial(at_itself, partial(lambda build: of_scipy(build()), build))
+    for scale in (20, 22, 24):
+        yield f"triangle_count R-MAT {scale}", partial(triangle_count, scale)
+    for k in (5, 50):
+        yield f"k_truss R-MAT 18, k = {k}", partial(k_truss, 18, k)

@@ -15,7 +15,7 @@ import numba_kernels as nk
 
 from . import cusparse
 from .gemm import TOLERANCES, normal
-from .timing import Case, Suite, require_close
+from .timing import Case, Suite, require, require_close
 
 _SIDE = 8192
 _SIZES = (3, 8, 16, 32, 64, 128)
@@ -91,8 +91,7 @@ def real_matrix(path: Path) -> Case:
     )
 
     def check(result: Any) -> None:
-        if not (abs(result - expected) <= 2**-46 * bound).all():
-            raise AssertionError("wrong result")
+        require((abs(result - expected) <= 2**-46 * bound).all())
 
     note = f"block {size}{refusals}"
     return Case(lambda: a @ b, peers, check, 2 * matrix.nnz * 128, note=note, group="real matrices")

@@ -27,6 +27,7 @@ class Case:
     note: str = ""
     group: str = ""  # rows of one group get a geometric mean
     reports_own_time: bool = False  # the functions return (result, seconds)
+    slow_peers: dict[str, Callable[[], Any]] = field(default_factory=dict)  # run once, on the host's clock
 
 
 Suite = Iterator[tuple[str, Callable[[], Case]]]
@@ -51,6 +52,11 @@ class Row:
     def ratio(self) -> float | None:
         """The fastest peer's time over ours."""
         return self.peer_seconds[self.peer] / self.seconds if self.peer else None
+
+
+def require(is_right: Any) -> None:
+    if not is_right:
+        raise AssertionError("wrong result")
 
 
 def require_close(result: Any, expected: Any, tolerance: float) -> None:
@@ -93,10 +99,12 @@ def _on_host(function: Callable[[], Any]) -> float:
 def measure(suite: str, name: str, case: Case, has_gpu: bool) -> Row:
     """Check every contestant, then time them in turns and take the medians."""
     functions = {"numba_kernels": case.ours, **case.peers}
-    times: dict[str, list[float]] = {who: [] for who in functions}
-    for who, function in functions.items():
-        result = function()
-        if case.reports_own_time:
+    times: dict[str, list[float]] = {who: [] for who in functions | case.slow_peers}
+    for who, function in (functions | case.slow_peers).items():
+        start, result = time.perf_counter(), function()
+        if who in case.slow_peers:
+            times[who].append(time.perf_counter() - start)
+        elif case.reports_own_time:
             result, seconds = result
             times[who].append(seconds)
         try:

@@ -11,7 +11,7 @@ from ._attention import (
     plan_mask,
 )
 from ._gemm import matmul
-from ._graph import triangle_count
+from ._graph import clustering, jaccard, k_truss, triangle_count, triangles
 from ._runtime import info, simulate, trace, using
 from ._sparse import Csr, Semiring, read_graph
 from ._spgemm import masked_spgemm
@@ -29,8 +29,11 @@ __all__ = [
     "attention_paged",
     "attention_varlen",
     "attention_varlen_backward",
+    "clustering",
     "device",
     "info",
+    "jaccard",
+    "k_truss",
     "layout",
     "masked_spgemm",
     "matmul",
@@ -42,5 +45,6 @@ __all__ = [
     "spmm",
     "trace",
     "triangle_count",
+    "triangles",
     "using",
 ]

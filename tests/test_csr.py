@@ -13,7 +13,8 @@ import numba_kernels as nk
 from numba_kernels._runtime import Call, Tensor
 from numba_kernels._sparse.canonical import by_kernels
 from numba_kernels._sparse.csr import deliver_rows, source_of
-from numba_kernels._sparse.sorting import prefix_sums, sort, total
+from numba_kernels._sparse.scans import prefix_sums, total
+from numba_kernels._sparse.sorting import sort
 
 
 def through_kernels(matrix):
@@ -54,16 +55,29 @@ def test_kernels_find_damage(kernel_backend, part, position, value, message):
         through_kernels(matrix)
 
 
-@pytest.mark.parametrize("count", [0, 1, 31, 32, 33, 1024, 1100])
-def test_sums_and_sorting(kernel_backend, count):
+@pytest.mark.parametrize("count", [0, 1, 31, 32, 33, 511, 512, 1100])
+def test_sums(kernel_backend, count):
+    count *= 1000 if kernel_backend == "cuda" and count > 1000 else 1
     values = np.random.default_rng(count).integers(0, 50, count)
     with Call(None) as call:
-        here = call.input(Tensor.of(values.copy()))
+        here = call.input(Tensor.of(values))
         assert total(call, here) == values.sum()
         np.testing.assert_array_equal(call.to_host(prefix_sums(call, here)), np.r_[0, values.cumsum()])
-        keys, origins = map(call.to_host, sort(call, here))
-    np.testing.assert_array_equal(keys, np.sort(values))
-    np.testing.assert_array_equal(origins, np.argsort(values, kind="stable"))
+
+
+@pytest.mark.parametrize(
+    ("count", "highs", "lows"),
+    [(0, 1, 1), (100, 2**31, 2**31), (200, 5, 1), (300, 2**9, 2**14), (3200, 70, 1)],
+)
+def test_sorting(kernel_backend, count, highs, lows):
+    rng, count = np.random.default_rng(0), count * (1 if kernel_backend == "sim" or count < 300 else 1001)
+    keys = rng.integers(0, highs, count) << 32 | rng.integers(0, lows if lows > 1 else 99, count)
+    expected = np.argsort(keys if lows > 1 else keys >> 32, kind="stable")
+    with Call(None) as call:
+        here, origins = call.input(Tensor.of(keys.copy())), call.empty((count,), np.dtype(np.int32))
+        sort(call, here, highs, lows, origins)
+        np.testing.assert_array_equal(call.to_host(origins), expected)
+        np.testing.assert_array_equal(call.to_host(here), keys[expected])
 
 
 def test_a_csr_shares_no_memory_with_its_callers(backend):

@@ -1,4 +1,6 @@
+import importlib
 import math
+import sys
 
 import networkx as nx
 import numpy as np
@@ -6,9 +8,10 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from support import random_sparse, rngs
+from support import assert_same_sparse, kernels_of, random_sparse, rngs
 
 import numba_kernels as nk
+from numba_kernels._spgemm import plan
 
 
 @given(rng=rngs, data=st.data(), density=st.floats(0, 0.7))
@@ -51,3 +54,88 @@ def test_more_than_2_to_the_31_triangles(fast_backend):
 def test_a_graph_must_be_square():
     with pytest.raises(ValueError, match="square"):
         nk.triangle_count(sp.eye_array(2, 3))
+
+
+def matrix_of(graph, value, dtype, count):
+    """Symmetric, with stored zeros."""
+    edges = [*graph.edges, *((v, u) for u, v in graph.edges)]
+    values = np.array([value(u, v) for u, v in edges], dtype)
+    return sp.csr_array((values, np.reshape(edges, (-1, 2)).astype(int).T), shape=(count, count))
+
+
+def networkx_truss(graph, k):
+    kept = nx.k_truss(graph, k)
+    return matrix_of(kept, lambda u, v: len(nx.common_neighbors(kept, u, v)), np.int64, len(graph))
+
+
+@given(
+    rng=rngs,
+    data=st.data(),
+    format=st.sampled_from(["csr", "coo", "csc"]),
+    k=st.sampled_from([4, 3, 5, 2, 7, 0]),
+)
+def test_matches_networkx(backend, rng, data, format, k):
+    count = data.draw(st.sampled_from([9, 12, 1, 0] if backend == "sim" else [40, 150, 9, 1, 0]))
+    matrix = random_sparse(rng, (count, count), rng.random((count, 1)) ** (1 if count < 20 else 6)).asformat(
+        format
+    )
+    graph = nx.empty_graph(count)
+    graph.add_edges_from((int(u), int(v)) for u, v in zip(*matrix.tocoo().coords, strict=True) if u != v)
+    triangles, clustering = nk.triangles(matrix), nk.clustering(matrix)
+    assert (triangles.dtype, clustering.dtype) == (np.int64, np.float64)
+    assert triangles.tolist() == list(nx.triangles(graph).values())
+    assert clustering.tolist() == list(nx.clustering(graph).values())
+    similarity = matrix_of(graph, lambda u, v: next(nx.jaccard_coefficient(graph, [(u, v)]))[2], float, count)
+    assert_same_sparse(nk.jaccard(matrix), similarity)
+    assert_same_sparse(nk.k_truss(matrix, k), networkx_truss(graph, k))
+
+
+def test_a_long_chain_of_deletions(backend):
+    """In a triangulated tube, only the rims' edges lack a second triangle. A clique at one end stays."""
+    graph = nx.Graph()
+    for ring, i in np.ndindex(24 if backend == "sim" else 300, 4):
+        here, beside = 4 * ring + i, 4 * ring + (i + 1) % 4
+        graph.add_edges_from([(here, beside), (here, here + 4), (here, beside + 4)])
+    graph = nx.convert_node_labels_to_integers(graph)
+    graph.add_edges_from(nx.complete_graph([0, 1, 2, *range(len(graph), len(graph) + 3)]).edges)
+    with nk.trace() as trace:
+        assert_same_sparse(nk.k_truss(graph, 4), networkx_truss(graph, 4))
+    assert backend == "cpu" or kernels_of(trace).count("delete_edges") > 16
+
+
+def test_a_csr_gives_a_csr_and_any_k_works(backend):
+    held = nk.Csr.from_scipy(sp.csr_array(np.tri(4))).to_device()
+    assert nk.k_truss(held, np.int8(4)).to_scipy().toarray().tolist() == (2 - 2 * np.eye(4)).tolist()
+    assert nk.k_truss(held, 10**30).nnz == 0
+    assert nk.jaccard(held).to_scipy().data.tolist() == [0.5] * 12
+    with pytest.raises(TypeError, match=r"k is 3\.0"):
+        nk.k_truss(held, 3.0)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(importlib.import_module("numba_kernels._runtime.progress"), "_PATIENCE", -1)
+    monkeypatch.setattr(plan, "BAND", 4)
+    monkeypatch.setattr(plan, "CPU_BAND", 4)
+
+
+@pytest.mark.parametrize("place", ["terminal", "notebook", "log"])
+def test_long_work_shows_a_bar_where_someone_watches(backend, impatient, monkeypatch, capsys, place):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: place == "terminal")
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    if place == "notebook":
+        monkeypatch.setitem(sys.modules, "ipykernel", object())
+    assert nk.triangle_count(nx.complete_graph(5)) == 10
+    assert ("triangles:  40%" in capsys.readouterr().err) == (place != "log")
+
+
+def test_an_interrupt_stops_the_work_and_spoils_nothing(backend, impatient, monkeypatch):
+    def interrupt(*args, **options):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, nk.trace() as trace, pytest.raises(KeyboardInterrupt):
+        patch.setattr(sys.stderr, "isatty", lambda: True)
+        patch.setattr("tqdm.tqdm", interrupt)
+        nk.triangle_count(nx.complete_graph(5))
+    assert sum(name in ("masked_merge", "masked_cpu") for name in kernels_of(trace)) == 1
+    assert nk.triangle_count(nx.complete_graph(5)) == 10

@@ -7,9 +7,20 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from support import archs, assert_same_sparse, kernels_of, name_of, random_sparse, rngs
+from support import (
+    archs,
+    assert_same_sparse,
+    assert_within,
+    kernels_of,
+    name_of,
+    random_sparse,
+    rngs,
+    roundoff,
+    wide,
+)
 
 import numba_kernels as nk
+from numba_kernels._spgemm import plan
 
 SEMIRINGS = {  # add, multiply, identity, types to try
     "plus_times": (operator.add, operator.mul, 0, [np.float32, np.complex128, np.int32]),
@@ -98,17 +109,63 @@ def test_an_ordered_semiring_is_a_left_fold(backend, data):
     assert_same_sparse(result, left_fold(a, b, mask, add, multiply, 7, np.int64, select))
 
 
-def test_long_rows_take_the_warp_wide_path(kernel_backend):
-    rng = np.random.default_rng(0)
-    a, b = random_sparse(rng, (3, 400), np.array([[0.9], [0.01], [0.1]])), random_sparse(rng, (400, 40), 0.3)
-    mask, ring = (
-        sp.csr_array(np.ones((3, 40))),
-        nk.Semiring(max, lambda x, y: x - 2 * y, -math.inf, reorder=True),
+def spread(rng, lengths, width, dtype=np.float64):
+    """Rows of these lengths, out of 900 columns that lie anywhere in `width`."""
+    used = np.sort(rng.choice(width, 900, replace=False))
+    narrow = random_sparse(rng, (len(lengths), 900), np.array(lengths)[:, None] / 900, dtype)
+    return sp.csr_array((narrow.data, used[narrow.indices], narrow.indptr), (len(lengths), width))
+
+
+@pytest.mark.parametrize("width", [900, 2**30])  # in the second, columns clash in the table
+@pytest.mark.parametrize("owner", ["a", "b", "neither"])
+def test_each_path_keeps_the_factors_apart(kernel_backend, owner, width):
+    """The owner of a table has many entries, and the longer list in each."""
+    rng, few, many = np.random.default_rng(0), [500, 3], [4, 90, 0, 40] * (2 if owner == "neither" else 12)
+    a_lengths, b_lengths = (many, few) if owner == "b" else (few, many)
+    both = spread(rng, a_lengths + b_lengths, width)
+    a, b, mask = (
+        both[: len(a_lengths)],
+        both[len(a_lengths) :],
+        sp.csr_array(np.ones((len(a_lengths), len(b_lengths)))),
     )
+    ring = nk.Semiring(operator.add, lambda x, y: x - 2 * y, 0, reorder=True)
     with nk.trace() as trace:
-        result = nk.masked_spgemm(a, b.T, mask, semiring=ring, transpose_b=True)
-    assert "masked_search" in kernels_of(trace)
-    assert_same_sparse(result, left_fold(a, b, mask, ring.add, ring.multiply, -math.inf, np.float64))
+        result = nk.masked_spgemm(a, b, mask, semiring=ring, transpose_b=True, init=7, empty="drop")
+    if kernel_backend == "sim":
+        tables = sum(one.instructions["atom.shared"] for one in trace.launches if one.kernel == "masked_hash")
+        assert (tables > 0) == (owner != "neither")
+        assert (tables > 1.01 * both[[len(many) * (owner == "b")]].nnz) == (
+            owner != "neither" and width > 900
+        )
+    narrow = sp.csr_array((both.data, np.unique(both.indices, return_inverse=True)[1], both.indptr))
+    a, b = narrow[: len(a_lengths)], narrow[len(a_lengths) :]
+    assert_same_sparse(result, left_fold(a, b.T, mask, ring.add, ring.multiply, 7, np.float64, drop=True))
+
+
+@pytest.mark.parametrize("reorder", [False, True])
+def test_hubs_are_split_and_entries_go_in_bands(backend, monkeypatch, reorder):
+    monkeypatch.setattr(plan, "BAND", 500)
+    monkeypatch.setattr(plan, "CPU_BAND", 500)
+    rng = np.random.default_rng(0)
+    a, b = random_sparse(rng, (3, 99), np.array([[0.02], [0.9], [0.1]])), random_sparse(rng, (99, 700), 0.02)
+    mask = random_sparse(rng, (3, 700), np.array([[0.1], [1], [0.4]]))
+    ring = nk.Semiring(operator.add, operator.mul, 0, reorder=reorder)
+    result = nk.masked_spgemm(a, b.T.tocsr(), mask, semiring=ring, transpose_b=True)
+    assert_same_sparse(result, left_fold(a, b, mask, ring.add, ring.multiply, 0, np.float64))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128], ids=name_of)
+def test_large_skewed_matrices_give_the_same_bits_each_time(fast_backend, dtype):
+    rng = np.random.default_rng(0)
+    a, b, mask = (
+        random_sparse(rng, shape, rng.random((shape[0], 1)) ** power, dtype)
+        for shape, power in [((300, 5000), 9), ((700, 5000), 9), ((300, 700), 1)]
+    )
+    a.data, b.data = (rng.standard_normal(matrix.nnz).astype(dtype) for matrix in (a, b))
+    first, *others = (nk.masked_spgemm(a, b.T.tocsr(), mask).data for _ in range(3))
+    assert all(first.tobytes() == other.tobytes() for other in others)
+    left, right, where = wide(a.toarray()), wide(b.toarray()).T, mask.tocoo().coords
+    assert_within(first, (left @ right)[where], 8 * roundoff(dtype) * (abs(left) @ abs(right))[where])
 
 
 def row(values, columns=None, width=None):

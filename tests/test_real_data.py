@@ -20,15 +20,22 @@ def entries(data, folder):
     return found
 
 
-def test_triangle_counts(fast_backend, data):
+def test_triangles_and_trusses(fast_backend, data):
     for entry in entries(data, "graphs"):
         graph, expected = nk.read_graph(data / entry["file"]), entry["expected"]
-        assert (graph.shape[0], nk.triangle_count(graph)) == (expected["nodes"], expected["triangles"]), (
-            entry["file"]
-        )
+        largest = expected["max_truss_k"]
+        found = {
+            "nodes": graph.shape[0],
+            "triangles": nk.triangle_count(graph),
+            "max_truss_edges": nk.k_truss(graph, largest).nnz // 2,
+            **{f"truss{k}_edges": nk.k_truss(graph, k).nnz // 2 for k in (3, 4, 5)},
+        }
+        assert found.items() <= expected.items(), entry["file"]
+        assert nk.k_truss(graph, largest + 1).nnz == 0
+        assert nk.triangles(graph).sum() == 3 * expected["triangles"]
 
 
-@pytest.mark.parametrize("block", [3, 16])
+@pytest.mark.parametrize("block", [1, 3, 6, 16])
 def test_matrices_times_dense(fast_backend, data, block):
     for entry in entries(data, "matrices"):
         matrix = read_matrix(data / entry["file"])

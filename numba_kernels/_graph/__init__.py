@@ -1,3 +1,3 @@
 """Graph analytics on the masked product."""
 
-from .triangles import triangle_count
+from .api import clustering, jaccard, k_truss, triangle_count, triangles

@@ -1,23 +1,36 @@
-"""From any square matrix to a graph with each edge once, pointing to its end of higher degree.
+"""From any square matrix to a graph with each edge once, pointing to its end of higher degree; and back.
 
 Each triangle then has one vertex that points to both others, and no vertex points to more than about the
 square root of twice the number of edges.
 """
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 from numba import cuda
 
 from .. import ptx
-from .._dtypes import bool_, int64
-from .._runtime import Call
-from .._sparse.assembly import NO_ENTRY, assemble, key_of
+from .._dtypes import int32, int64
+from .._runtime import Call, Tensor
+from .._runtime.products import MAX_LENGTH
+from .._sparse.assembly import assemble, assemble_pattern, key_of
+from .._sparse.canonical import Entries, checked_entries
 from .._sparse.csr import source_of
-from .._sparse.rows import Rows, rows_of_scipy
+from .._sparse.rows import Rows
+from .._sparse.sorting import sort
 from .._sparse.sources import Source
+from . import cpu
+
+_HUB_DEGREE = 2**16 - 1  # past it there are too few vertices for their order to matter
+
+
+class Oriented(NamedTuple):
+    """Vertices are numbered by falling degree, and `labels` has the caller's number for each."""
+
+    lower: Rows  # the strict lower triangle; its values mean nothing
+    labels: Tensor
 
 
 def graph_source(graph: Any) -> Source:
@@ -25,56 +38,85 @@ def graph_source(graph: Any) -> Source:
         numbers = {node: number for number, node in enumerate(graph)}
         ends = np.array([(numbers[u], numbers[v]) for u, v in graph.edges()], np.int64).reshape(-1, 2)
         graph = scipy.sparse.coo_array((np.ones(len(ends), bool), tuple(ends.T)), shape=(len(numbers),) * 2)
-    source = source_of("graph", graph)
+    source = source_of("graph", graph, reads_values=False)
     if source.shape[0] != source.shape[1]:
         raise ValueError(f"graph has shape {source.shape}; expected a square matrix")
     return source
 
 
 @cuda.jit
-def undirected_keys(keys: Any, graph: Rows, count: Any) -> None:
+def count_ends(degrees: Any, entries: Entries) -> None:
+    """Repeats count too: any order of the vertices is right, and this one is only to be good."""
     i = ptx.thread_index()
-    if i < count:
-        u, v = graph.row_of(i), graph.columns[i]
-        keys[i] = key_of(min(u, v), max(u, v)) if u != v else NO_ENTRY
+    if i < entries.count:
+        ptx.atomic_add(degrees + entries.minor[i], 1)
+        if not entries.layout.compressed:
+            ptx.atomic_add(degrees + entries.major[i], 1)
+    if entries.layout.compressed and i < entries.majors:
+        ptx.atomic_add(degrees + i, np.int32(entries.major[i + 1] - entries.major[i]))
 
 
 @cuda.jit
-def count_degrees(degrees: Any, edges: Rows, count: Any) -> None:
+def degree_keys(keys: Any, degrees: Any, count: Any) -> None:
     i = ptx.thread_index()
     if i < count:
-        ptx.atomic_add(degrees + edges.row_of(i), 1)
-        ptx.atomic_add(degrees + edges.columns[i], 1)
+        keys[i] = key_of(_HUB_DEGREE - degrees[i] if 0 <= degrees[i] < _HUB_DEGREE else 0, 0)
 
 
 @cuda.jit
-def oriented_keys(keys: Any, edges: Rows, count: Any, degrees: Any) -> None:
+def invert(ranks: Any, labels: Any, count: Any) -> None:
     i = ptx.thread_index()
     if i < count:
-        u, v = edges.row_of(i), edges.columns[i]  # u < v, which settles a tie
-        keys[i] = key_of(u, v) if degrees[u] <= degrees[v] else key_of(v, u)
+        ranks[labels[i]] = i
 
 
-def orient(call: Call, graph: Rows) -> Rows:
-    """The values of the result mean nothing."""
+@cuda.jit
+def oriented_keys(keys: Any, entries: Entries, ranks: Any) -> None:
+    """A self-loop gets the key 0."""
+    i = np.int32(ptx.thread_index())
+    if i < entries.count:
+        u, v = ranks[entries.major_of(i)], ranks[entries.minor[i]]
+        keys[i] = key_of(max(u, v), min(u, v)) if u != v else 0
+
+
+def orient(call: Call, source: Source) -> Oriented:
+    count = source.shape[0]
     if call.backend == "cpu":
-        return _orient_by_scipy(graph)
-    vertices, keys = int(graph.count), call.empty(graph.columns.shape, int64)
-    call.each(undirected_keys, keys.size, keys, graph, np.int64(keys.size))
-    edges = assemble(call, vertices, keys, call.zeros(keys.size, bool_))
-    degrees, keys = call.zeros(vertices, int64), keys.part(0, edges.columns.size)
-    call.each(count_degrees, keys.size, degrees, edges, np.int64(keys.size))
-    call.each(oriented_keys, keys.size, keys, edges, np.int64(keys.size), degrees)
-    return assemble(call, vertices, keys, edges.values, distinct=True)
+        return Oriented(*cpu.orient(checked_entries(call, source), count))
+    labels = call.empty((count,), int32, lasting=True)
+    with call.scope():
+        entries = checked_entries(call, source)
+        ranks, keys = call.empty((count,), int32), call.empty(entries.minor.shape, int64)
+
+        def work(major: Tensor, minor: Tensor, labels: Tensor, ranks: Tensor, keys: Tensor) -> None:
+            stored = Entries(entries.layout, major, minor, entries.count, entries.majors)
+            degrees, by_degree = call.zeros(count, int32), call.empty((count,), int64)
+            call.each(count_ends, max(keys.size, count), degrees, stored)
+            call.each(degree_keys, count, by_degree, degrees, np.int32(count))
+            sort(call, by_degree, _HUB_DEGREE + 1, 1, labels)
+            call.each(invert, count, ranks, labels, np.int32(count))
+            call.each(oriented_keys, keys.size, keys, stored, ranks)
+
+        call.repeatable(("orient", entries.layout), work, entries.major, entries.minor, labels, ranks, keys)
+        return Oriented(assemble_pattern(call, count, keys), labels)
 
 
-def _orient_by_scipy(graph: Rows) -> Rows:
-    shape = (int(graph.count),) * 2
-    stored = scipy.sparse.csr_array(
-        (np.ones(graph.columns.size, bool), graph.columns.numpy(), graph.starts.numpy()), shape
-    )
-    u, v = scipy.sparse.triu(stored + stored.T, 1, format="coo").coords
-    degrees = np.bincount(u, minlength=shape[0]) + np.bincount(v, minlength=shape[0])
-    forward = degrees[u] <= degrees[v]
-    ends = np.where(forward, u, v), np.where(forward, v, u)
-    return rows_of_scipy(scipy.sparse.csr_array((np.ones(len(u), bool), ends), shape))
+@cuda.jit
+def both_ways(keys: Any, doubled: Any, lower: Rows, count: Any, labels: Any) -> None:
+    i = np.int32(ptx.thread_index())
+    if i < count:
+        u, v = labels[lower.row_of(i)], labels[lower.columns[i]]
+        keys[i], keys[count + i] = key_of(u, v), key_of(v, u)
+        doubled[i] = doubled[count + i] = lower.values[i]
+
+
+def symmetric(call: Call, graph: Oriented, dtype: np.dtype) -> Rows:
+    """Every edge in both directions, between the caller's vertices, with the triangle's values as `dtype`."""
+    lower, edges, count = graph.lower, graph.lower.columns.size, int(graph.lower.count)
+    if 2 * edges > MAX_LENGTH:
+        raise ValueError(f"graph has {edges:,} edges; both ways, at most {MAX_LENGTH // 2:,} fit in a matrix")
+    if call.backend == "cpu":
+        return cpu.symmetric(lower, graph.labels.numpy(), dtype)
+    keys, doubled = call.empty((2 * edges,), int64), call.empty((2 * edges,), dtype)
+    call.each(both_ways, edges, keys, doubled, lower, np.int32(edges), graph.labels)
+    return assemble(call, (count, count), keys, doubled, distinct=True)

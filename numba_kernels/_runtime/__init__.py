@@ -5,6 +5,7 @@ from .call import Call
 from .libraries import view
 from .memory import memory_of
 from .products import Product, check_lengths, check_product, rank
+from .progress import progress
 from .results import Result, check_out, copy_of, fetch_to_host, to_device
 from .settings import using
 from .simulation import simulate

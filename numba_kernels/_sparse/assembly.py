@@ -14,9 +14,8 @@ from .._runtime import Call, Tensor
 from ..device._reductions import lower_bound
 from ..ptx import thread_index
 from .rows import Rows, rows_of_scipy, scipy_of_rows
-from .sorting import prefix_sums, sort
-
-NO_ENTRY = np.int64(-1)  # a key that `assemble` leaves out
+from .scans import last_of, prefix_sums
+from .sorting import sort
 
 
 @device_function
@@ -24,33 +23,32 @@ def key_of(row: Any, col: Any) -> Any:
     return np.int64(row) << 32 | np.int64(col)
 
 
-@device_function
-def position_of(key: Any) -> tuple[Any, Any]:
-    return np.int32(key >> 32), np.int32(key & 0x7FFFFFFF)
-
-
 @cuda.jit
-def mark_first_keys(firsts: Any, keys: Any, count: Any) -> None:
+def mark_first_keys(firsts: Any, keys: Any, count: Any, before_first: Any) -> None:
     i = thread_index()
     if i < count:
-        firsts[i] = keys[i] != (keys[i - 1] if i else NO_ENTRY)
+        firsts[i] = keys[i] != (keys[i - 1] if i else before_first)
 
 
 @cuda.jit
-def gather_entries(rows: Rows, keys: Any, count: Any, places: Any, origins: Any, values: Any) -> None:
-    """Thread i finds the start of row i, and adds up the run of equal keys that begins at i, if one does."""
+def gather_pattern(rows: Rows, keys: Any, count: Any, places: Any) -> None:
+    """Thread i finds the start of row i, and stores key i's column unless it is a repeat."""
     i = thread_index()
     if i <= rows.count:
-        rows.starts[i] = places[lower_bound(keys, np.int64(0), count, key_of(i, 0))]
+        rows.starts[i] = places[lower_bound(keys, np.int32(0), count, key_of(i, 0))]
+    if i < count and places[i + 1] > places[i]:
+        rows.columns[places[i]] = np.int32(keys[i] & 0x7FFFFFFF)
+
+
+@cuda.jit
+def gather_values(gathered: Any, keys: Any, count: Any, places: Any, origins: Any, values: Any) -> None:
+    """Thread i adds up the run of equal keys that begins at i, if one does."""
+    i = thread_index()
     if i < count and places[i + 1] > places[i]:
         total, repeat = values[origins[i]], i + 1
         while repeat < count and keys[repeat] == keys[i]:
             total, repeat = convert(total + values[origins[repeat]], values.dtype), repeat + 1
-        rows.columns[places[i]], rows.values[places[i]] = position_of(keys[i])[1], total
-
-
-def _last(call: Call, tensor: Tensor) -> int:
-    return int(call.to_host(tensor.part(tensor.size - 1, tensor.size))[0])
+        gathered[places[i]] = total
 
 
 def _empty_rows(call: Call, count: int, entries: int, dtype: np.dtype) -> Rows:
@@ -58,22 +56,41 @@ def _empty_rows(call: Call, count: int, entries: int, dtype: np.dtype) -> Rows:
     return Rows(np.int32(count), *arrays)
 
 
-def assemble(call: Call, count: int, keys: Tensor, values: Tensor, distinct: bool = False) -> Rows:
-    """`count` rows from keys in any order; repeats add up. Unless the keys are `distinct`, this waits."""
-    keys, origins = sort(call, keys)
+def _places(call: Call, keys: Tensor, before_first: int) -> Tensor:
     firsts = call.empty(keys.shape, bool_)
-    call.each(mark_first_keys, keys.size, firsts, keys, np.int64(keys.size))
-    places = prefix_sums(call, firsts)
-    rows = _empty_rows(call, count, keys.size if distinct else _last(call, places), values.dtype)
-    call.each(
-        gather_entries, max(keys.size, count + 1), rows, keys, np.int64(keys.size), places, origins, values
-    )
+    call.each(mark_first_keys, keys.size, firsts, keys, np.int32(keys.size), np.int64(before_first))
+    return prefix_sums(call, firsts)
+
+
+def assemble(
+    call: Call, shape: tuple[int, int], keys: Tensor, values: Tensor, distinct: bool = False
+) -> Rows:
+    """Rows from keys in any order, which it uses up. Repeats add up; unless keys are `distinct`, this waits.
+
+    With 1 for the shape's columns, each row's keys must be in order already.
+    """
+    origins, count = call.empty(keys.shape, int32), np.int32(keys.size)
+    sort(call, keys, *shape, origins)
+    places = _places(call, keys, -1)
+    rows = _empty_rows(call, shape[0], keys.size if distinct else last_of(call, places), values.dtype)
+    call.each(gather_pattern, max(keys.size, shape[0] + 1), rows, keys, count, places)
+    call.each(gather_values, keys.size, rows.values, keys, count, places, origins, values)
+    return rows
+
+
+def assemble_pattern(call: Call, count: int, keys: Tensor) -> Rows:
+    """Likewise a square matrix with no values, without the keys that are 0. It outlives any scope."""
+    sort(call, keys, count, count)
+    places = _places(call, keys, 0)
+    starts, columns = (call.empty((n,), int32, lasting=True) for n in (count + 1, last_of(call, places)))
+    rows = Rows(np.int32(count), starts, columns, columns)
+    call.each(gather_pattern, max(keys.size, count + 1), rows, keys, np.int32(keys.size), places)
     return rows
 
 
 @cuda.jit
 def transposed_keys(keys: Any, rows: Rows, count: Any) -> None:
-    i = thread_index()
+    i = np.int32(thread_index())
     if i < count:
         keys[i] = key_of(rows.columns[i], rows.row_of(i))
 
@@ -82,8 +99,8 @@ def transpose(call: Call, rows: Rows, cols: int) -> Rows:
     if call.backend == "cpu":
         return rows_of_scipy(scipy_of_rows(rows, cols).T.tocsr())
     keys = call.empty(rows.columns.shape, int64)
-    call.each(transposed_keys, keys.size, keys, rows, np.int64(keys.size))
-    return assemble(call, cols, keys, rows.values, distinct=True)
+    call.each(transposed_keys, keys.size, keys, rows, np.int32(keys.size))
+    return assemble(call, (cols, 1), keys, rows.values, distinct=True)
 
 
 @cuda.jit
@@ -104,6 +121,6 @@ def keep_only(call: Call, rows: Rows, flags: Tensor) -> Rows:
             rows.count, *map(Tensor.of, (starts, rows.columns.numpy()[keep], rows.values.numpy()[keep]))
         )
     places = prefix_sums(call, flags)
-    kept = _empty_rows(call, int(rows.count), _last(call, places), rows.values.dtype)
+    kept = _empty_rows(call, int(rows.count), last_of(call, places), rows.values.dtype)
     call.each(gather_kept, max(flags.size, int(rows.count) + 1), kept, rows, np.int64(flags.size), places)
     return kept

@@ -7,9 +7,9 @@ import numpy as np
 import scipy.sparse
 from numba import cuda
 
-from .._compiler import static
+from .._compiler import static, struct
 from .._dtypes import bool_, int32, int64
-from .._runtime import Call
+from .._runtime import Call, Tensor
 from ..device._reductions import lower_bound
 from ..ptx import thread_index
 from .assembly import assemble, key_of
@@ -34,20 +34,28 @@ def _refuse(source: Source, bad_starts: Any, out_of_range: Any) -> None:
         raise ValueError(f"{source.name} has an index outside its shape {source.shape}")
 
 
-def by_scipy(call: Call, source: Source) -> Rows:
-    values, major, minor = map(call.to_host, source.tensors)
+def _checked_on_host(call: Call, source: Source) -> tuple[np.ndarray, np.ndarray]:
+    """`major` and `minor`. SciPy's own routines trust the indices, and would write out of bounds."""
+    major, minor = call.to_host(source.major), call.to_host(source.minor)
     lengths = source.shape[::-1] if source.layout == "csc" else source.shape
 
     def outside(indices: np.ndarray, length: int) -> bool:
         return bool(indices.size and (indices.min() < 0 or indices.max() >= length))
 
-    # SciPy's own routines trust the indices, and would write out of bounds.
     if source.layout == "coo":
         _refuse(source, False, outside(major, lengths[0]) or outside(minor, lengths[1]))
+        return major, minor
+    bad_starts = major[0] != 0 or major[-1] > len(minor) or (major[1:] < major[:-1]).any()
+    _refuse(source, bad_starts, outside(minor[: major[-1]], lengths[1]))
+    return major, minor[: major[-1]]
+
+
+def by_scipy(call: Call, source: Source) -> Rows:
+    major, minor = _checked_on_host(call, source)
+    values = call.to_host(source.values)[: len(minor)]
+    if source.layout == "coo":
         matrix = scipy.sparse.csr_array((values, (major, minor)), shape=source.shape)
     else:
-        bad_starts = major[0] != 0 or major[-1] > len(values) or (major[1:] < major[:-1]).any()
-        _refuse(source, bad_starts, outside(minor[: major[-1]], lengths[1]))
         kind = scipy.sparse.csr_array if source.layout == "csr" else scipy.sparse.csc_array
         matrix = kind((values, minor, major), shape=source.shape).tocsr()
     if not matrix.has_canonical_format:
@@ -63,47 +71,84 @@ class _Layout:
     by_columns: bool
 
 
+@struct
+class Entries:
+    """A `Source`'s indices as they are, in any order and of any integer type. Their arrays are contiguous."""
+
+    layout: _Layout
+    major: Any
+    minor: Any
+    count: Any
+    majors: Any
+
+    def major_of(self, entry: Any) -> Any:
+        if self.layout.compressed:
+            return lower_bound(self.major, np.int32(1), self.majors, entry + 1) - 1
+        return self.major[entry]
+
+
+def _entries(call: Call, source: Source, major: Tensor, minor: Tensor) -> Entries:
+    layout = _Layout(source.layout != "coo", source.layout == "csc")
+    major, minor = (call.packed(call.input(tensor), tensor.dtype) for tensor in (major, minor))
+    return Entries(layout, major, minor, np.int32(minor.size), np.int32(source.shape[layout.by_columns]))
+
+
 @cuda.jit
-def inspect_entries(
-    keys: Any, findings: Any, layout: _Layout, major: Any, minor: Any, count: Any, shape: Any
-) -> None:
-    """Form each entry's key, and note what is wrong. No index is used as an address."""
-    i, majors = thread_index(), shape[1] if layout.by_columns else shape[0]
-    if layout.compressed and i <= majors:
+def inspect_entries(findings: Any, entries: Entries, minors: Any) -> None:
+    """Note what is wrong. No index is used as an address."""
+    i, major, minor, count = np.int32(thread_index()), entries.major, entries.minor, entries.count
+    if entries.layout.compressed and i <= entries.majors:
         highest = 0 if i == 0 else count
-        lowest = count if i == majors else 0 if i == 0 else major[i - 1]
-        if not lowest <= major[i] <= highest:
+        lowest = count if i == entries.majors else 0 if i == 0 else np.int64(major[i - 1])
+        if not lowest <= np.int64(major[i]) <= highest:
             findings[_BAD_STARTS] = True
     if i < count:
-        first = (
-            lower_bound(major, np.int64(1), majors, i + 1) - 1 if layout.compressed else np.int64(major[i])
-        )
-        row, col = (np.int64(minor[i]), first) if layout.by_columns else (first, np.int64(minor[i]))
-        if not (0 <= row < shape[0] and 0 <= col < shape[1]):
+        if not 0 <= np.int64(minor[i]) < minors:
             findings[_OUT_OF_RANGE] = True
-        keys[i] = key_of(row, col)
+        if not entries.layout.compressed and not 0 <= np.int64(major[i]) < entries.majors:
+            findings[_OUT_OF_RANGE] = True
+        if entries.layout.compressed and i and minor[i - 1] >= minor[i] and major[entries.major_of(i)] != i:
+            findings[_UNORDERED] = True
+
+
+def _inspect(call: Call, source: Source, entries: Entries) -> bool:
+    """Refuse a damaged matrix, and say whether this one is canonical CSR."""
+    findings, minors = call.zeros(3, bool_), np.int32(source.shape[not entries.layout.by_columns])
+    call.each(inspect_entries, max(entries.minor.size, entries.major.size), findings, entries, minors)
+    found = call.to_host(findings)
+    _refuse(source, found[_BAD_STARTS], found[_OUT_OF_RANGE])
+    return source.layout == "csr" and not found[_UNORDERED]
+
+
+def checked_entries(call: Call, source: Source) -> Entries:
+    """The source's indices where the backend computes, checked but not put in order."""
+    if source.library == "csr":
+        return _entries(call, source, source.major, source.minor)
+    if source.minor.device is None or call.here is None:
+        return _entries(
+            call,
+            source,
+            *(Tensor.of(array.astype(np.int32, copy=False)) for array in _checked_on_host(call, source)),
+        )
+    _inspect(call, source, entries := _entries(call, source, source.major, source.minor))
+    return entries
 
 
 @cuda.jit
-def inspect_order(findings: Any, keys: Any, count: Any) -> None:
-    i = thread_index()
-    if 0 < i < count and keys[i - 1] >= keys[i]:
-        findings[_UNORDERED] = True
+def entry_keys(keys: Any, entries: Entries) -> None:
+    i = np.int32(thread_index())
+    if i < entries.count:
+        major, minor = entries.major_of(i), entries.minor[i]
+        keys[i] = key_of(minor, major) if entries.layout.by_columns else key_of(major, minor)
 
 
 def by_kernels(call: Call, source: Source) -> Rows:
-    values, major, minor = (call.packed(call.input(tensor), tensor.dtype) for tensor in source.tensors)
-    keys, findings, count = call.empty(values.shape, int64), call.zeros(3, bool_), np.int64(values.size)
-    layout, shape = (
-        _Layout(source.layout != "coo", source.layout == "csc"),
-        tuple(map(np.int64, source.shape)),
-    )
-    call.each(
-        inspect_entries, max(values.size, major.size), keys, findings, layout, major, minor, count, shape
-    )
-    call.each(inspect_order, values.size, findings, keys, count)
-    found = call.to_host(findings)
-    _refuse(source, found[_BAD_STARTS], found[_OUT_OF_RANGE])
-    if source.layout != "csr" or found[_UNORDERED]:
-        return assemble(call, source.shape[0], keys, values)
-    return Rows(np.int32(source.shape[0]), call.packed(major, int32), call.packed(minor, int32), values)
+    entries = _entries(call, source, source.major, source.minor)
+    values = call.packed(call.input(source.values), source.values.dtype)
+    if _inspect(call, source, entries):
+        return Rows(
+            entries.majors, call.packed(entries.major, int32), call.packed(entries.minor, int32), values
+        )
+    keys = call.empty(values.shape, int64)
+    call.each(entry_keys, keys.size, keys, entries)
+    return assemble(call, (source.shape[0], 1 if source.layout == "csc" else source.shape[1]), keys, values)

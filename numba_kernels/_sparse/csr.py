@@ -69,11 +69,11 @@ class Csr:
         )
 
 
-def source_of(name: str, matrix: Any) -> Source:
+def source_of(name: str, matrix: Any, reads_values: bool = True) -> Source:
     """The caller's sparse argument `name`."""
     if isinstance(matrix, Csr):
         return Source(name, "csr", "csr", matrix.shape, *tensors_of(matrix._rows))
-    return foreign_source(name, matrix)
+    return foreign_source(name, matrix, reads_values)
 
 
 def rows_here(call: Call, *sources: Source) -> list[Rows]:

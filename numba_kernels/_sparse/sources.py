@@ -53,10 +53,12 @@ def _arrays(name: str, matrix: Any) -> tuple[str, str, Any, Any, Any]:
     return library, "coo", entries.row, entries.col, entries.data
 
 
-def foreign_source(name: str, matrix: Any) -> Source:
+def foreign_source(name: str, matrix: Any, reads_values: bool) -> Source:
     if len(shape := tuple(getattr(matrix, "shape", (0, 0)))) != 2:
         raise ValueError(f"{name} has shape {shape}; expected a sparse matrix with two axes")
     library, layout, *arrays = _arrays(name, matrix)
+    if not reads_values:  # so they may be of any type, or need a gradient
+        arrays[2] = arrays[1]
     major, minor, values = (view(name, array) for array in arrays)
     check_lengths(**{name: shape, f"{name}'s array of values": values.shape})
     if values.dtype in _dtypes.NARROW_FLOATS:

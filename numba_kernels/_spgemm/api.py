@@ -5,17 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dtypes
-from .._runtime import Call, Tensor
+from .._runtime import Call
 from .._sparse.assembly import keep_only, transpose
 from .._sparse.csr import deliver_rows, rows_here, source_of
 from .._sparse.rows import Rows
 from .._sparse.semiring import Semiring, element, resolve
-from . import cpu
-from .merge_kernel import masked_merge
-from .plan import LONG, Plan, group_size, plan_of
-from .problem import Problem
-from .search_kernel import masked_search
+from .launch import masked_values
+from .plan import plan_of
 
 
 def masked_spgemm(
@@ -70,7 +66,8 @@ def masked_spgemm(
         a, b, mask = rows_here(call, left, right, pattern)
         if not transpose_b:
             b = transpose(call, b, right.shape[1])
-        values, found = masked_values(call, plan, a, b, mask, init, identity)
+        values = call.empty(mask.columns.shape, dtype, lasting=True)
+        found = masked_values(call, plan, (a, b), mask, init, identity, values)
         result = Rows(mask.count, mask.starts, mask.columns, values)
         return deliver_rows(
             call, keep_only(call, result, found) if plan.drops else result, pattern.shape, like
@@ -84,21 +81,3 @@ def _check_shapes(a: tuple[int, int], b: tuple[int, int], mask: tuple[int, int],
         raise ValueError(f"a has shape {a} and b {b}; expected b to have {a[1]} {axis}")
     if mask != (a[0], cols):
         raise ValueError(f"mask has shape {mask}; expected {(a[0], cols)}, the shape of the product")
-
-
-def masked_values(
-    call: Call, plan: Plan, a: Rows, b: Rows, mask: Rows, init: Any, identity: Any
-) -> tuple[Tensor, Tensor]:
-    """a @ b.T at each of the mask's entries and, if the plan drops any, which of them had a shared k."""
-    entries, rows = mask.columns.size, int(mask.count)
-    out = call.empty((entries,), plan.dtype, lasting=True)
-    found = call.empty((entries if plan.drops or call.backend == "cpu" else 0,), _dtypes.bool_)
-    problem = Problem(plan, a, b, mask, init, identity, out, found)
-    if entries and call.backend == "cpu":
-        cpu.masked_product(problem)
-    elif entries:
-        group = group_size(rows, entries)
-        call.each(masked_merge, rows * group, problem, np.int32(group))
-        if plan.reorder and a.columns.size + b.columns.size > LONG:
-            call.each(masked_search, entries, problem, np.int32(entries))
-    return out, found

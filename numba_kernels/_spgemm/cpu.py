@@ -10,55 +10,88 @@ from .._sparse.rows import tensors_of
 from .problem import Problem
 
 _SKEW = 16  # a list this many times longer than the other is searched, not walked
+_WIDEST_MARKED = 2**26  # columns
 
 
-def _masked_loop(dtype: np.dtype, mask_dtype: np.dtype, add: Any, multiply: Any, select: Any) -> Any:
+def _masked_loop(
+    dtype: np.dtype, mask_dtype: np.dtype, add: Any, multiply: Any, select: Any, counts: bool
+) -> Any:
     cast, as_mask, selects_all = dtype.type, mask_dtype.type, select is None
 
     def loop(
-        start: int, stop: int,
+        start: int, stop: int, row: int, marks: Any, width: int,
         a_starts: Any, a_columns: Any, a_values: Any,
         b_starts: Any, b_columns: Any, b_values: Any,
         mask_starts: Any, mask_columns: Any, mask_values: Any,
         out: Any, found: Any,
     ) -> None:  # fmt: skip
+        """`start` is an entry of `row`. Where it pays, `marks` has 1 + each column's place in A."""
+
         def skip_to(columns: Any, low: Any, high: Any, key: Any) -> Any:
             while low < high:
                 middle = (low + high) >> 1
                 low, high = (middle + 1, high) if columns[middle] < key else (low, middle)
             return low
 
-        for row in range(start, stop):
-            for entry in range(mask_starts[row], mask_starts[row + 1]):
+        while start < stop:
+            end, a_start, a_end = min(mask_starts[row + 1], stop), a_starts[row], a_starts[row + 1]
+            is_marked = end - start > 1 and a_start < a_end and a_columns[a_end - 1] < width
+            for i in range(a_start, a_end if is_marked else a_start):
+                marks[a_columns[i]] = i + 1
+            for entry in range(start, end):
                 if not selects_all and not select(as_mask(mask_values[entry])):
                     continue
-                i, a_end = a_starts[row], a_starts[row + 1]
-                j, b_end = b_starts[mask_columns[entry]], b_starts[mask_columns[entry] + 1]
+                i, j, b_end = a_start, b_starts[mask_columns[entry]], b_starts[mask_columns[entry] + 1]
                 search_a, search_b = a_end - i > _SKEW * (b_end - j), b_end - j > _SKEW * (a_end - i)
-                result, hit = cast(out[entry]), False
+                result, hits = cast(out[entry]), 0
+                if is_marked and not search_b and j < b_end and b_columns[b_end - 1] < width:
+                    for k in range(j, b_end):
+                        mark = marks[b_columns[k]]
+                        hits += mark != 0
+                        if not counts and mark:
+                            result = cast(
+                                add(result, cast(multiply(cast(a_values[mark - 1]), cast(b_values[k]))))
+                            )
+                    j = b_end
                 while i < a_end and j < b_end:
                     a_col, b_col = a_columns[i], b_columns[j]
-                    if a_col == b_col:
-                        term = cast(multiply(cast(a_values[i]), cast(b_values[j])))
-                        result, hit = cast(add(result, term)), True
+                    hits += a_col == b_col
+                    if not counts and a_col == b_col:
+                        result = cast(add(result, cast(multiply(cast(a_values[i]), cast(b_values[j])))))
                     i, j = i + (a_col <= b_col), j + (b_col <= a_col)
                     if search_a and a_col < b_col:
                         i = skip_to(a_columns, i, a_end, b_col)
                     if search_b and b_col < a_col:
                         j = skip_to(b_columns, j, b_end, a_col)
-                out[entry], found[entry] = result, hit
+                out[entry], found[entry] = cast(add(result, cast(hits))) if counts else result, hits > 0
+            for i in range(a_start, a_end if is_marked else a_start):
+                marks[a_columns[i]] = 0
+            start, row = end, row + 1
 
     return loop
 
 
-def masked_product(problem: Problem) -> None:
+def masked_product(problem: Problem, first: int, last: int) -> None:
     plan, out, found = problem.plan, problem.out.numpy(), problem.found.numpy()
-    out[...], found[...] = problem.init, False
+    out[first:last], found[first:last] = problem.init, False
     arrays = [tensor.numpy() for rows in (problem.a, problem.b, problem.mask) for tensor in tensors_of(rows)]
     if not plan.reads_values:  # any numbers will do, and complex ones could not be cast
         arrays[2], arrays[5] = arrays[1], arrays[4]
-    loop = native(
-        _masked_loop, (plan.dtype, arrays[8].dtype, plan.add, plan.multiply, plan.select), *arrays, out, found
+    constants = plan.dtype, arrays[8].dtype, plan.add, plan.multiply, plan.select, not plan.reads_values
+    width = min(_width(*arrays[:2], *arrays[3:5]), _WIDEST_MARKED)
+
+    def task(start: int, stop: int) -> None:
+        row = int(np.searchsorted(arrays[6], np.int32(first + start), side="right")) - 1
+        marks = np.zeros(width, np.int32)  # only the pages that are touched take memory
+        native(_masked_loop, constants, row, marks, width, *arrays, out, found)(first + start, first + stop)
+
+    task(0, 0)  # so that it is compiled, or refused, in the caller's thread
+    in_parallel("masked_cpu", last - first, task, grain=2**12)
+
+
+def _width(a_starts: np.ndarray, a_columns: np.ndarray, b_starts: np.ndarray, b_columns: np.ndarray) -> int:
+    """One more than the highest column, which is the last of some row."""
+    pairs = (a_starts, a_columns), (b_starts, b_columns)
+    return 1 + max(
+        (int(columns[starts[1:] - 1].max()) for starts, columns in pairs if len(columns)), default=0
     )
-    rows = int(problem.mask.count)
-    in_parallel("masked_cpu", rows, loop, grain=2**12 * rows // out.size + 1)

@@ -8,9 +8,14 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import UserFunction, static
+from .._runtime import Architecture
 from .._sparse.semiring import Semiring
 
-LONG = 96  # entries in the two lists together, past which a whole warp is faster than one thread
+LONG = 64  # entries in the two lists together, past which a merge by one thread is the slow way
+HUB = 256  # entries of a mask row, past which other blocks take over
+SLOT_BITS = 13
+SLOTS = 1 << SLOT_BITS  # in a hash table
+BAND, CPU_BAND = 2**26, 2**21  # mask entries
 
 
 def _nonzero(value: Any) -> Any:
@@ -34,6 +39,9 @@ class Plan:
     reorder: bool
     drops: bool  # whether to record which entries had a shared k
     reads_values: bool
+    tallies: bool = (
+        False  # for triangles, where all three are one matrix: a term also counts for its two factors
+    )
 
 
 def plan_of(
@@ -60,3 +68,28 @@ def _select(select: Any, mask: np.dtype) -> Callable[[Any], Any]:
 def group_size(rows: int, entries: int) -> int:
     """Threads to a mask row in the merge kernel: about as many as the average row has entries."""
     return min(1 << (entries // max(rows, 1)).bit_length(), 32)
+
+
+@static
+@dataclass(frozen=True)
+class Sharing:
+    """How the long entries are shared out, if they are put in `bins` at all."""
+
+    bins: bool
+    long: int = LONG
+    few: int = 8  # streamed entries, which one thread looks up alone
+    together: int = 2  # lookups of one thread that are under way at a time
+    fewest: int = 16  # entries that pay for a table
+    longest: int = SLOTS // 4  # list in a table; a longer one would clash too often
+    task: int = 256  # entries
+    threads: int = 256  # that share a table
+
+
+def sharing_of(bins: bool) -> Sharing:
+    return Sharing(bins)
+
+
+def tables_per_sm(sharing: Sharing, dtype: np.dtype, arch: Architecture) -> int:
+    """Wider numbers need the registers that fewer threads leave them."""
+    threads = min({16: 768, 8: 1024}.get(dtype.itemsize, 1536), 1024 if arch.number == 75 else 1536)
+    return min(arch.shared_bytes // (4 * SLOTS + 1024), threads // sharing.threads)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from .. import ptx
 from .._compiler import convert, struct
 from .._sparse.rows import Rows
-from .plan import LONG, Plan
+from .plan import Plan
 
 
 @struct
@@ -25,11 +26,10 @@ class Problem:
             return True
         return self.plan.select(self.mask.values[entry])
 
-    def is_long(self, a_length: Any, b_length: Any) -> Any:
-        """Whether an entry with lists of these lengths is the search kernel's, and not the merge kernel's."""
-        return self.plan.reorder and min(a_length, b_length) > 0 and a_length > LONG - b_length
-
     def term(self, a_entry: Any, b_entry: Any) -> Any:
+        if self.plan.tallies:
+            ptx.atomic_add(self.out + a_entry, 1)
+            ptx.atomic_add(self.out + b_entry, 1)
         if not self.plan.reads_values:
             return self.plan.multiply(self.identity, self.identity)
         dtype = self.plan.dtype
@@ -38,6 +38,9 @@ class Problem:
         )
 
     def store(self, entry: Any, value: Any, found: Any) -> None:
-        self.out[entry] = value
+        if self.plan.tallies:
+            ptx.atomic_add(self.out + entry, value)
+        else:
+            self.out[entry] = value
         if self.plan.drops:
             self.found[entry] = found

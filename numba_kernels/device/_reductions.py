@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes, ptx
-from .._compiler import convert, device_function
+from .._compiler import convert, device_function, static_range
 
 
 @device_function
@@ -33,6 +33,17 @@ def row_sum(value: Any) -> Any:
     """The sum over the four lanes that share a row of an accumulator."""
     value += ptx.shuffle_xor(value, 1)
     return value + ptx.shuffle_xor(value, 2)
+
+
+@device_function
+def warp_prefix_sum(value: Any) -> Any:
+    """The sum over this lane and those before it."""
+    lane = ptx.thread_id() % 32
+    for level in static_range(5):
+        earlier = ptx.shuffle(value, lane - (1 << level))
+        if lane >= 1 << level:
+            value += earlier
+    return value
 
 
 @device_function

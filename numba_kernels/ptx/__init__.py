@@ -19,7 +19,16 @@ from .barriers import (
 from .copies import commit_copies, copy_async, wait_copies
 from .maths import count_bits, exp2, lowest_set_bit, pack, round_tf32
 from .matrix import load_matrices, mma_sync, store_matrices
-from .memory import Pointer, atomic_add, load_vector, shared_memory, store_vector, store_vector_if
+from .memory import (
+    Pointer,
+    atomic_add,
+    fetch_add,
+    fetch_or,
+    load_vector,
+    shared_memory,
+    store_vector,
+    store_vector_if,
+)
 from .registers import RegisterArray, make_array, register_array
 from .tensor_copies import (
     commit_stores,

@@ -80,13 +80,33 @@ def store_vector_if(wanted: Any, target: Pointer, values: RegisterArray) -> None
 
 
 def _atomic_text(target: Any, value: Any) -> Asm:
-    kind, letter = {"int64": ("u64", "l"), "float32": ("f32", "f"), "float64": ("f64", "d")}[
-        target.dtype.name
-    ]
-    return Asm(f"red.global.add.{kind} [$target], $value;", f"p {letter}")
+    kinds = {"int32": ("s32", "r"), "int64": ("u64", "l"), "float32": ("f32", "f"), "float64": ("f64", "d")}
+    kind, letter = kinds[target.dtype.name]
+    return Asm(f"red.{target.space}.add.{kind} [$target], $value;", f"p {letter}")
+
+
+def _update(target: Pointer, change: Any, value: Any) -> Any:
+    held = target.aligned(target.dtype.itemsize, "atom").view(target.dtype)
+    old = held[0]
+    held[0] = change(old, target.dtype.type(value))
+    return old
 
 
 @instruction(_atomic_text)
 def atomic_add(target: Pointer, value: Any) -> None:
-    """Add to an int64, a float32 or a float64 in global memory."""
-    target.aligned(target.dtype.itemsize, "red").view(target.dtype)[:] += value
+    """Add to an integer of 32 or 64 bits, a float32 or a float64."""
+    _update(target, np.add, value)
+
+
+@instruction(
+    lambda target, value: Asm(f"atom.{target.space}.add.s32 $result, [$target], $value;", "p r", "r")
+)
+def fetch_add(target: Pointer, value: Any) -> Any:
+    """Add to an int32, and give what it was."""
+    return _update(target, np.add, value)
+
+
+@instruction(lambda target, value: Asm(f"atom.{target.space}.or.b32 $result, [$target], $value;", "p r", "r"))
+def fetch_or(target: Pointer, value: Any) -> Any:
+    """Set bits of an int32, and give what it was."""
+    return _update(target, np.bitwise_or, value)

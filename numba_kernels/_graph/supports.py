@@ -1,0 +1,137 @@
+"""Triangles by edge, and what follows from them for each vertex and edge."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from .. import ptx
+from .._compiler import device_function
+from .._dtypes import float64, int32, int64
+from .._runtime import Call, Tensor, progress
+from .._sparse.assembly import transpose
+from .._sparse.rows import Rows
+from .._sparse.semiring import BUILT_IN
+from .._spgemm import masked_values, plan_of
+from . import cpu
+from .orientation import Oriented
+
+_ZERO = np.int32(0)
+
+
+@cache
+def _counting(tallies: bool) -> Any:
+    """An edge is in fewer triangles than there are vertices, so int32 will do."""
+    return replace(
+        plan_of(BUILT_IN["plus_pair"], int32, None, int32, drops=False, reads_values=False), tallies=tallies
+    )
+
+
+def _count(call: Call, rows: Rows, mask: Rows, tallies: bool) -> Tensor:
+    edges = mask.columns.size
+    counts = call.zeros(edges, int32) if tallies else call.empty((edges,), int32)
+    with progress("triangles", edges) as report:
+        masked_values(call, _counting(tallies), (rows, rows), mask, _ZERO, _ZERO, counts, report)
+    return counts
+
+
+def closing(call: Call, lower: Rows) -> Tensor:
+    """For each edge, the triangles whose third vertex comes before both its ends. Each is counted once."""
+    return _count(call, lower, lower, False)
+
+
+def with_supports(call: Call, lower: Rows) -> Rows:
+    """The same edges, with the number of triangles that each is in."""
+    if call.backend != "cpu":
+        return replace(lower, values=_count(call, lower, lower, True))
+    # With no atomic additions: all the neighbours of each edge's lesser end, against those of the greater.
+    count = int(lower.count)
+    upper = transpose(call, lower, count)
+    counts = _count(call, cpu.symmetric(lower, np.arange(count, dtype=np.int32), int32), upper, False)
+    return transpose(call, replace(upper, values=counts), count)
+
+
+@cuda.jit
+def add_to_ends(degrees: Any, sums: Any, lower: Rows, count: Any, labels: Any) -> None:
+    i = np.int32(ptx.thread_index())
+    if i < count:
+        for vertex in (labels[lower.row_of(i)], labels[lower.columns[i]]):
+            ptx.atomic_add(degrees + vertex, 1)
+            ptx.atomic_add(sums + vertex, lower.values[i])
+
+
+def _by_vertex(call: Call, graph: Oriented) -> tuple[Tensor, Tensor]:
+    """By vertex: its degree, and the sum of its edges' supports, which is twice its triangles."""
+    lower = graph.lower
+    degrees, sums = call.zeros(int(lower.count), int64), call.zeros(int(lower.count), int64)
+    if call.backend == "cpu":
+        for ends in cpu.ends_of(lower, graph.labels.numpy()):
+            degrees.numpy()[...] += np.bincount(ends, minlength=degrees.size)
+            np.add.at(sums.numpy(), ends, lower.values.numpy().astype(np.int64))
+    else:
+        call.each(
+            add_to_ends, lower.columns.size, degrees, sums, lower, np.int32(lower.columns.size), graph.labels
+        )
+    return degrees, sums
+
+
+@device_function
+def _clustering(degree: Any, twice_triangles: Any) -> Any:
+    pairs = degree * (degree - 1)
+    return twice_triangles / (pairs + (pairs == 0))
+
+
+@cuda.jit
+def finish_vertices(triangles: Any, coefficients: Any, degrees: Any, sums: Any, count: Any) -> None:
+    i = ptx.thread_index()
+    if i < count:
+        triangles[i], coefficients[i] = sums[i] // 2, _clustering(degrees[i], sums[i])
+
+
+def triangles_and_clustering(call: Call, graph: Oriented) -> tuple[Tensor, Tensor]:
+    """Of a graph with supports."""
+    degrees, sums = _by_vertex(call, graph)
+    if call.backend == "cpu":
+        return Tensor.of(sums.numpy() // 2), Tensor.of(_clustering(degrees.numpy(), sums.numpy()))
+    results = call.empty(sums.shape, int64), call.empty(sums.shape, float64)
+    call.each(finish_vertices, sums.size, *results, degrees, sums, np.int32(sums.size))
+    return results
+
+
+@device_function
+def _jaccard(shared: Any, degrees: Any, u: Any, v: Any) -> Any:
+    return shared / (degrees[u] + degrees[v] - shared)
+
+
+@cuda.jit
+def finish_edges(similarities: Any, lower: Rows, count: Any, labels: Any, degrees: Any) -> None:
+    i = np.int32(ptx.thread_index())
+    if i < count:
+        similarities[i] = _jaccard(
+            np.float64(lower.values[i]), degrees, labels[lower.row_of(i)], labels[lower.columns[i]]
+        )
+
+
+def with_jaccard(call: Call, graph: Oriented) -> Rows:
+    """Of a graph with supports."""
+    lower, (degrees, _) = graph.lower, _by_vertex(call, graph)
+    if call.backend == "cpu":
+        return replace(
+            lower,
+            values=Tensor.of(
+                _jaccard(lower.values.numpy(), degrees.numpy(), *cpu.ends_of(lower, graph.labels.numpy()))
+            ),
+        )
+    similarities = call.empty(lower.columns.shape, float64)
+    call.each(
+        finish_edges,
+        similarities.size,
+        similarities,
+        lower,
+        np.int32(similarities.size),
+        graph.labels,
+        degrees,
+    )
+    return replace(lower, values=similarities)

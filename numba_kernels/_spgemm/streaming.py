@@ -1,0 +1,63 @@
+"""A warp streams lists past a finder, which says where the other list has each column."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import ptx
+from .._compiler import device_function, static_range
+from ..device._reductions import swap
+from .plan import Sharing
+from .problem import Problem
+
+NOWHERE = -1
+
+
+@device_function
+def form_entries(
+    problem: Problem, sharing: Sharing, finder: Any, streams_a: bool, entry: Any, start: Any, stop: Any
+) -> None:
+    """Each lane brings an entry, or `NOWHERE`. It walks a very short list alone; the others go in turn.
+
+    `finder.find(column)` gives a position or `NOWHERE`, and `finder.of(lane)` that lane's finder.
+    """
+    lane, is_short = ptx.thread_id() % 32, stop - start <= sharing.few
+    total, found = _walk(problem, sharing, finder, streams_a, start, stop if is_short else start, 1)
+    waiting = ptx.ballot(not is_short)
+    while waiting:
+        turn = ptx.lowest_set_bit(waiting)
+        waiting &= waiting - 1
+        first, last = ptx.shuffle(np.int32(start), turn), ptx.shuffle(np.int32(stop), turn)
+        share, hit = _walk(problem, sharing, finder.of(turn), streams_a, first + lane, last, 32)
+        if ptx.ballot(hit):
+            for level in static_range(5):  # a fixed tree, so the same call gives the same bits
+                share = problem.plan.add(share, swap(share, 1 << level, problem.plan.dtype))
+            if lane == turn:
+                total, found = share, True
+    if entry != NOWHERE:
+        problem.store(entry, problem.plan.add(problem.init, total) if found else problem.init, found)
+
+
+@device_function
+def _walk(
+    problem: Problem, sharing: Sharing, finder: Any, streams_a: bool, start: Any, stop: Any, step: Any
+) -> tuple[Any, Any]:
+    """The sum over every `step`-th streamed entry. Several go together, so that their loads overlap."""
+    columns = problem.a.columns if streams_a else problem.b.columns
+    total, found = problem.identity, False
+    keys, places = (
+        ptx.register_array(sharing.together, "int32"),
+        ptx.register_array(sharing.together, "int32"),
+    )
+    while start < stop:
+        for i in static_range(len(keys)):
+            keys[i] = columns[start + i * step] if i == 0 or start + i * step < stop else NOWHERE
+        for i in static_range(len(keys)):
+            places[i] = finder.find(keys[i])
+        for i in static_range(len(keys)):
+            if places[i] != NOWHERE:
+                mine = start + i * step
+                term = problem.term(mine, places[i]) if streams_a else problem.term(places[i], mine)
+                total, found = problem.plan.add(total, term), True
+        start += len(keys) * step
+    return total, found
