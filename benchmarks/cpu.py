@@ -84,7 +84,10 @@ def masked(data: Path | None) -> Suite:
             group="triangle_count",
         )
 
-    for name, build in [("R-MAT 14", partial(graphs.rmat, 14)), *graphs.files(data)]:
+    yield "R-MAT 14", partial(make, partial(graphs.rmat, 14))
+    for name, build in graphs.files(data):
         yield name, partial(make, build)
-    for name, build in [*((f"R-MAT {n}", partial(graphs.rmat, n)) for n in (16, 18)), *graphs.files(data)]:
+    for scale in (16, 18):
+        yield f"triangle_count R-MAT {scale}", partial(count, partial(graphs.rmat, scale))
+    for name, build in graphs.files(data):
         yield f"triangle_count {name}", partial(count, build)

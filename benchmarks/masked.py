@@ -71,7 +71,8 @@ def _rmat(scale: int, by_degree: bool = True) -> Matrix:
 def _in_python(scale: int) -> Case:
     case = at_itself(partial(_rmat, scale))
     ring = nk.Semiring(lambda x, y: x + y, lambda x, y: x * y, 0, reorder=True)
-    case.ours, case.peers = partial(case.ours, semiring=ring), {"the built-in": case.ours}
+    built_in: Any = case.ours
+    case.ours, case.peers = partial(built_in, semiring=ring), {"the built-in": built_in}
     return case
 
 
@@ -104,7 +105,8 @@ def triangle_count(scale: int) -> Case:
     baseline, ours = _scalar_merge(low, low, low), partial(nk.triangle_count, graph.to_torch())
     expected, size = int(baseline().sum(dtype=torch.int64)), sum(array.nbytes for array in graph[:3])
     ours()
-    note = f"{len(low.columns):,} edges, peak memory {1 + _peak_bytes(ours) / size:.2f}x the CSR's, itself included"
+    peak = 1 + _peak_bytes(ours) / size
+    note = f"{len(low.columns):,} edges, peak memory {peak:.2f}x the CSR's, itself included"
 
     def check(result: Any) -> None:
         require((result if isinstance(result, int) else int(result.sum(dtype=torch.int64))) == expected)

@@ -120,7 +120,7 @@ def spread(rng, lengths, width, dtype=np.float64):
 @pytest.mark.parametrize("owner", ["a", "b", "neither"])
 def test_each_path_keeps_the_factors_apart(kernel_backend, owner, width):
     """The owner of a table has many entries, and the longer list in each."""
-    rng, few, many = np.random.default_rng(0), [500, 3], [4, 90, 0, 40] * (2 if owner == "neither" else 12)
+    rng, few, many = np.random.default_rng(0), [500, 3], [4, 90, 0, 40] * (2 if owner == "neither" else 22)
     a_lengths, b_lengths = (many, few) if owner == "b" else (few, many)
     both = spread(rng, a_lengths + b_lengths, width)
     a, b, mask = (
@@ -134,9 +134,7 @@ def test_each_path_keeps_the_factors_apart(kernel_backend, owner, width):
     if kernel_backend == "sim":
         tables = sum(one.instructions["atom.shared"] for one in trace.launches if one.kernel == "masked_hash")
         assert (tables > 0) == (owner != "neither")
-        assert (tables > 1.01 * both[[len(many) * (owner == "b")]].nnz) == (
-            owner != "neither" and width > 900
-        )
+        assert (tables > both[[len(many) * (owner == "b")]].nnz) == (owner != "neither" and width > 900)
     narrow = sp.csr_array((both.data, np.unique(both.indices, return_inverse=True)[1], both.indptr))
     a, b = narrow[: len(a_lengths)], narrow[len(a_lengths) :]
     assert_same_sparse(result, left_fold(a, b.T, mask, ring.add, ring.multiply, 7, np.float64, drop=True))

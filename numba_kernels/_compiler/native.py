@@ -29,9 +29,12 @@ def native(
     dtypes = tuple(arg.dtype if isinstance(arg, np.ndarray) else None for arg in args)
     dtypes = tuple(uint8 if dtype == bool_ else dtype for dtype in dtypes)
     loop, _ = _load(make_loop, constants, dtypes)
-    return lambda start, stop: loop(
-        start, stop, *(a.ctypes.data if isinstance(a, np.ndarray) else a for a in args)
-    )
+    addresses = [a.__array_interface__["data"][0] if isinstance(a, np.ndarray) else a for a in args]
+
+    def bound(start: int, stop: int, in_use: Any = args) -> None:
+        loop(start, stop, *addresses)
+
+    return bound
 
 
 def _jitted(function: Any) -> Any:

@@ -6,27 +6,83 @@ import numpy as np
 import scipy.sparse
 
 from .._compiler import native
-from .._runtime import Call, Tensor, progress
+from .._runtime import Call, Tensor, core_count, in_parallel, progress
 from .._sparse.canonical import Entries
 from .._sparse.rows import Rows, rows_of_scipy, tensors_of
 
+_GRAIN = 2**17  # entries that pay for a thread
 _PEELED_AT_ONCE = 2**14  # edges, between two chances to interrupt
 
 
+def _count_loop() -> Any:
+    def loop(start: int, stop: int, vertices: Any, degrees: Any) -> None:
+        for i in range(start, stop):
+            degrees[vertices[i]] += 1
+
+    return loop
+
+
+def _key_loop(compressed: bool) -> Any:
+    def loop(start: int, stop: int, major: Any, minor: Any, ranks: Any, keys: Any, bits: int) -> None:
+        for row in range(start, stop):
+            u = np.int64(ranks[row if compressed else major[row]])
+            for i in range(major[row] if compressed else row, major[row + 1] if compressed else row + 1):
+                v = np.int64(ranks[minor[i]])
+                keys[i] = max(u, v) << bits | min(u, v) if u != v else 0
+
+    return loop
+
+
+def _compress_loop() -> Any:
+    def loop(start: int, stop: int, keys: Any, starts: Any, columns: Any, bits: int) -> None:
+        """Leaves each row's end, or 0 for an empty one. There is no branch to mispredict."""
+        kept, last = 0, 0
+        for i in range(start, stop):
+            key = np.int64(keys[i])
+            columns[kept] = key & (1 << bits) - 1
+            kept += key != last
+            starts[(key >> bits) + 1], last = kept, key
+
+    return loop
+
+
+def _sort(keys: np.ndarray) -> None:
+    """Halved at the median until each core has a part."""
+    parts = [keys]
+
+    def halve(i: int, _: int) -> None:
+        parts[i].partition(len(parts[i]) // 2)
+
+    while len(parts) < core_count() and len(parts[0]) > _GRAIN:
+        in_parallel("partition_cpu", len(parts), halve)
+        parts = [half for part in parts for half in (part[: len(part) // 2], part[len(part) // 2 :])]
+    in_parallel("sort_cpu", len(parts), lambda i, _: parts[i].sort())
+
+
 def orient(entries: Entries, count: int) -> tuple[Rows, Tensor]:
-    major, minor = entries.major.numpy(), entries.minor.numpy()
-    lengths = np.diff(major) if entries.layout.compressed else np.bincount(major, minlength=count)
-    labels = np.argsort(-(lengths + np.bincount(minor, minlength=count)), kind="stable").astype(np.int32)
+    major, minor, compressed = entries.major.numpy(), entries.minor.numpy(), entries.layout.compressed
+    degrees = np.diff(major).astype(np.int64) if compressed else np.bincount(major, minlength=count)
+    native(_count_loop, (), minor, degrees)(0, len(minor))
+    labels = np.argsort(~np.minimum(degrees, 2**16 - 1).astype(np.uint16), kind="stable").astype(np.int32)
     ranks = np.empty(count, np.int32)
     ranks[labels] = np.arange(count)
-    u, v = np.repeat(ranks, lengths) if entries.layout.compressed else ranks[major], ranks[minor]
-    keys = np.maximum(u, v).astype(np.int64) << 32 | np.minimum(u, v)
-    keys[u == v] = 0
-    keys.sort()
-    keys = keys[np.diff(keys, prepend=0) != 0]
-    starts = np.searchsorted(keys, np.arange(count + 1) << 32).astype(np.int32)
-    columns = Tensor.of(keys.astype(np.int32))
-    return Rows(np.int32(count), Tensor.of(starts), columns, columns), Tensor.of(labels)
+    bits = 16 if count <= 2**16 else 32
+    keys, rows = (
+        np.empty(len(minor), np.uint32 if bits == 16 else np.int64),
+        count if compressed else len(minor),
+    )
+    in_parallel(
+        "orient_cpu",
+        rows,
+        native(_key_loop, (compressed,), major, minor, ranks, keys, bits),
+        rows * _GRAIN // (len(keys) + 1) + 1,
+    )
+    _sort(keys)
+    starts, columns = np.zeros(count + 1, np.int32), np.empty(len(keys), np.int32)
+    native(_compress_loop, (), keys, starts, columns, bits)(0, len(keys))
+    np.maximum.accumulate(starts, out=starts)
+    kept = Tensor.of(columns[: starts[-1]])
+    return Rows(np.int32(count), Tensor.of(starts), kept, kept), Tensor.of(labels)
 
 
 def ends_of(lower: Rows, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -131,9 +131,9 @@ def delete_edges(peeling: _Peeling) -> None:
             short, long = long, short
         search = Search(neighbours.columns, long[0], long[1] - long[0])
         for i in range(short[0] + lane, short[1], 32):
-            j = search.find(neighbours.columns[i])
+            j = search.place_of(neighbours.columns[i])
             if j != NOWHERE:
-                second, third = neighbours.values[i], neighbours.values[j]
+                second, third = neighbours.values[i], neighbours.values[long[0] + j]
                 if not (peeling.leaves_to(second, edge, round) or peeling.leaves_to(third, edge, round)):
                     peeling.weaken(second, round)
                     peeling.weaken(third, round)

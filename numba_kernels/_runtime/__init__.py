@@ -12,5 +12,5 @@ from .simulation import simulate
 from .summary import info
 from .tensor import Shape, Tensor, merge_axes
 from .tensor_maps import TensorMap, suits_tensor_map
-from .threads import in_parallel
+from .threads import core_count, in_parallel
 from .tracing import record, trace

@@ -14,7 +14,7 @@ from ..device._reductions import lower_bound
 from .plan import Sharing
 from .problem import Problem
 
-SETTLED = -1  # as a rank: the merge has dealt with the entry
+SETTLED = -1  # as an owner: the merge has dealt with the entry
 TASKS, TICKETS = range(2)
 
 
@@ -25,6 +25,7 @@ class Job:
     owner: Any
     start: Any
     stop: Any
+    rank: Any  # among its owner's
 
 
 @struct
@@ -34,14 +35,14 @@ class Bins:
     sharing: Sharing
     first: Any
     last: Any
-    ranks: Any  # by entry: its number among its owner's
+    jobs: Any  # by entry
     counts: Any  # by owner
     counters: Any
-    starts: Any  # by owner: where its jobs are
-    jobs: Any  # (entry, start, stop)
-    tasks: Any  # (owner, first job): a block's work
+    starts: Any  # by owner: where its entries are filed
+    filed: Any
+    tasks: Any  # (owner, first place): a block's work
 
-    def job_of(self, problem: Problem, row: Any, col: Any) -> Job:
+    def enter(self, problem: Problem, entry: Any, row: Any, col: Any) -> None:
         """For two lists that are not empty. What lies past one's last column is cut from the other."""
         (a_start, a_stop), (b_start, b_stop) = problem.a.span(row), problem.b.span(col)
         a_last, b_last = problem.a.columns[a_stop - 1], problem.b.columns[b_stop - 1]
@@ -49,22 +50,31 @@ class Bins:
             a_stop = lower_bound(problem.a.columns, a_start, a_stop, b_last + 1)
         else:
             b_stop = lower_bound(problem.b.columns, b_start, b_stop, a_last + 1)
-        if b_stop - b_start <= a_stop - a_start:
-            return Job(row, b_start, b_stop)
-        return Job(problem.a.count + col, a_start, a_stop)
+        owner, start, stop = row, b_start, b_stop
+        if a_stop - a_start < b_stop - b_start:
+            owner, start, stop = problem.a.count + col, a_start, a_stop
+        ptx.store_vector(
+            self._place_of(entry), ptx.make_array(owner, start, stop, ptx.fetch_add(self.counts + owner, 1))
+        )
 
-    def enter(self, entry: Any, owner: Any) -> None:
-        self.ranks[entry - self.first] = ptx.fetch_add(self.counts + owner, 1)
+    def settle(self, entry: Any) -> None:
+        ptx.store_vector(self._place_of(entry), ptx.make_array(np.int32(SETTLED), 0, 0, 0))
+
+    def _place_of(self, entry: Any) -> Any:
+        return self.jobs + 4 * (entry - self.first)
+
+    def job(self, entry: Any) -> Job:
+        fields = ptx.register_array(4, "int32")
+        ptx.load_vector(fields, self._place_of(entry))
+        return Job(fields[0], fields[1], fields[2], fields[3])
 
     def is_hashed(self, owner: Any, length: Any) -> Any:
         """Whether an owner's list fits in a table, and is looked into often enough to pay for it."""
         return length <= self.sharing.longest and self.counts[owner] >= self.sharing.fewest + length // 64
 
     def file(self, entry: Any, job: Job) -> None:
-        rank = self.ranks[entry - self.first]
-        place = self.starts[job.owner] + rank
-        record = self.jobs + 3 * np.int64(place)
-        record[0], record[1], record[2] = entry, job.start, job.stop
-        if rank % self.sharing.task == 0:
+        place = self.starts[job.owner] + job.rank
+        self.filed[place] = entry
+        if job.rank % self.sharing.task == 0:
             task = self.tasks + 2 * ptx.fetch_add(self.counters + TASKS, 1)
             task[0], task[1] = job.owner, place

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from .._compiler import native
-from .._runtime import in_parallel
+from .._runtime import core_count, in_parallel
 from .._sparse.rows import tensors_of
 from .problem import Problem
 
 _SKEW = 16  # a list this many times longer than the other is searched, not walked
-_WIDEST_MARKED = 2**26  # columns
+_WIDEST_MARKED = 2**24  # columns
+_FEWEST = 2**12  # entries that pay for a thread
 
 
 def _masked_loop(
@@ -19,13 +20,13 @@ def _masked_loop(
     cast, as_mask, selects_all = dtype.type, mask_dtype.type, select is None
 
     def loop(
-        start: int, stop: int, row: int, marks: Any, width: int,
+        worker: int, workers: int, marks: Any, width: int, first: int, last: int, rows: int,
         a_starts: Any, a_columns: Any, a_values: Any,
         b_starts: Any, b_columns: Any, b_values: Any,
         mask_starts: Any, mask_columns: Any, mask_values: Any,
         out: Any, found: Any,
     ) -> None:  # fmt: skip
-        """`start` is an entry of `row`. Where it pays, `marks` has 1 + each column's place in A."""
+        """A worker's pieces of the entries. Where it pays, `marks` has 1 + each column's place in A."""
 
         def skip_to(columns: Any, low: Any, high: Any, key: Any) -> Any:
             while low < high:
@@ -33,11 +34,15 @@ def _masked_loop(
                 low, high = (middle + 1, high) if columns[middle] < key else (low, middle)
             return low
 
-        while start < stop:
+        piece = (last - first) // (32 * workers) + 1
+        start, stop, row = first + worker * piece, 0, 0
+        while start < last:
+            if start >= stop:
+                stop, row = min(start + piece, last), skip_to(mask_starts, row, rows, start + 1) - 1
             end, a_start, a_end = min(mask_starts[row + 1], stop), a_starts[row], a_starts[row + 1]
             is_marked = end - start > 1 and a_start < a_end and a_columns[a_end - 1] < width
             for i in range(a_start, a_end if is_marked else a_start):
-                marks[a_columns[i]] = i + 1
+                marks[a_columns[i]] = 1 if counts else i + 1
             for entry in range(start, end):
                 if not selects_all and not select(as_mask(mask_values[entry])):
                     continue
@@ -46,8 +51,8 @@ def _masked_loop(
                 result, hits = cast(out[entry]), 0
                 if is_marked and not search_b and j < b_end and b_columns[b_end - 1] < width:
                     for k in range(j, b_end):
-                        mark = marks[b_columns[k]]
-                        hits += mark != 0
+                        mark = marks[np.uint32(b_columns[k])]
+                        hits += np.int64(mark) if counts else np.int64(mark != 0)
                         if not counts and mark:
                             result = cast(
                                 add(result, cast(multiply(cast(a_values[mark - 1]), cast(b_values[k]))))
@@ -66,7 +71,7 @@ def _masked_loop(
                 out[entry], found[entry] = cast(add(result, cast(hits))) if counts else result, hits > 0
             for i in range(a_start, a_end if is_marked else a_start):
                 marks[a_columns[i]] = 0
-            start, row = end, row + 1
+            start, row = (end, row + 1) if end < stop else (end + (workers - 1) * piece, row)
 
     return loop
 
@@ -80,13 +85,13 @@ def masked_product(problem: Problem, first: int, last: int) -> None:
     constants = plan.dtype, arrays[8].dtype, plan.add, plan.multiply, plan.select, not plan.reads_values
     width = min(_width(*arrays[:2], *arrays[3:5]), _WIDEST_MARKED)
 
-    def task(start: int, stop: int) -> None:
-        row = int(np.searchsorted(arrays[6], np.int32(first + start), side="right")) - 1
-        marks = np.zeros(width, np.int32)  # only the pages that are touched take memory
-        native(_masked_loop, constants, row, marks, width, *arrays, out, found)(first + start, first + stop)
-
-    task(0, 0)  # so that it is compiled, or refused, in the caller's thread
-    in_parallel("masked_cpu", last - first, task, grain=2**12)
+    workers = min(core_count(), (last - first) // _FEWEST + 1)
+    marks = np.zeros(
+        (workers, width), np.int32 if plan.reads_values else np.uint8
+    )  # untouched pages are free
+    others = width, first, last, int(problem.mask.count), *arrays, out, found
+    loops = [native(_masked_loop, constants, own, *others) for own in marks]
+    in_parallel("masked_cpu", workers, lambda worker, _: loops[worker](worker, workers))
 
 
 def _width(a_starts: np.ndarray, a_columns: np.ndarray, b_starts: np.ndarray, b_columns: np.ndarray) -> int:

@@ -6,56 +6,82 @@ import numpy as np
 from numba import cuda
 
 from .. import ptx
-from .._compiler import device_function, struct
+from .._compiler import device_function, static_range, struct
 from .._dtypes import int32
 from .._sparse.rows import Rows
 from .bins import TASKS, TICKETS, Bins
-from .plan import SLOT_BITS, SLOTS
+from .plan import SLOT_BITS, SLOTS, SPARE_BITS, TABLE_BYTES
 from .problem import Problem
 from .search_kernel import Search
 from .streaming import NOWHERE, form_entries
 
-_PLACE_BITS = 12
-_TAKEN, _CLASH = 1 << 30, -(1 << 31)
+# Odd, so that no two columns give the same product. Just above 2 ** 19, so that neighbouring columns never clash.
+_MIXER = np.uint32(556_695)
+_SPARE_MIXER = np.uint32(0x9E3779B1)
+_CLASH = 1 << SLOT_BITS - 1
 
 
 @struct
 class _Table:
     """Finds a column with one read, and no loop for a warp's unluckiest lane to hold the others in.
 
-    A slot has the column's position in the row, and its upper bits, which with the slot's number tell the
-    column exactly. The few slots that two columns want are marked, and send the reader to a search.
+    The upper bits of `column * _MIXER` choose a slot, whose own upper bits hold the other bits. Below those
+    is 1 + the column's position in the row. Columns that want the same slot go to a small spare table,
+    and if they clash there too, they are searched for.
     """
 
+    sharing: Any
     slots: Any
     row: Search
+    start: Any
 
     def of(self, lane: Any) -> "_Table":
         return self
 
-    def slot(self, key: Any) -> Any:
-        return self.slots + (key + (key >> SLOT_BITS) * 0x13C7 & SLOTS - 1)
+    def _slot(self, key: Any) -> Any:
+        return self.slots + (np.uint32(key) * _MIXER >> 32 - SLOT_BITS)
 
-    def word(self, key: Any) -> Any:
-        return key >> SLOT_BITS << _PLACE_BITS | _TAKEN
+    def _tag(self, key: Any) -> Any:
+        return np.int32(np.uint32(key) * _MIXER << SLOT_BITS)
 
     def insert(self, place: Any) -> None:
-        key = self.row.columns[self.row.start + place]
-        if ptx.fetch_or(self.slot(key), self.word(key) | place):
-            ptx.fetch_or(self.slot(key), _CLASH)
+        key = self.row.columns[self.start + place]
+        if ptx.fetch_or(self._slot(key), self._tag(key) + place + 1):
+            ptx.fetch_or(self._slot(key), _CLASH)
 
-    def find(self, key: Any) -> Any:
-        word = self.slot(key)[0]
-        if word < 0:
-            return self.row.find(key)
-        place = word ^ self.word(key)
-        return self.row.start + place if place >> _PLACE_BITS == 0 else NOWHERE
+    def _spare_slot(self, key: Any) -> Any:
+        return self.slots + SLOTS + (np.uint32(key) * _SPARE_MIXER >> 32 - SPARE_BITS)
+
+    def insert_if_clashing(self, place: Any) -> None:
+        key = self.row.columns[self.start + place]
+        if self._slot(key)[0] & _CLASH and ptx.fetch_or(self._spare_slot(key), place + 1):
+            ptx.fetch_or(self._spare_slot(key), _CLASH)
+
+    def _find_clashing(self, key: Any) -> Any:
+        word = self._spare_slot(key)[0] if self.sharing.spare else _CLASH
+        if word & _CLASH:
+            return self.row.place_of(key)
+        return word - 1 if word and self.row.columns[self.start + word - 1] == key else NOWHERE
+
+    def has(self, place: Any) -> Any:
+        return np.uint32(place) < _CLASH - 1
+
+    def find(self, places: ptx.RegisterArray, keys: ptx.RegisterArray) -> None:
+        all_words = 0
+        for i in static_range(len(keys)):
+            word = self._slot(keys[i])[0]
+            places[i] = word - self._tag(keys[i]) - 1  # small only if the tags cancel
+            all_words |= word
+        if all_words & _CLASH:
+            for i in static_range(len(keys)):
+                if places[i] + 1 & _CLASH:
+                    places[i] = self._find_clashing(keys[i])
 
 
 @cuda.jit
 def masked_hash(problem: Problem, bins: Bins) -> None:
     """Blocks draw tasks until none is left. A task is some of one owner's jobs, so hubs are split."""
-    ticket = ptx.shared_memory(int32, 4 * SLOTS)
+    ticket = ptx.shared_memory(int32, TABLE_BYTES)
     while True:
         if cuda.threadIdx.x == 0:
             ticket[0] = ptx.fetch_add(bins.counters + TICKETS, 1)
@@ -77,19 +103,24 @@ def _do_task(
     thread, threads = ptx.thread_id(), bins.sharing.threads
     start, stop = rows.span(row)
     table, zeros = (
-        _Table(ptx.shared_memory(int32, 0), Search(rows.columns, start, stop - start)),
+        _Table(bins.sharing, ptx.shared_memory(int32, 0), Search(rows.columns, start, stop - start), start),
         ptx.register_array(4, int32),
     )
-    for slot in range(4 * thread, SLOTS, 4 * threads):
+    for slot in range(4 * thread, TABLE_BYTES // 4, 4 * threads):
         ptx.store_vector(table.slots + slot, zeros)
     ptx.barrier()
     for place in range(thread, stop - start, threads):
         table.insert(place)
     ptx.barrier()
+    if bins.sharing.spare:
+        for place in range(thread, stop - start, threads):
+            table.insert_if_clashing(place)
+        ptx.barrier()
     for batch in range(first, last, threads):
-        job = batch + thread % 32 * (threads // 32) + thread // 32  # so that even a few keep all warps busy
+        place = batch + thread % 32 * (threads // 32) + thread // 32  # so that even a few keep all warps busy
         entry, begin, end = np.int32(NOWHERE), np.int32(0), np.int32(0)
-        if job < last:
-            record = bins.jobs + 3 * np.int64(job)
-            entry, begin, end = record[0], record[1], record[2]
+        if place < last:
+            entry = bins.filed[place]
+            job = bins.job(entry)
+            begin, end = job.start, job.stop
         form_entries(problem, bins.sharing, table, streams_a, entry, begin, end)

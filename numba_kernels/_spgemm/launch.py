@@ -73,20 +73,20 @@ def _launch_band(call: Call, problem: Problem, first: int, last: int) -> None:
     entries, rows, owners = last - first, int(problem.mask.count), int(problem.a.count) + int(problem.b.count)
     is_worth_it = problem.a.columns.size + problem.b.columns.size > plan.LONG and owners <= MAX_LENGTH
     sharing = plan.sharing_of(problem.plan.reorder and is_worth_it)
-    ranks, counts = (
-        call.empty((entries * sharing.bins,), int32),
+    jobs, counts = (
+        call.empty((4 * entries * sharing.bins,), int32),
         call.zeros((owners + 2) * sharing.bins, int32),
     )
     counters = counts.part(max(counts.size - 2, 0), counts.size)
-    bins = Bins(sharing, np.int32(first), np.int32(last), ranks, counts, counters, counts, counts, counts)
+    bins = Bins(sharing, np.int32(first), np.int32(last), jobs, counts, counters, counts, counts, counts)
     group = plan.group_size(rows, problem.mask.columns.size)
     call.each(masked_merge, rows * group, problem, bins, np.int32(group))
     if min(problem.mask.columns.size, int(problem.b.count)) > plan.HUB:
-        call.launch(masked_merge_hubs, (problem, bins), -(-entries // plan.HUB), 256)
+        call.each(masked_merge_hubs, 32 * -(-entries // plan.HUB), problem, bins)
     if not sharing.bins:
         return
     most_tasks = entries // sharing.task + min(entries // sharing.fewest, owners)
-    bins.starts, bins.jobs = prefix_sums(call, counts.part(0, owners)), call.empty((3 * entries,), int32)
+    bins.starts, bins.filed = prefix_sums(call, counts.part(0, owners)), call.empty((entries,), int32)
     bins.tasks = call.empty((2 * most_tasks,), int32)
     call.launch(
         masked_search,
@@ -97,4 +97,4 @@ def _launch_band(call: Call, problem: Problem, first: int, last: int) -> None:
     )
     per_sm = plan.tables_per_sm(sharing, problem.plan.dtype, call.arch)
     blocks = min(most_tasks, per_sm * call.multiprocessors)
-    call.launch(masked_hash, (problem, bins), blocks, sharing.threads, 4 * plan.SLOTS + 16, per_sm)
+    call.launch(masked_hash, (problem, bins), blocks, sharing.threads, plan.TABLE_BYTES + 16, per_sm)

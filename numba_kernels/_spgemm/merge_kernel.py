@@ -7,7 +7,7 @@ from numba import cuda
 
 from .. import ptx
 from .._compiler import device_function
-from .bins import SETTLED, Bins
+from .bins import Bins
 from .plan import HUB
 from .problem import Problem
 
@@ -27,14 +27,15 @@ def masked_merge(problem: Problem, bins: Bins, group: Any) -> None:
 
 @cuda.jit
 def masked_merge_hubs(problem: Problem, bins: Bins) -> None:
-    """The rest of the mask's longest rows. Of a block's `HUB` entries, only the first row's can be that."""
-    first = bins.first + cuda.blockIdx.x * HUB
-    row = problem.mask.row_of(first)
-    start, stop = problem.mask.span(row)
-    for entry in range(
-        max(first, start + HUB) + cuda.threadIdx.x, min(stop, first + HUB, bins.last), cuda.blockDim.x
-    ):
-        _merge(problem, bins, row, entry)
+    """The rest of the mask's longest rows. Of a warp's `HUB` entries, only the first row's can be that."""
+    first = bins.first + np.int32(ptx.thread_index() // 32) * HUB
+    if first < bins.last:
+        row = problem.mask.row_of(first)
+        start, stop = problem.mask.span(row)
+        for entry in range(
+            max(first, start + HUB) + cuda.threadIdx.x % 32, min(stop, first + HUB, bins.last), 32
+        ):
+            _merge(problem, bins, row, entry)
 
 
 @device_function
@@ -49,14 +50,14 @@ def _merge(problem: Problem, bins: Bins, row: Any, entry: Any) -> None:
             and min(a_end - a_it, b_end - b_it) > 0
             and a_end - a_it > bins.sharing.long - (b_end - b_it)
         ):
-            bins.enter(entry, bins.job_of(problem, row, col).owner)
+            bins.enter(problem, entry, row, col)
             return
         while a_it < a_end and b_it < b_end:
             a_col, b_col = a.columns[a_it], b.columns[b_it]
             if a_col == b_col:
-                result, found = problem.plan.add(result, problem.term(a_it, b_it)), True
+                result, found = problem.plan.add(result, problem.terms(0, 0).at(a_it, b_it)), True
             a_it += a_col <= b_col
             b_it += b_col <= a_col
     problem.store(entry, result, found)
     if bins.sharing.bins:
-        bins.ranks[entry - bins.first] = SETTLED
+        bins.settle(entry)

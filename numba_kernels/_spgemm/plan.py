@@ -11,11 +11,12 @@ from .._compiler import UserFunction, static
 from .._runtime import Architecture
 from .._sparse.semiring import Semiring
 
-LONG = 64  # entries in the two lists together, past which a merge by one thread is the slow way
+LONG = 48  # entries in the two lists together, past which a merge by one thread is the slow way
 HUB = 256  # entries of a mask row, past which other blocks take over
-SLOT_BITS = 13
+SLOT_BITS, SPARE_BITS = 13, 10
 SLOTS = 1 << SLOT_BITS  # in a hash table
-BAND, CPU_BAND = 2**26, 2**21  # mask entries
+TABLE_BYTES = 4 * (SLOTS + (1 << SPARE_BITS))
+BAND, CPU_BAND = 2**25, 2**21  # mask entries
 
 
 def _nonzero(value: Any) -> Any:
@@ -76,10 +77,11 @@ class Sharing:
     """How the long entries are shared out, if they are put in `bins` at all."""
 
     bins: bool
+    spare: bool = True
     long: int = LONG
     few: int = 8  # streamed entries, which one thread looks up alone
-    together: int = 2  # lookups of one thread that are under way at a time
-    fewest: int = 16  # entries that pay for a table
+    together: int = 4  # lookups of one thread that are under way at a time
+    fewest: int = 32  # entries that pay for a table
     longest: int = SLOTS // 4  # list in a table; a longer one would clash too often
     task: int = 256  # entries
     threads: int = 256  # that share a table
@@ -92,4 +94,4 @@ def sharing_of(bins: bool) -> Sharing:
 def tables_per_sm(sharing: Sharing, dtype: np.dtype, arch: Architecture) -> int:
     """Wider numbers need the registers that fewer threads leave them."""
     threads = min({16: 768, 8: 1024}.get(dtype.itemsize, 1536), 1024 if arch.number == 75 else 1536)
-    return min(arch.shared_bytes // (4 * SLOTS + 1024), threads // sharing.threads)
+    return min(arch.shared_bytes // (TABLE_BYTES + 1024), threads // sharing.threads)

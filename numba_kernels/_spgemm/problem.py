@@ -9,6 +9,29 @@ from .plan import Plan
 
 
 @struct
+class Terms:
+    """The products of the entries of A and B that follow a given pair, counted from there."""
+
+    plan: Plan
+    identity: Any
+    a_values: Any
+    b_values: Any
+    a_tallies: Any
+    b_tallies: Any
+
+    def at(self, a_entry: Any, b_entry: Any) -> Any:
+        plan = self.plan
+        if plan.tallies:
+            ptx.atomic_add(self.a_tallies + a_entry, 1)
+            ptx.atomic_add(self.b_tallies + b_entry, 1)
+        if not plan.reads_values:
+            return plan.multiply(self.identity, self.identity)
+        return plan.multiply(
+            convert(self.a_values[a_entry], plan.dtype), convert(self.b_values[b_entry], plan.dtype)
+        )
+
+
+@struct
 class Problem:
     """a @ b.T at the entries of `mask`. `out` and `found` have an element for each of those."""
 
@@ -26,16 +49,9 @@ class Problem:
             return True
         return self.plan.select(self.mask.values[entry])
 
-    def term(self, a_entry: Any, b_entry: Any) -> Any:
-        if self.plan.tallies:
-            ptx.atomic_add(self.out + a_entry, 1)
-            ptx.atomic_add(self.out + b_entry, 1)
-        if not self.plan.reads_values:
-            return self.plan.multiply(self.identity, self.identity)
-        dtype = self.plan.dtype
-        return self.plan.multiply(
-            convert(self.a.values[a_entry], dtype), convert(self.b.values[b_entry], dtype)
-        )
+    def terms(self, a_entry: Any, b_entry: Any) -> Terms:
+        a_values, b_values = self.a.values + a_entry, self.b.values + b_entry
+        return Terms(self.plan, self.identity, a_values, b_values, self.out + a_entry, self.out + b_entry)
 
     def store(self, entry: Any, value: Any, found: Any) -> None:
         if self.plan.tallies:

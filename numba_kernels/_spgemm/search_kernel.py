@@ -6,7 +6,7 @@ import numpy as np
 from numba import cuda
 
 from .. import ptx
-from .._compiler import struct
+from .._compiler import static_range, struct
 from .bins import SETTLED, Bins
 from .problem import Problem
 from .streaming import NOWHERE, form_entries
@@ -23,14 +23,27 @@ class Search:
     def of(self, lane: Any) -> "Search":
         return Search(self.columns, ptx.shuffle(self.start, lane), ptx.shuffle(self.length, lane))
 
-    def find(self, key: Any) -> Any:
-        # Every lane halves the same length, so all take the same number of steps and none diverges.
-        place, length = self.start, self.length
+    def has(self, place: Any) -> Any:
+        return place != NOWHERE
+
+    def find(self, places: ptx.RegisterArray, keys: ptx.RegisterArray) -> None:
+        """Every lane halves the same length, so all take the same number of steps and none diverges."""
+        columns, length = self.columns + self.start, self.length
+        places.fill(0)
         while length > 1:
             half = length // 2
-            place = place + half if self.columns[place + half] <= key else place
+            for i in static_range(len(keys)):
+                if columns[places[i] + half] <= keys[i]:
+                    places[i] += half
             length -= half
-        return place if self.columns[place] == key else NOWHERE
+        for i in static_range(len(keys)):
+            if columns[places[i]] != keys[i]:
+                places[i] = NOWHERE
+
+    def place_of(self, key: Any) -> Any:
+        places = ptx.register_array(1, "int32")
+        self.find(places, ptx.make_array(key))
+        return places[0]
 
 
 @cuda.jit
@@ -43,8 +56,8 @@ def masked_search(problem: Problem, bins: Bins) -> None:
     a, b, entry = problem.a, problem.b, bins.first + np.int32(ptx.thread_index())
     start = stop = first = last = np.int32(0)
     by_a = by_b = False  # which list is searched
-    if entry < bins.last and bins.ranks[entry - bins.first] != SETTLED:
-        job = bins.job_of(problem, problem.mask.row_of(entry), problem.mask.columns[entry])
+    job = bins.job(min(entry, bins.last - 1))
+    if entry < bins.last and job.owner != SETTLED:
         first, last = a.span(job.owner) if job.owner < a.count else b.span(job.owner - a.count)
         if bins.is_hashed(job.owner, last - first):
             bins.file(entry, job)

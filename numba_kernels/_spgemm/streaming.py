@@ -19,7 +19,8 @@ def form_entries(
 ) -> None:
     """Each lane brings an entry, or `NOWHERE`. It walks a very short list alone; the others go in turn.
 
-    `finder.find(column)` gives a position or `NOWHERE`, and `finder.of(lane)` that lane's finder.
+    `finder.find(places, keys)` gives positions from `finder.start` on, or numbers that `finder.has` denies.
+    `finder.of(lane)` is that lane's finder.
     """
     lane, is_short = ptx.thread_id() % 32, stop - start <= sharing.few
     total, found = _walk(problem, sharing, finder, streams_a, start, stop if is_short else start, 1)
@@ -43,21 +44,21 @@ def _walk(
     problem: Problem, sharing: Sharing, finder: Any, streams_a: bool, start: Any, stop: Any, step: Any
 ) -> tuple[Any, Any]:
     """The sum over every `step`-th streamed entry. Several go together, so that their loads overlap."""
-    columns = problem.a.columns if streams_a else problem.b.columns
     total, found = problem.identity, False
     keys, places = (
         ptx.register_array(sharing.together, "int32"),
         ptx.register_array(sharing.together, "int32"),
     )
     while start < stop:
+        columns = (problem.a.columns if streams_a else problem.b.columns) + start
         for i in static_range(len(keys)):
-            keys[i] = columns[start + i * step] if i == 0 or start + i * step < stop else NOWHERE
+            keys[i] = columns[i * step] if i * step < stop - start else NOWHERE
+        finder.find(places, keys)
+        terms = problem.terms(start, 0) if streams_a else problem.terms(0, start)
         for i in static_range(len(keys)):
-            places[i] = finder.find(keys[i])
-        for i in static_range(len(keys)):
-            if places[i] != NOWHERE:
-                mine = start + i * step
-                term = problem.term(mine, places[i]) if streams_a else problem.term(places[i], mine)
+            if finder.has(places[i]):
+                theirs = finder.start + places[i]
+                term = terms.at(i * step, theirs) if streams_a else terms.at(theirs, i * step)
                 total, found = problem.plan.add(total, term), True
         start += len(keys) * step
     return total, found

@@ -52,7 +52,7 @@ def spmm(call: Call, options: Options, operands: Operands) -> None:
     result = np.zeros(out.shape, product.accumulator)
     sizes = np.array([facts.size, left.shape[1], *right.shape], np.int64)
     loop = native(
-        _spmm_loop, (options.transposed,), *_lists(facts, operands.index), left, right, result, sizes
+        _spmm_loop, (options.transposed,), *_lists(facts, operands.indices), left, right, result, sizes
     )
     work_per_row = facts.blocks * facts.size * right.shape[1] // facts.block_rows
     in_parallel("spmm_cpu", len(out), loop, grain=2**19 // (work_per_row + 1) + 1)

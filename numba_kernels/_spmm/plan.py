@@ -173,5 +173,5 @@ def teams(options: Options, values: Tensor, b: Tensor, block_rows: int, blocks: 
         and (across * along < 8 or 2 * team_count * across * along <= resident)
     ):
         along *= 2
-    layout = options.transposed, options.facts.is_ragged, size, rows, cols, run, a_vector, across, along
-    return Teams(*_arithmetic(options), *layout)
+    layout = size, rows, cols, run, a_vector, across, along
+    return Teams(*_arithmetic(options), options.transposed, options.facts.is_ragged, *layout)

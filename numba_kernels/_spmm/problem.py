@@ -18,4 +18,4 @@ class Operands(NamedTuple):
     values: Tensor
     b: Tensor
     out: Tensor
-    index: Tensor
+    indices: Tensor  # the pattern's index
