@@ -143,7 +143,7 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_86", spmm(bfloat16, 128), "m16n8k16.row.col.f32.bf16"),
         ("sm_90", spmm(np.float16, 16, route="wgmma"), "m64n16k16"),
         ("sm_90", spmm(bfloat16, 8, route="stream"), "m16n8k8.row.col.f32.bf16"),
-        ("sm_90", spmm(np.float16, 16, order="F", route="stream"), "m16n8k16"),
+        ("sm_90", spmm(np.float16, 8, order="F", route="stream"), "m16n8k8"),
         ("sm_90", spmm(bfloat16, 128, route="wgmma"), "m64n128k16"),
         ("sm_90", spmm(np.float32, 32, precision="tf32"), "m16n8k8.row.col.f32.tf32"),
         ("sm_80", spmm(np.float64, 64), "m8n8k4.row.col.f64"),

@@ -74,8 +74,8 @@ def test_sorting(kernel_backend, count, highs, lows):
     keys = rng.integers(0, highs, count) << 32 | rng.integers(0, lows if lows > 1 else 99, count)
     expected = np.argsort(keys if lows > 1 else keys >> 32, kind="stable")
     with Call(None) as call:
-        here, origins = call.input(Tensor.of(keys.copy())), call.empty((count,), np.dtype(np.int32))
-        sort(call, here, highs, lows, origins)
+        here, origins = call.empty((count,), keys.dtype), call.empty((count,), np.dtype(np.int32))
+        sort(call, lambda into: call.copy(into, call.input(Tensor.of(keys))), here, highs, lows, origins)
         np.testing.assert_array_equal(call.to_host(origins), expected)
         np.testing.assert_array_equal(call.to_host(here), keys[expected])
 

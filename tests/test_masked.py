@@ -120,7 +120,7 @@ def spread(rng, lengths, width, dtype=np.float64):
 @pytest.mark.parametrize("owner", ["a", "b", "neither"])
 def test_each_path_keeps_the_factors_apart(kernel_backend, owner, width):
     """The owner of a table has many entries, and the longer list in each."""
-    rng, few, many = np.random.default_rng(0), [500, 3], [4, 90, 0, 40] * (2 if owner == "neither" else 22)
+    rng, few, many = np.random.default_rng(0), [500, 3], [4, 90, 0, 40] * (2 if owner == "neither" else 12)
     a_lengths, b_lengths = (many, few) if owner == "b" else (few, many)
     both = spread(rng, a_lengths + b_lengths, width)
     a, b, mask = (

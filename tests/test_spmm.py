@@ -113,9 +113,9 @@ def test_hopper(kernel_backend, kind, data, rng):
 
 @needs_hopper
 @pytest.mark.parametrize("kind", ["float16", "bfloat16 bfloat16 float32"])
-@given(data=st.data(), rng=rngs, size=st.sampled_from([8, 16]))
-def test_streaming(kernel_backend, kind, data, rng, size):
-    small = kernel_backend == "sim"
+@given(data=st.data(), rng=rngs)
+def test_streaming(kernel_backend, kind, data, rng):
+    size, small = 8, kernel_backend == "sim"
     cols = st.sampled_from([24, 17] if small else [24, 17, 128, 264, 1000])
     with nk.using(arch="sm_90"):
         check_random_product(
@@ -126,7 +126,7 @@ def test_streaming(kernel_backend, kind, data, rng, size):
 @needs_hopper
 @pytest.mark.parametrize(
     ("route", "size", "order"),
-    [("wgmma", 16, "C"), ("wgmma", 64, "F"), ("wgmma", 128, "C"), ("stream", 16, "C")],
+    [("wgmma", 16, "C"), ("wgmma", 64, "F"), ("wgmma", 128, "C"), ("stream", 8, "C")],
 )
 def test_a_hopper_block_forms_several_wide_tiles(kernel_backend, route, size, order):
     rng = np.random.default_rng(0)

@@ -23,6 +23,7 @@ from .._sparse.sorting import sort
 from .._sparse.sources import Source
 from . import cpu
 
+_SAMPLED = 2**20  # entries, from which degrees are estimated
 _HUB_DEGREE = 2**16 - 1  # past it there are too few vertices for their order to matter
 
 
@@ -45,22 +46,24 @@ def graph_source(graph: Any) -> Source:
 
 
 @cuda.jit
-def count_ends(degrees: Any, entries: Entries) -> None:
-    """Repeats count too: any order of the vertices is right, and this one is only to be good."""
-    i = ptx.thread_index()
+def count_ends(degrees: Any, entries: Entries, stride: Any) -> None:
+    """A sample will do, and repeats may count: any order of the vertices gives the right result."""
+    i = ptx.thread_index() * stride
     if i < entries.count:
-        ptx.atomic_add(degrees + entries.minor[i], 1)
+        ptx.atomic_add(degrees + entries.minor[i], stride)
         if not entries.layout.compressed:
-            ptx.atomic_add(degrees + entries.major[i], 1)
-    if entries.layout.compressed and i < entries.majors:
-        ptx.atomic_add(degrees + i, np.int32(entries.major[i + 1] - entries.major[i]))
+            ptx.atomic_add(degrees + entries.major[i], stride)
 
 
 @cuda.jit
-def degree_keys(keys: Any, degrees: Any, count: Any) -> None:
+def degree_keys(keys: Any, degrees: Any, entries: Entries) -> None:
+    """A row's length is exact where the graph is symmetric, so the sample must be well above it to count."""
     i = ptx.thread_index()
-    if i < count:
-        keys[i] = key_of(_HUB_DEGREE - degrees[i] if 0 <= degrees[i] < _HUB_DEGREE else 0, 0)
+    if i < entries.majors:
+        degree = degrees[i]
+        if entries.layout.compressed:
+            degree = max(degree // 2, np.int32(entries.major[i + 1] - entries.major[i]))
+        keys[i] = key_of(_HUB_DEGREE - degree if 0 <= degree < _HUB_DEGREE else 0, 0)
 
 
 @cuda.jit
@@ -91,11 +94,24 @@ def orient(call: Call, source: Source) -> Oriented:
         def work(major: Tensor, minor: Tensor, labels: Tensor, ranks: Tensor, keys: Tensor) -> None:
             stored = Entries(entries.layout, major, minor, entries.count, entries.majors)
             degrees, by_degree = call.zeros(count, int32), call.empty((count,), int64)
-            call.each(count_ends, max(keys.size, count), degrees, stored)
-            call.each(degree_keys, count, by_degree, degrees, np.int32(count))
-            sort(call, by_degree, _HUB_DEGREE + 1, 1, labels)
+            stride = 7 if keys.size > _SAMPLED and entries.layout.compressed else 1
+            call.each(count_ends, -(-keys.size // stride), degrees, stored, np.int32(stride))
+            sort(
+                call,
+                lambda into: call.each(degree_keys, count, into, degrees, stored),
+                by_degree,
+                _HUB_DEGREE + 1,
+                1,
+                labels,
+            )
             call.each(invert, count, ranks, labels, np.int32(count))
-            call.each(oriented_keys, keys.size, keys, stored, ranks)
+            sort(
+                call,
+                lambda into: call.each(oriented_keys, keys.size, into, stored, ranks),
+                keys,
+                count,
+                count,
+            )
 
         call.repeatable(("orient", entries.layout), work, entries.major, entries.minor, labels, ranks, keys)
         return Oriented(assemble_pattern(call, count, keys), labels)
@@ -117,6 +133,9 @@ def symmetric(call: Call, graph: Oriented, dtype: np.dtype) -> Rows:
         raise ValueError(f"graph has {edges:,} edges; both ways, at most {MAX_LENGTH // 2:,} fit in a matrix")
     if call.backend == "cpu":
         return cpu.symmetric(lower, graph.labels.numpy(), dtype)
-    keys, doubled = call.empty((2 * edges,), int64), call.empty((2 * edges,), dtype)
-    call.each(both_ways, edges, keys, doubled, lower, np.int32(edges), graph.labels)
-    return assemble(call, (count, count), keys, doubled, distinct=True)
+    doubled = call.empty((2 * edges,), dtype)
+
+    def write(keys: Tensor) -> None:
+        call.each(both_ways, edges, keys, doubled, lower, np.int32(edges), graph.labels)
+
+    return assemble(call, (count, count), write, doubled, distinct=True)

@@ -11,7 +11,7 @@ import numpy as np
 from .. import _dtypes
 from .._compiler import BlockShape, build, flatten
 from . import driver, simulation
-from .copy_kernel import TILE, fill_zeros, strided_copy, tiled_copy_launch
+from .copy_kernel import RUN, TILE, copy_rows_launch, fill_zeros, strided_copy, tiled_copy_launch
 from .libraries import NUMPY, Library, stream_handle
 from .recording import KernelLaunch, Recording
 from .settings import current_architecture, current_backend
@@ -218,6 +218,14 @@ class Call:
             into, source = (
                 tensor.restrided(tensor.shape, tensor.strides, 0, bits) for tensor in (target, source)
             )
+        if (
+            into.ndim
+            and RUN // 2 <= into.shape[-1] < 2**30
+            and into.steps[-1] == source.steps[-1] == 1
+            and source.dtype.itemsize > 1
+        ):
+            self.launch(*copy_rows_launch(into, source))
+            return target
         if into.ndim > 1 and min(into.shape[-2:]) >= TILE // 2:
             self.launch(*tiled_copy_launch(into, source))
             return target

@@ -7,9 +7,11 @@ import numpy as np
 from numba import cuda
 
 from .._compiler import device_function, static_range
-from ..ptx import shared_memory, thread_id, thread_index
+from ..ptx import register_array, shared_memory, thread_id, thread_index
 from .tensor import Tensor, merge_axes
 
+ROW_THREADS, _IN_FLIGHT = 64, 8  # the compiler will not move a load above a store by itself
+RUN = ROW_THREADS * _IN_FLIGHT
 TILE = 32
 _LINES = 4  # of a tile, that a block moves at a time
 
@@ -39,6 +41,31 @@ def strided_copy(
         target[strided_offset(index, shape, target_steps)] = source[
             strided_offset(index, shape, source_steps)
         ]
+
+
+@cuda.jit
+def copy_rows(
+    target: Any, source: Any, length: Any, shape: Any, target_steps: Any, source_steps: Any
+) -> None:
+    """A block copies `RUN` elements of a row that is contiguous on both sides. The other axes are `shape`."""
+    runs = (length - 1) // RUN + 1
+    row, first = np.int64(cuda.blockIdx.x // runs), cuda.blockIdx.x % runs * RUN + cuda.threadIdx.x
+    origin = source + (strided_offset(row, shape, source_steps) + first)
+    place = target + (strided_offset(row, shape, target_steps) + first)
+    held = register_array(_IN_FLIGHT, source.dtype)
+    for i in static_range(_IN_FLIGHT):
+        if first + i * ROW_THREADS < length:
+            held[i] = origin[i * ROW_THREADS]
+    for i in static_range(_IN_FLIGHT):
+        if first + i * ROW_THREADS < length:
+            place[i * ROW_THREADS] = held[i]
+
+
+def copy_rows_launch(target: Tensor, source: Tensor) -> tuple[Any, ...]:
+    """The arguments of `Call.launch`."""
+    *rows, length = target.shape
+    args = target, source, np.int32(length), *merge_axes(tuple(rows), target.steps[:-1], source.steps[:-1])
+    return copy_rows, args, math.prod(rows) * -(-length // RUN), ROW_THREADS, 0, 16
 
 
 @cuda.jit

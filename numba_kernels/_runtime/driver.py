@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 from .._compiler import Binary, toolchain_versions
 from . import architectures
 
-_POOL_KEEPS = 1 << 30  # bytes of freed scratch memory held for reuse
+_POOL_KEEPS = 1 / 16  # of the GPU's memory: freed scratch memory that is held for reuse
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -113,7 +113,11 @@ class Device:
                 wanted.location.id = self.ordinal
                 self._pool = check(cu.cuMemPoolCreate(wanted))
                 threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-                check(cu.cuMemPoolSetAttribute(self._pool, threshold, cu.cuuint64_t(_POOL_KEEPS)))
+                check(
+                    cu.cuMemPoolSetAttribute(
+                        self._pool, threshold, cu.cuuint64_t(int(self.memory_bytes * _POOL_KEEPS))
+                    )
+                )
                 self.idle_stream = int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
             finally:
                 cu.cuCtxPopCurrent()

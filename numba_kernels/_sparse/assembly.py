@@ -3,6 +3,7 @@
 An entry's key is `row << 32 | column`, so that sorting keys gives the order of compressed rows.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -63,14 +64,22 @@ def _places(call: Call, keys: Tensor, before_first: int) -> Tensor:
 
 
 def assemble(
-    call: Call, shape: tuple[int, int], keys: Tensor, values: Tensor, distinct: bool = False
+    call: Call,
+    shape: tuple[int, int],
+    write: Callable[[Tensor], None],
+    values: Tensor,
+    distinct: bool = False,
 ) -> Rows:
-    """Rows from keys in any order, which it uses up. Repeats add up; unless keys are `distinct`, this waits.
+    """Rows from the keys that `write` gives these values. Repeats add up; unless `distinct`, this waits.
 
     With 1 for the shape's columns, each row's keys must be in order already.
     """
-    origins, count = call.empty(keys.shape, int32), np.int32(keys.size)
-    sort(call, keys, *shape, origins)
+    keys, origins, count = (
+        call.empty(values.shape, int64),
+        call.empty(values.shape, int32),
+        np.int32(values.size),
+    )
+    sort(call, write, keys, *shape, origins)
     places = _places(call, keys, -1)
     rows = _empty_rows(call, shape[0], keys.size if distinct else last_of(call, places), values.dtype)
     call.each(gather_pattern, max(keys.size, shape[0] + 1), rows, keys, count, places)
@@ -79,8 +88,7 @@ def assemble(
 
 
 def assemble_pattern(call: Call, count: int, keys: Tensor) -> Rows:
-    """Likewise a square matrix with no values, without the keys that are 0. It outlives any scope."""
-    sort(call, keys, count, count)
+    """A square matrix with no values from sorted keys, without repeats and 0. It outlives any scope."""
     places = _places(call, keys, 0)
     starts, columns = (call.empty((n,), int32, lasting=True) for n in (count + 1, last_of(call, places)))
     rows = Rows(np.int32(count), starts, columns, columns)
@@ -98,9 +106,11 @@ def transposed_keys(keys: Any, rows: Rows, count: Any) -> None:
 def transpose(call: Call, rows: Rows, cols: int) -> Rows:
     if call.backend == "cpu":
         return rows_of_scipy(scipy_of_rows(rows, cols).T.tocsr())
-    keys = call.empty(rows.columns.shape, int64)
-    call.each(transposed_keys, keys.size, keys, rows, np.int32(keys.size))
-    return assemble(call, (cols, 1), keys, rows.values, distinct=True)
+
+    def write(keys: Tensor) -> None:
+        call.each(transposed_keys, keys.size, keys, rows, np.int32(keys.size))
+
+    return assemble(call, (cols, 1), write, rows.values, distinct=True)
 
 
 @cuda.jit

@@ -8,7 +8,7 @@ import scipy.sparse
 from numba import cuda
 
 from .._compiler import static, struct
-from .._dtypes import bool_, int32, int64
+from .._dtypes import bool_, int32
 from .._runtime import Call, Tensor
 from ..device._reductions import lower_bound
 from ..ptx import thread_index
@@ -149,6 +149,5 @@ def by_kernels(call: Call, source: Source) -> Rows:
         return Rows(
             entries.majors, call.packed(entries.major, int32), call.packed(entries.minor, int32), values
         )
-    keys = call.empty(values.shape, int64)
-    call.each(entry_keys, keys.size, keys, entries)
-    return assemble(call, (source.shape[0], 1 if source.layout == "csc" else source.shape[1]), keys, values)
+    shape = source.shape[0], 1 if source.layout == "csc" else source.shape[1]
+    return assemble(call, shape, lambda keys: call.each(entry_keys, keys.size, keys, entries), values)

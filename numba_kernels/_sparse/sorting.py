@@ -3,6 +3,7 @@
 A key is an int64 with a number in each half. They are dealt out by one 8-bit digit after another.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -152,10 +153,17 @@ def _rank_in_warp(tallies: Any, digit: Any, lanes: Any) -> Any:
     return earlier + before
 
 
-def sort(call: Call, keys: Tensor, highs: int, lows: int, origins: Tensor | None = None) -> None:
-    """Sort in place keys whose halves are below `highs` and `lows`; with `lows` 1, by the upper half alone.
+def sort(
+    call: Call,
+    write: Callable[[Tensor], None],
+    keys: Tensor,
+    highs: int,
+    lows: int,
+    origins: Tensor | None = None,
+) -> None:
+    """Put into `keys`, in order, those that `write` puts into a tensor; and into `origins`, where it did.
 
-    The int32 `origins` are filled with where each key was.
+    Their halves are below `highs` and `lows`. With `lows` 1, they are sorted by the upper half alone.
     """
     carrying, count = _Carrying(origins is not None), np.int32(keys.size)
     low_bits = max(lows - 1, 0).bit_length()
@@ -166,9 +174,9 @@ def sort(call: Call, keys: Tensor, highs: int, lows: int, origins: Tensor | None
         source = _Keys(carrying, keys, origins or keys)
         spare = call.empty(keys.shape, int64)
         target = _Keys(carrying, spare, call.empty(keys.shape, int32) if origins else spare)
-        if keys.size <= _FEW or len(shifts) % 2:  # so that the last pass ends where the keys were
-            call.copy(spare, keys)
+        if keys.size <= _FEW or len(shifts) % 2:  # so that the last pass ends in `keys`
             source, target = target, source
+        write(source.keys)
         if keys.size <= _FEW:
             call.each(
                 sort_few, keys.size, target, source.keys, count, _Digit(np.int32(low_bits), np.int32(0))

@@ -15,7 +15,7 @@ from .problem import Problem
 from .search_kernel import Search
 from .streaming import NOWHERE, form_entries
 
-# Odd, so that no two columns give the same product. Just above 2 ** 19, so that neighbouring columns never clash.
+# Odd, so that no two columns give the same product; just above 2 ** 19, so that near ones never clash.
 _MIXER = np.uint32(556_695)
 _SPARE_MIXER = np.uint32(0x9E3779B1)
 _CLASH = 1 << SLOT_BITS - 1
@@ -30,7 +30,6 @@ class _Table:
     and if they clash there too, they are searched for.
     """
 
-    sharing: Any
     slots: Any
     row: Search
     start: Any
@@ -58,7 +57,7 @@ class _Table:
             ptx.fetch_or(self._spare_slot(key), _CLASH)
 
     def _find_clashing(self, key: Any) -> Any:
-        word = self._spare_slot(key)[0] if self.sharing.spare else _CLASH
+        word = self._spare_slot(key)[0]
         if word & _CLASH:
             return self.row.place_of(key)
         return word - 1 if word and self.row.columns[self.start + word - 1] == key else NOWHERE
@@ -101,26 +100,20 @@ def _do_task(
     problem: Problem, bins: Bins, rows: Rows, row: Any, streams_a: bool, first: Any, last: Any
 ) -> None:
     thread, threads = ptx.thread_id(), bins.sharing.threads
+    mine = first + thread % 32 * (threads // 32) + thread // 32  # so that even a few jobs keep all warps busy
+    entry = bins.filed[min(mine, last - 1)]
     start, stop = rows.span(row)
-    table, zeros = (
-        _Table(bins.sharing, ptx.shared_memory(int32, 0), Search(rows.columns, start, stop - start), start),
-        ptx.register_array(4, int32),
-    )
+    table = _Table(ptx.shared_memory(int32, 0), Search(rows.columns, start, stop - start), start)
+    zeros = ptx.register_array(4, int32)
     for slot in range(4 * thread, TABLE_BYTES // 4, 4 * threads):
         ptx.store_vector(table.slots + slot, zeros)
+    job = bins.job(entry)
     ptx.barrier()
     for place in range(thread, stop - start, threads):
         table.insert(place)
     ptx.barrier()
-    if bins.sharing.spare:
-        for place in range(thread, stop - start, threads):
-            table.insert_if_clashing(place)
-        ptx.barrier()
-    for batch in range(first, last, threads):
-        place = batch + thread % 32 * (threads // 32) + thread // 32  # so that even a few keep all warps busy
-        entry, begin, end = np.int32(NOWHERE), np.int32(0), np.int32(0)
-        if place < last:
-            entry = bins.filed[place]
-            job = bins.job(entry)
-            begin, end = job.start, job.stop
-        form_entries(problem, bins.sharing, table, streams_a, entry, begin, end)
+    for place in range(thread, stop - start, threads):
+        table.insert_if_clashing(place)
+    ptx.barrier()
+    entry, end = (entry, job.stop) if mine < last else (np.int32(NOWHERE), job.start)
+    form_entries(problem, bins.sharing, table, streams_a, entry, job.start, end)

@@ -77,13 +77,12 @@ class Sharing:
     """How the long entries are shared out, if they are put in `bins` at all."""
 
     bins: bool
-    spare: bool = True
     long: int = LONG
     few: int = 8  # streamed entries, which one thread looks up alone
     together: int = 4  # lookups of one thread that are under way at a time
-    fewest: int = 32  # entries that pay for a table
+    fewest: int = 12  # entries that pay for a table
     longest: int = SLOTS // 4  # list in a table; a longer one would clash too often
-    task: int = 256  # entries
+    task: int = 160  # entries, at most one for each thread
     threads: int = 256  # that share a table
 
 

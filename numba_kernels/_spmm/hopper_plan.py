@@ -14,10 +14,10 @@ from .steps import Grouping
 _SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 16
 
-STREAM_WARPS = {8: 31, 16: 19}  # consumers, by block size: as many as the registers allow
+STREAM_WARPS = 27  # consumers: as many as the registers allow
 STREAM_COLS = 128
 _STREAM_DEPTH, _STREAM_STAGES = 96, 8
-_TURNS = 1
+_COUNT, _PENDING = 4, 1
 
 
 @static
@@ -30,6 +30,7 @@ class HopperPlan:
     b_tiles: Tiles
     staging: Staging | None
     shared_bytes: int
+    pending: int
 
     @property
     def cols(self) -> int:
@@ -66,7 +67,7 @@ def hopper_plan(
     is_large = grouping.height == 128 and width == 256
     memory, staging = SharedPlan(), None
     if staged is not None and turned:
-        count = 4 if is_large else 2
+        count = _COUNT if is_large else 2
         staging = Staging(memory.tiles(turning_layout(grouping.rows, staged), 2 * count), count, passing=True)
     elif staged is not None:
         staging = Staging(memory.tiles(staging_layout(grouping.rows, staged), 8 * 2), 2, passing=True)
@@ -75,7 +76,7 @@ def hopper_plan(
     )
     b_tiles, a_tiles = memory.tiles(b, stages), memory.tiles(a, stages * grouping.members)
     ring = memory.ring(stages, 8, 2 if is_large and -(-cols // width) % 2 == 0 else 1)
-    return HopperPlan(grouping, Roles(2), ring, a_tiles, b_tiles, staging, memory.nbytes)
+    return HopperPlan(grouping, Roles(2), ring, a_tiles, b_tiles, staging, memory.nbytes, _PENDING)
 
 
 def clusters_of(plan: HopperPlan, groups: int, tiles: int, is_uneven: bool, sms: int) -> int:
@@ -91,7 +92,6 @@ def clusters_of(plan: HopperPlan, groups: int, tiles: int, is_uneven: bool, sms:
 @static
 @dataclass(frozen=True)
 class StreamPlan:
-    size: int
     ring: Ring
     b_tiles: Tiles
     a_offset: int  # each consumer warp has 512 bytes from here
@@ -110,13 +110,8 @@ class StreamPlan:
         return 32 * (self.ring.consumer_warps + 1)
 
 
-def stream_plan(size: int, dtype: np.dtype, b_k_major: bool) -> StreamPlan:
-    memory, warps = SharedPlan(), STREAM_WARPS[size]
+def stream_plan(dtype: np.dtype, b_k_major: bool) -> StreamPlan:
+    memory = SharedPlan()
     b_tiles = memory.tiles(Swizzled(_STREAM_DEPTH, STREAM_COLS, dtype, by_columns=b_k_major), _STREAM_STAGES)
-    a_tiles = memory.tiles(Swizzled(16, 16, dtype), warps)
-    return StreamPlan(
-        size, memory.ring(_STREAM_STAGES, warps, _CLUSTER), b_tiles, a_tiles.byte_offset, memory.nbytes
-    )
-
-
-_CLUSTER = 1
+    a_tiles = memory.tiles(Swizzled(16, 16, dtype), STREAM_WARPS)
+    return StreamPlan(memory.ring(_STREAM_STAGES, STREAM_WARPS), b_tiles, a_tiles.byte_offset, memory.nbytes)

@@ -52,16 +52,14 @@ def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tenso
 def _stream(call: Call, options: Options, operands: Operands) -> None:
     (_, _, out, index), product, facts = operands, options.product, options.facts
     values, b, by_rows = _for_hopper(call, options, operands)
-    chosen = hopper_plan.stream_plan(facts.size, product.factors, not by_rows)
-    cluster = chosen.ring.cluster
-    groups = -(-facts.block_rows // (chosen.ring.consumer_warps * cluster))
+    chosen = hopper_plan.stream_plan(product.factors, not by_rows)
+    groups = -(-facts.block_rows // chosen.ring.consumer_warps)
     tiles = groups * -(-b.shape[1] // chosen.cols)
     counts = divisor_of(groups), np.int32(tiles), np.int32(-(-b.shape[0] // chosen.depth))
-    factors = matrix_of(values), tiled_matrix_of(b, chosen.b_tiles.layout, cluster)
+    factors = matrix_of(values), tiled_matrix_of(b, chosen.b_tiles.layout)
     output = output_of(out.transposed(), product.alpha, product.beta)
     args = chosen, facts.stored_blocks(index, in_order=True), *counts, *factors, output
-    blocks = min(tiles, call.multiprocessors // cluster) * cluster
-    call.launch(spmm_stream, args, blocks, chosen.threads, chosen.shared_bytes, cluster=cluster)
+    call.launch(spmm_stream, args, min(tiles, call.multiprocessors), chosen.threads, chosen.shared_bytes)
 
 
 def _wgmma(call: Call, options: Options, operands: Operands) -> None:
@@ -79,13 +77,7 @@ def _wgmma(call: Call, options: Options, operands: Operands) -> None:
         output = (turned_output_of if turned else staged_output_of)(output, chosen.staging)
     cluster = chosen.ring.cluster
     walk = walk_of(order, facts.heavy_groups, -(-b.shape[1] // (chosen.cols * cluster)))
-    tiles = Tiles(
-        chosen,
-        walk,
-        facts.section(index, "steps"),
-        facts.section(index, "step_starts"),
-        np.int32(hopper_plan._TURNS),
-    )
+    tiles = Tiles(chosen, walk, facts.section(index, "steps"), facts.section(index, "step_starts"))
     factors = (
         tiled_matrix_of(values, chosen.a_tiles.layout, cluster),
         tiled_matrix_of(b, chosen.b_tiles.layout),

@@ -39,7 +39,7 @@ def route_of(options: Options, b: Tensor, arch: Architecture, sms: int) -> str:
     times = {"mma" if pays else plain: _gathering(facts, cols, product.factors, arch, sms)}
     if arch.has_wgmma and narrow and facts.size % 16 == 0:
         times["wgmma"] = _grouped(facts, cols, sms)
-    if arch.has_wgmma and narrow and facts.size in (8, 16):
+    if arch.has_wgmma and narrow and facts.size == 8:
         times["stream"] = _streaming(facts, cols, sms)
     if dense_panel(options, cols) and not facts.has_repeats and product.result.kind != "c":
         times["dense"] = _dense(options, cols, arch)  # where repeats would be rounded when added up
@@ -71,13 +71,10 @@ def _grouped(facts: Facts, cols: int, sms: int) -> float:
 
 
 def _streaming(facts: Facts, cols: int, sms: int) -> float:
-    warps = hopper_plan.STREAM_WARPS[facts.size]
+    warps = hopper_plan.STREAM_WARPS
     tiles = -(-facts.block_rows // warps) * -(-cols // hopper_plan.STREAM_COLS)
     blocks = max(facts.blocks / facts.block_rows * warps, 4 * facts.longest)  # one warp cannot keep the pace
-    return 1000 + -(-tiles // sms) * (2.5 * facts.shape[1] + blocks * facts.size * _PER)
-
-
-_PER = 1.7
+    return 1000 + -(-tiles // sms) * max(4.6 * facts.shape[1], 2.1 * facts.shape[1] + 11.8 * blocks)
 
 
 def dense_panel(options: Options, cols: int) -> int:

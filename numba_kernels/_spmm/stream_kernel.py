@@ -1,4 +1,4 @@
-"""Blocked-ELL times dense on Hopper, for small 16-bit blocks that are not rare."""
+"""Blocked-ELL times dense on Hopper, for 16-bit blocks of 8 that are not rare."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ from .. import ptx
 from .._compiler import device_function, rolled_range
 from .._dtypes import float32
 from ..device import SharedTile, TiledMatrix, mma, register_array, static_range
-from ..device._fragments import load_a
 from ..device._matrix import Matrix
 from ..device._numbers import Divisor
 from ..device._output import Output
@@ -39,23 +38,20 @@ def spmm_stream(
     ring, warp = plan.ring, ptx.shuffle(cuda.threadIdx.x // 32, 0)
     ring.start()
     done = 0
-    for tile in rolled_range(cuda.blockIdx.x // ring.cluster, tiles, cuda.gridDim.x // ring.cluster):
+    for tile in rolled_range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
         strip, group = groups.split(tile)
         if warp < ring.consumer_warps:
-            block_row = (group * ring.cluster + cuda.blockIdx.x % ring.cluster) * ring.consumer_warps + warp
-            acc = register_array((plan.cols // 16, plan.size // 8, 4), float32)
-            first = last = 0
-            if block_row * plan.size < values.rows:
+            block_row, first, last = group * ring.consumer_warps + warp, 0, 0
+            if block_row * 8 < values.rows:
                 first, last = blocks.starts[block_row], blocks.starts[block_row + 1]
-            _multiply(acc, plan, blocks, first, last, values.window(block_row * plan.size, 0), done, slices)
-            out.store_tiles(acc, strip * plan.cols, block_row * plan.size)
+            acc = register_array((plan.cols // 16, 1, 4), float32)
+            _multiply(acc, plan, blocks, first, last, values.window(block_row * 8, 0), done, slices)
+            out.store_tiles(acc, strip * plan.cols, block_row * 8)
         elif ptx.elect():
             for step in rolled_range(slices):
                 full = ring.acquire(done + step, b.boxes.nbytes)
                 b.load(plan.b_tiles.at(ring.stage(done + step)), step * plan.depth, strip * plan.cols, full)
         done += slices
-    if warp == ring.consumer_warps and ptx.elect():
-        ring.drain(done)
 
 
 @device_function
@@ -69,28 +65,26 @@ def _multiply(
     done: Any,
     slices: Any,
 ) -> None:
-    """One block row's entries, four 8 x 8 parts to a turn: four blocks of 8, or one of 16."""
-    ring = plan.ring
-    batch = 256 // plan.size**2
+    """One block row's entries, four to a turn. The next four are on their way meanwhile."""
+    ring, four = plan.ring, register_array((4, 2), values.data.dtype)
     staged = ptx.shared_memory(values.data.dtype, plan.a_offset) + ptx.thread_id() * 8
-    parts = register_array((batch, plan.size // 8, plan.size // 8, 2), values.data.dtype)
     step, top = done, 0  # `top` is the slice's first row
-    k_ahead = _fetch_parts(staged, plan, blocks, first, last, values) if first < last else 0
+    k_ahead = _fetch_four(staged, blocks, first, last, values) if first < last else 0
     ring.wait(step)
-    for entry in rolled_range(first, last, batch):
+    for entry in rolled_range(first, last, 4):
         ptx.wait_copies(0)
         ptx.warp_barrier()
-        ptx.load_matrices(parts, staged, False)
+        ptx.load_matrices(four, staged, False)
         ptx.warp_barrier()
         k_mine = k_ahead
-        if entry + batch < last:
-            k_ahead = _fetch_parts(staged, plan, blocks, entry + batch, last, values)
-        for i in static_range(batch):
+        if entry + 4 < last:
+            k_ahead = _fetch_four(staged, blocks, entry + 4, last, values)
+        for i in static_range(4):
             if entry + i < last:
-                k = ptx.shuffle(k_mine, 8 * i) if batch > 1 else k_mine
+                k = ptx.shuffle(k_mine, 8 * i)
                 while k - top >= plan.depth:
                     step, top = _pass_slice(plan, step), top + plan.depth
-                _add_block(acc, plan.b_tiles.at(ring.stage(step)).transposed(), k - top, parts[i])
+                _add_block(acc, plan.b_tiles.at(ring.stage(step)).transposed(), k - top, four[i])
     while step < done + slices - 1:
         step = _pass_slice(plan, step)
     ptx.warp_barrier()
@@ -98,17 +92,13 @@ def _multiply(
 
 
 @device_function
-def _fetch_parts(
-    staged: Any, plan: StreamPlan, blocks: StoredBlocks, first: Any, last: Any, values: Matrix
-) -> Any:
-    """Each lane starts to copy one row of one part. Gives the first row of B that its block multiplies."""
+def _fetch_four(staged: Any, blocks: StoredBlocks, first: Any, last: Any, values: Matrix) -> Any:
+    """Each lane starts to copy one row of one block. Gives the first row of B that its block multiplies."""
     lane = ptx.thread_id() % 32
-    side = plan.size // 8
-    entry, part = min(first + lane // 8 // side**2, last - 1), lane // 8 % side**2
-    col = blocks.slots[entry] * plan.size + part % side * 8
-    ptx.copy_async(staged, values.data + ((part // side * 8 + lane % 8) * values.row_stride + col), 16)
+    entry = min(first + lane // 8, last - 1)
+    ptx.copy_async(staged, values.data + (lane % 8 * values.row_stride + blocks.slots[entry] * 8), 16)
     ptx.commit_copies()
-    return blocks.columns[entry] * plan.size
+    return blocks.columns[entry] * 8
 
 
 @device_function
@@ -121,17 +111,10 @@ def _pass_slice(plan: StreamPlan, step: Any) -> Any:
 
 @device_function
 def _add_block(acc: RegisterArray, b: SharedTile, k: Any, block: RegisterArray) -> None:
-    """acc += b[:, k : k + size] @ block.T, where `b` is the transpose of a slice of B."""
-    lane, rows = ptx.thread_id() % 32, register_array((1, 8), block.dtype)
-    if len(block) == 1:  # m16n8k8: one `ldmatrix` serves two tiles
-        down, along = (lane // 8 * 8, lane % 8) if b.layout.by_columns else (lane, 0)
-        for i in static_range(0, len(acc), 2):
-            ptx.load_matrices(rows, b.beyond(down, along, 16 * i, k), b.layout.by_columns)
-            for half in static_range(2):
-                mma(acc[i + half, 0], rows.reshape(2, 4)[half], block[0, 0])
-        return
-    for step in static_range(len(block) // 2):
-        for i in static_range(len(acc)):
-            load_a(rows, b, 16 * i, k + 16 * step)
-            for j in static_range(len(block)):
-                mma(acc[i, j], rows[0], block[j].reshape(-1, 4)[step])
+    """acc += b[:, k : k + 8] @ block.T by m16n8k8, where `b` is the transpose of a slice of B."""
+    lane, two = ptx.thread_id() % 32, register_array((2, 4), block.dtype)
+    down, along = (lane // 8 * 8, lane % 8) if b.layout.by_columns else (lane, 0)
+    for i in static_range(0, len(acc), 2):
+        ptx.load_matrices(two, b.beyond(down, along, 16 * i, k), b.layout.by_columns)
+        for half in static_range(2):
+            mma(acc[i + half, 0], two[half], block)

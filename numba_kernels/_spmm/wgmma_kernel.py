@@ -22,13 +22,8 @@ class Tile:
 
     row: Any
     col: Any
-    first: Any
+    steps: Any
     count: Any
-    stride: Any
-
-    def step(self, number: Any) -> Any:
-        """Its fields."""
-        return self.first + number * self.stride
 
 
 @struct
@@ -37,7 +32,6 @@ class Tiles:
     walk: Walk
     steps: Any
     starts: Any
-    turns: Any
 
     def mine(self) -> Any:
         cluster = self.plan.ring.cluster
@@ -49,11 +43,7 @@ class Tiles:
         group, strip = self.walk.at(index)
         row, col = group * plan.grouping.rows, (strip * cluster + ptx.block_id() % cluster) * plan.cols
         start, stop = self.starts[group], self.starts[group + 1]
-        if (
-            strip & self.turns
-        ):  # backwards, to begin with the blocks that the cache is likeliest to hold still
-            return Tile(row, col, self.steps + np.int64(stop - 1) * fields, stop - start, np.int32(-fields))
-        return Tile(row, col, self.steps + np.int64(start) * fields, stop - start, np.int32(fields))
+        return Tile(row, col, self.steps + np.int64(start) * fields, stop - start)
 
 
 @cuda.jit
@@ -94,7 +84,7 @@ def spmm_wgmma(plan: HopperPlan, tiles: Tiles, values: TiledMatrix, b: TiledMatr
             for index in tiles.mine():
                 tile = tiles.at(index)
                 for step in rolled_range((turn - done) % plan.producers, tile.count, plan.producers):
-                    _load(plan, tile, tile.step(step), values, b, done + step)
+                    _load(plan, tile, tile.steps + step * plan.grouping.fields, values, b, done + step)
                 done += tile.count
             if turn == 0:
                 ring.drain(done)
@@ -120,11 +110,11 @@ def _multiply(acc: RegisterArray, plan: HopperPlan, tile: Tile, left: Any, done:
     """acc[part, member] = the transpose of that member's rows, in the 64 columns from `left + 64 * part`."""
     ring, grouping, registers = plan.ring, plan.grouping, acc.reshape(-1)
     registers.fill(0)
-    ahead = tile.first[PRESENT] if grouping.members > 1 and tile.count else 1
+    ahead = tile.steps[PRESENT] if grouping.members > 1 and tile.count else 1
     for step in rolled_range(tile.count):
         present, stage = ahead, ring.stage(done + step)
         if grouping.members > 1 and step + 1 < tile.count:
-            ahead = tile.step(step + 1)[PRESENT]
+            ahead = tile.steps[(step + 1) * grouping.fields + PRESENT]
         ring.wait(done + step)
         for member in static_range(grouping.members):
             if present >> member & 1:
@@ -136,9 +126,9 @@ def _multiply(acc: RegisterArray, plan: HopperPlan, tile: Tile, left: Any, done:
                         acc[part, member], plan.b_tiles.at(stage).transposed(), left + 64 * part, piece, True
                     )
                 ptx.wgmma_commit()  # after the branch, it would make an empty group and so spoil the wait
-        wait_products(1)
-        if step:
-            ring.release(done + step - 1)
+        wait_products(plan.pending)
+        if step >= plan.pending:
+            ring.release(done + step - plan.pending)
     finish_products(registers)
-    if tile.count:
+    if tile.count and plan.pending:
         ring.release(done + tile.count - 1)
