@@ -14,7 +14,8 @@ from pathlib import Path
 import numba_kernels as nk
 from benchmarks import report, timing
 
-SUITES = ("gemm", "attention", "spmm", "masked", "startup")
+SUITES = ("gemm", "attention", "spmm", "masked", "files", "startup")
+_ANYWHERE = ("files", "startup")  # the same with and without a GPU
 
 
 def main() -> None:
@@ -37,7 +38,7 @@ def main() -> None:
     rows, wrong = [], 0
     for suite in options.suites or SUITES:
         module = importlib.import_module(
-            f"benchmarks.{'cpu' if not on_gpu and suite != 'startup' else suite}"
+            f"benchmarks.{'cpu' if not on_gpu and suite not in _ANYWHERE else suite}"
         )
         for name, make in getattr(module, suite)(options.data):
             if not re.search(options.only, name):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from .timing import Row
 
-_PER_UNIT = {"TFLOP/s": 1e12, "GFLOP/s": 1e9, "GB/s": 1e9}
+_PER_UNIT = {"TFLOP/s": 1e12, "GFLOP/s": 1e9, "GB/s": 1e9, "M lines/s": 1e6}
 
 
 def _figure(row: Row, seconds: float) -> str:

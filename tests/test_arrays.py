@@ -106,6 +106,8 @@ def test_torch_sparse(backend, torch, layout):
     result = nk.masked_spgemm(tensor, tensor, matrix)
     assert (result.layout, result.device) == (torch.sparse_csr, tensor.device)
     assert_same_sparse(nk.Csr(result).to_scipy(), nk.masked_spgemm(matrix, matrix, matrix))
+    clustering = nk.clustering(tensor.half().requires_grad_())
+    assert (clustering.device, clustering.tolist()) == (tensor.device, nk.clustering(matrix).tolist())
 
 
 @gpu
@@ -116,8 +118,14 @@ def test_cupy_sparse_stays_on_the_device(cupy, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(driver, "download", lambda *args: (sizes.append(args[2]), download(*args)))
         result = nk.masked_spgemm(device, device.T, device.tocoo(), empty="drop")
-        count = nk.triangle_count(device)
-    assert max(sizes) <= 8 and type(result) is type(device)
+        count, triangles, truss = (
+            nk.triangle_count(device),
+            nk.triangles(device.tocoo()),
+            nk.k_truss(device.T, 40),
+        )
+    assert max(sizes) <= 16 and type(result) is type(truss) is type(device)
+    np.testing.assert_array_equal(triangles.get(), nk.triangles(matrix))
+    assert_same_sparse(sp.csr_array(truss.get()), nk.k_truss(matrix, 40).astype(float))
     assert_same_sparse(sp.csr_array(result.get()), nk.masked_spgemm(matrix, matrix.T, matrix, empty="drop"))
     assert count == nk.triangle_count(matrix)
 
@@ -180,16 +188,25 @@ def test_cupy_and_numba_side_streams(cupy):
 def test_calls_can_be_captured_in_a_graph(torch):
     a = torch.ones(33, 33, dtype=torch.float16, device="cuda")  # odd rows need scratch memory
     blocked = nk.BlockedEll.from_dense(a, 16)
+    held = nk.Csr.from_scipy(sp.csr_array(np.ones((70, 70)))).to_device()
 
     def calls():
-        return nk.matmul(a, a), nk.attention(a, a, a), blocked @ a
+        dense = (
+            nk.matmul(a, a),
+            nk.attention(a, a, a),
+            blocked @ a,
+            blocked.T @ a,
+            nk.sddmm(blocked, a, a).values,
+        )
+        return *dense, nk.masked_spgemm(held, held, held)
 
     calls()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = calls()
+        *results, masked = calls()
     a.fill_(2)
     graph.replay()
-    assert [result.unique().tolist() for result in results] == [[132], [2], [66]]
+    assert [result.unique().tolist() for result in results] == [[132], [2], [66], [66], [0, 132]]
+    assert (masked.to_scipy().data == 70).all()
 
 
 @gpu

@@ -204,9 +204,10 @@ def test_sparse_kernels(compiled, arch):
     ring = nk.Semiring(max, lambda x, y: 0.5 * x + y, -np.inf, reorder=True)
 
     def calls():
-        nk.triangle_count(sp.csr_array(np.ones((3, 3), np.float32)))
+        nk.triangle_count(sp.csr_array(np.ones((17, 17), np.float32)))
         nk.masked_spgemm(full, full, full, semiring=ring, select=lambda x: x > 0.5, empty="drop")
 
     found = compiled(arch, calls, simulate=True)
+    assert "vote.sync" in found["deal_digits"] and "atom.shared.or" in found["masked_hash"]
     assert "shfl.sync" in found["masked_search"] and "vote.sync" in found["masked_search"]
     assert not [name for name, ptx in found.items() if ".f64" in ptx]

@@ -235,3 +235,21 @@ def test_wgmma(launch, a_type, b_type, order, k_bytes, cols, from_registers):
     c = np.zeros((64, cols), _dtypes.accumulator(np.dtype(a_type)))
     *_, c = launch(kernel, *arrays, c, wrap=wrap, threads=128, shared_bytes=memory.nbytes)
     np.testing.assert_array_equal(c, 2 * a @ b)
+
+
+def test_atomics_and_counting_bits(launch):
+    @cuda.jit
+    def kernel(x):
+        lane, shared = cuda.threadIdx.x, ptx.shared_memory(x.dtype, 0)
+        shared[lane] = 4
+        ptx.warp_barrier()
+        ptx.atomic_add(shared, lane)
+        x[lane] = ptx.fetch_add(x + 32 + lane, -3) + ptx.count_bits(-lane)
+        if lane:
+            x[64 + lane] = ptx.fetch_or(shared + lane, lane)
+        ptx.warp_barrier()
+        x[96 + lane] = shared[lane]
+
+    (found,) = launch(kernel, np.full((4, 32), 7, np.int32), shared_bytes=128)
+    assert found[0].tolist() == [7 + (-lane % 2**32).bit_count() for lane in range(32)]
+    assert found[1:].tolist() == [[4] * 32, [7] + [4] * 31, [500] + [lane | 4 for lane in range(1, 32)]]

@@ -1,135 +1,179 @@
 """Edge lists: one edge to a line."""
 
-import csv
 import io
-import itertools
 import re
-from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-_USUAL_NAME = re.compile(
-    r"(source|src|target|dst|dest|destination|from|to)(.?node)?(.?id)?|(node|id|vertex).?[12ab]"
-)
+from .._compiler import native
+from .headings import WAY_OUT, Heading, heading_of, is_number, lines_of, split
+
 _INTEGER = re.compile(r"[+-]?[0-9]+(\.0*)?")  # spreadsheets and pandas write 7 as 7.0
-_SAMPLE = 20  # rows from which the delimiter and the header are judged
+_LARGE = 2**18  # bytes, from which the compiled loops are worth loading
+_RARE = 0.05  # of the lines: text in so few is taken for damage
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """The lines that hold data, with their numbers. A spreadsheet writes an empty row as bare delimiters."""
-    for number, line in enumerate(io.StringIO(text), 1):
-        if line.strip(" \t\n,;") and line.lstrip()[0] not in "#%":
-            yield number, line.rstrip("\n")
-
-
-def _split(number: int, line: str, delimiter: str | None) -> list[str]:
-    if '"' not in line:
-        return [field.strip() for field in line.split(delimiter)]
-    line = line if delimiter else line.strip().replace("\t", " ")
-    try:
-        return [
-            f.strip()
-            for f in next(csv.reader([line], delimiter=delimiter or " ", skipinitialspace=True, strict=True))
-        ]
-    except csv.Error as error:
-        raise ValueError(f"line {number}: its quotes do not match ({error})") from None
-
-
-def _is_number(field: str) -> bool:
-    try:
-        float(field)
-    except ValueError:
-        return False
-    return True
-
-
-def _delimiter(lines: list[str]) -> str | None:
-    """None stands for any run of blanks."""
-    bare = [re.sub(r'"[^"]*"', "x", line).strip() for line in lines[1:] or lines]
-    if all(_is_number(field) for line in bare for field in line.split()):
-        return None
-    return next((mark for mark in "\t;," if 2 * sum(mark in line for line in bare) > len(bare)), None)
-
-
-def _is_header(first: list[str], later: list[list[str]], fields: list[int | str]) -> bool:
-    positions = [field for field in fields if isinstance(field, int)]
-    if len(positions) < len(fields):
-        return True
-    ends = [first[position] for position in positions[:2] if position < len(first)]
-    if len(ends) == 2 and all(_USUAL_NAME.fullmatch(end.lower()) for end in ends):
-        return True
-    numeric = [p for p in positions if later and all(p < len(row) and _is_number(row[p]) for row in later)]
-    return (
-        bool(numeric)
-        and not any(_is_number(first[p]) for p in numeric if p < len(first))
-        and (len(ends) == 2 or not any(map(_is_number, ends)))
-    )
-
-
-def read_edges(text: str, header: bool | str, fields: list[int | str]) -> tuple[np.ndarray, ...]:
-    """The sorted labels, and each line's two vertices and value. `fields` are the ends and the weight."""
-    sample = list(itertools.islice(_lines(text), _SAMPLE))
-    delimiter = _delimiter([line for _, line in sample])
-    rows = [_split(*numbered, delimiter) for numbered in sample]
-    has_header = bool(rows) and (_is_header(rows[0], rows[1:], fields) if header == "auto" else header)
-    names, skipped = (rows[0], sample[0][0]) if has_header else ([], 0)
+def read_edges(data: bytes, header: bool | str, fields: list[int | str]) -> tuple[Any, ...]:
+    """The sorted labels, each line's two vertices, and the values or None. `fields` are ends and weight."""
+    heading = heading_of(data, header, fields)
     for field in fields:
-        if isinstance(field, str) and field not in names:
-            raise ValueError(
-                f"it has no column {field!r}; " + (f"the header has {names}" if names else "it has no header")
+        if isinstance(field, str) and field not in heading.names:
+            known = (
+                f"the header in line {heading.lines} has {heading.names}"
+                if heading.names
+                else "it has no header"
             )
-    positions = [names.index(field) if isinstance(field, str) else field for field in fields]
-
-    ends, values = None, None
-    if len(sample) == _SAMPLE:
-        ends, values = _read_numbers(text, skipped, delimiter, positions)
-    if ends is None:
-        ends, values = _read_any(text, skipped, delimiter, positions)
+            raise ValueError(f"it has no column {field!r}; {known}")
+    positions = [heading.names.index(field) if isinstance(field, str) else field for field in fields]
+    if len(data) >= _LARGE and (found := _read_numbers(data, heading, positions)):
+        return *_numbered(found[0]), found[1]
+    ends, values = _read_any(data, heading, positions, guesses=header == "auto")
     labels, vertices = np.unique(ends, return_inverse=True)
-    return labels, *vertices.reshape(-1, 2).T, np.ones(len(ends)) if values is None else values
+    return labels, vertices.reshape(-1, 2), values
 
 
-def _read_numbers(
-    text: str, skipped: int, delimiter: str | None, positions: list[int]
-) -> tuple[np.ndarray | None, ...]:
+def _parse_loop() -> Any:
+    def loop(
+        at: int, size: int, text: Any, delimiter: int, first: int, second: int, ends: Any, count: Any
+    ) -> None:
+        """Two plain integers from each line; `delimiter` is 0 for blanks. It gives up on all else."""
+        edges, count[0] = 0, -1
+        while at < size:
+            while text[at] != delimiter and (text[at] == 32 or text[at] == 9):
+                at += 1
+            if text[at] != 10 and text[at] != 13 and text[at] != 35 and text[at] != 37:
+                for field in range(max(first, second) + 1):
+                    if field in (first, second):
+                        sign = -1 if text[at] == 45 else 1
+                        at += sign < 0
+                        start, number = at, 0
+                        while 48 <= text[at] <= 57:
+                            number, at = 10 * number + (text[at] - 48), at + 1
+                        if at == start or at - start > 19 or number < 0:
+                            return
+                        ends[2 * edges + (field == second)] = sign * number
+                    else:
+                        while text[at] != delimiter and text[at] != 10 and (delimiter or text[at] > 32):
+                            if text[at] == 34:
+                                return
+                            at += 1
+                    start = at
+                    while text[at] != delimiter and (text[at] == 32 or text[at] == 9):
+                        at += 1
+                    if text[at] == delimiter:
+                        at += 1
+                        while text[at] == 32:
+                            at += 1
+                    elif text[at] != 10 and text[at] != 13 and (delimiter or at == start):
+                        return
+                edges += 1
+            while text[at] != 10:
+                at += 1
+            at += 1
+        count[0] = edges
+
+    return loop
+
+
+def _read_numbers(data: bytes, heading: Heading, positions: list[int]) -> tuple[np.ndarray, Any] | None:
     """The quick way, for integer labels. What it cannot read is left to `_read_any`, which can say why."""
-    record = np.dtype([("ends", np.int64, 2), ("value", np.float64)][: len(positions) - 1])
+    start, text, delimiter = 0, np.frombuffer(data, np.uint8), ord(heading.delimiter or "\0")
+    for _ in range(heading.lines):
+        start = data.index(b"\n", start) + 1
+    ends, count = (
+        np.empty((len(data) // 4 + 1, 2), np.int64),
+        np.zeros(1, np.int64),
+    )  # pages come as they are used
+    native(_parse_loop, (), text, delimiter, *positions[:2], ends, count)(start, len(data))
+    if count[0] <= 0:
+        return None
+    if not positions[2:]:
+        return ends[: count[0]], None
     try:
-        table = np.loadtxt(
-            io.StringIO(text), record, delimiter=delimiter, skiprows=skipped, usecols=positions, quotechar='"'
+        values = np.loadtxt(
+            io.BytesIO(data[start:]),
+            delimiter=heading.delimiter,
+            usecols=positions[2],
+            comments="#",
+            ndmin=1,
+            encoding="utf-8",
         )
     except ValueError:
-        return None, None
-    return table["ends"], table["value"] if positions[2:] else None
+        return None
+    return (ends[: count[0]], values) if len(values) == count[0] else None
 
 
-def _read_any(
-    text: str, skipped: int, delimiter: str | None, positions: list[int]
-) -> tuple[np.ndarray, np.ndarray | None]:
+def _number_loop() -> Any:
+    def loop(start: int, stop: int, ids: Any, table: Any, bits: int, count: Any, out: Any) -> None:
+        """Number the ids in the order in which they first come, by a hash table of (id, number + 1)."""
+        for i in range(start, stop):
+            slot = np.int64(np.uint64(ids[i]) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits))
+            while table[2 * slot + 1] and table[2 * slot] != ids[i]:
+                slot = (slot + 1) & (1 << bits) - 1
+            if not table[2 * slot + 1]:
+                table[2 * slot] = ids[i]
+                count[0] = table[2 * slot + 1] = count[0] + 1
+            out[i] = table[2 * slot + 1] - 1
+
+    return loop
+
+
+def _numbered(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with the inverse, which would take longer than all the rest."""
+    lowest, highest = int(ends.min()), int(ends.max())
+    if lowest >= 0 and highest < 2 * ends.size:
+        occurs = np.zeros(highest + 1, bool)
+        occurs[ends] = True
+        return np.flatnonzero(occurs), (np.cumsum(occurs, dtype=np.int32) - 1).take(ends)
+    labels = np.sort(ends, axis=None)
+    labels = labels[np.r_[True, labels[1:] != labels[:-1]]]
+    bits, vertices = (2 * len(labels)).bit_length(), np.empty(ends.shape, np.int32)
+    table, count = np.zeros(2 << bits, np.int64), np.zeros(1, np.int64)
+    for ids in (labels, ends):
+        native(_number_loop, (), ids, table, bits, count, vertices)(0, ids.size)
+    return labels, vertices
+
+
+def _read_any(data: bytes, heading: Heading, positions: list[int], guesses: bool) -> tuple[np.ndarray, Any]:
     ends: list[str] = []
-    values, first_text = [], None
-    for number, line in _lines(text):
-        if number <= skipped:
+    values: list[float] = []
+    texts: list[tuple[int, str]] = []  # the lines with a vertex that is no integer
+    for number, line in lines_of(data):
+        if number <= heading.lines:
             continue
-        row = _split(number, line, delimiter)
+        row = split(number, line, heading.delimiter)
         if missing := [position for position in positions if position >= len(row) or not row[position]]:
             raise ValueError(f"line {number}: {line.strip()[:80]!r} has nothing in column {missing[0]}")
+        if guesses and row == heading.names:
+            raise ValueError(f"line {number}: it repeats the header; {WAY_OUT}")
         ends += [row[position] for position in positions[:2]]
-        if first_text is None and not all(map(_INTEGER.fullmatch, ends[-2:])):
-            first_text = number
+        if not all(map(_INTEGER.fullmatch, ends[-2:])):
+            texts.append((number, line))
         for position in positions[2:]:
-            if not _is_number(row[position]):
+            if not is_number(row[position]):
                 raise ValueError(f"line {number}: the weight is {row[position]!r}; expected a number")
             values.append(float(row[position]))
-    if first_text and all(map(_is_number, ends)):
+    if texts:
+        _refuse_if_doubtful(ends, texts, heading, guesses)
+    labels = np.array(ends, np.dtypes.StringDType()) if texts else _integers(ends)
+    return labels, np.array(values) if positions[2:] else None
+
+
+def _refuse_if_doubtful(
+    ends: list[str], texts: list[tuple[int, str]], heading: Heading, guesses: bool
+) -> None:
+    """Text among numbers would silently turn every label into a name."""
+    number, line = texts[0]
+    if all(map(is_number, ends)) and not all(end.isalpha() for end in ends if not _INTEGER.fullmatch(end)):
+        raise ValueError(f"line {number}: a vertex is a fraction; expected integers or names (see columns=)")
+    is_units = heading.names and len(texts) == 1 and len(ends) > 4 and not any(map(is_number, ends[:2]))
+    if guesses and (len(texts) <= _RARE * len(ends) / 2 or is_units):
         raise ValueError(
-            f"line {first_text}: a vertex is a fraction; expected integers or names (see columns=)"
+            f"line {number}: {line.strip()[:80]!r} has text where other lines have numbers; {WAY_OUT}"
         )
-    whole = [] if first_text else [int(end.partition(".")[0]) for end in ends]
-    labels = np.array(ends, np.dtypes.StringDType()) if first_text else _integers(whole)
-    return labels.reshape(-1, 2), np.array(values) if positions[2:] else None
 
 
-def _integers(values: list[int]) -> np.ndarray:
-    fits = all(-(2**63) <= value < 2**63 for value in values)
-    return np.array(values, np.int64 if fits else object)
+def _integers(ends: list[str]) -> np.ndarray:
+    values = [int(end.partition(".")[0]) for end in ends]
+    return np.array(values, np.int64 if all(-(2**63) <= value < 2**63 for value in values) else object)

@@ -1,21 +1,26 @@
 """Reading graphs and matrices from files."""
 
+import codecs
 import gzip
 import io
 import operator
 import os
 import re
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
+from .._runtime import memory_of
 from .._runtime.products import MAX_LENGTH
 from .edge_lists import read_edges
 
-_BANNER = re.compile(r"\s*%{1,2}\s*matrixmarket\b", re.IGNORECASE)
+_BANNER = re.compile(rb"\s*%{1,2}\s*matrixmarket\b", re.IGNORECASE)
+_BYTES_PER_ROW = 24  # at the peak, even if it is empty
 
 
 def read_graph(
@@ -31,11 +36,12 @@ def read_graph(
 
     Parameters
     ----------
-    path : file, plain or gzipped, in UTF-8
+    path : file, plain or gzipped, in UTF-8, or in UTF-16 with a byte-order mark
         An edge list has fields parted by tabs, semicolons, commas or spaces; `#` and `%` start comment
         lines. Its vertices are the labels that occur in it, sorted, as numbers if all are integers.
     header : True, False or "auto"
-        "auto" takes the first row for a header if it is text above numbers, or has the usual column names.
+        "auto" takes a first row for a header if it is text above numbers, or has the usual column names. It
+        skips titles, and refuses a row that may or may not be an edge. True and False make no guesses.
     columns : the two fields that hold an edge's ends, by position or by their names in the header
     weight : the field that holds the value; by default every value is 1. In Matrix Market it is 2.
         A repeated edge keeps its first value.
@@ -51,25 +57,37 @@ def read_graph(
     fields = [_field("columns", column) for column in columns] + (
         [] if weight is None else [_field("weight", weight)]
     )
-    try:
-        text = _text_of(path)
-        labels, *edges = (
-            _matrix_edges(text, fields) if _BANNER.match(text) else read_edges(text, header, fields)
+    if fields[0] == fields[1]:
+        raise ValueError(f"columns is {columns!r}; expected two different fields")
+    with _blamed_on(path):
+        data = _content_of(path)
+        labels, ends, values = (
+            _matrix_edges(data, fields) if _BANNER.match(data) else read_edges(data, header, fields)
         )
-    except ValueError as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from None
-    graph = _adjacency(len(labels), directed, *edges)
-    return (graph, labels) if return_labels else graph
+    graph = _adjacency(len(labels), directed, ends, values)
+    return (
+        (graph, np.arange(1, len(labels) + 1) if isinstance(labels, range) else labels)
+        if return_labels
+        else graph
+    )
 
 
 def read_matrix(path: str | os.PathLike[str]) -> scipy.sparse.csr_array:
     """A Matrix Market file's matrix, of any shape, with its values; or else an edge list's graph."""
-    try:
-        if _BANNER.match(text := _text_of(path)):
-            return _matrix_market(text).tocsr()
-    except ValueError as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from None
+    with _blamed_on(path):
+        if _BANNER.match(data := _content_of(path)):
+            return _matrix_market(data).tocsr()
     return read_graph(path)
+
+
+@contextmanager
+def _blamed_on(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, ValueError) as error:
+        raise (MemoryError if isinstance(error, MemoryError) else ValueError)(
+            f"{os.fspath(path)}: {error}"
+        ) from None
 
 
 def _field(name: str, field: Any) -> int | str:
@@ -80,68 +98,92 @@ def _field(name: str, field: Any) -> int | str:
     return operator.index(field)
 
 
-def _text_of(path: str | os.PathLike[str]) -> str:
+def _content_of(path: str | os.PathLike[str]) -> bytes:
+    """As UTF-8 with no mark, in lines that all end in a line feed."""
     data = Path(path).read_bytes()
     try:
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (EOFError, OSError, zlib.error) as error:
         raise ValueError(f"the gzip data is cut off or damaged ({error})") from None
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        if not data.isascii():
+            data = data.decode(
+                "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+            ).encode()
     except UnicodeDecodeError as error:
-        raise ValueError(f"it is not UTF-8 text ({error.reason}); save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError("it holds NUL bytes; expected UTF-8 text")
-    return text
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: it is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    if b"\r" in data and data.count(b"\r") != data.count(b"\r\n"):
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if (place := data.find(b"\0")) >= 0:
+        line = data.count(b"\n", 0, place) + 1
+        raise ValueError(f"line {line}: it holds NUL bytes; expected UTF-8 text")
+    return data if data.endswith(b"\n") else data + b"\n"
 
 
-def _matrix_market(text: str) -> scipy.sparse.coo_array:
+def _matrix_market(data: bytes) -> scipy.sparse.coo_array:
     import scipy.io  # slow to import
 
-    banner, _, body = text[_BANNER.match(text).end() :].lower().partition("\n")  # type: ignore[union-attr]
-    size_line = re.search(r"^[ \t]*[^%\s].*", body, re.MULTILINE)
+    banner, _, body = _BANNER.sub(b"", data, 1).lower().partition(b"\n")
+    size_line = re.search(rb"^[ \t]*[^%\s].*", body, re.MULTILINE)
     if size_line is None:
         raise ValueError("it is cut off before the size line")
-    sizes, wanted = size_line[0].split(), ["rows", "columns", "entries"][: 3 if "coordinate" in banner else 2]
-    if len(sizes) != len(wanted) or not all(size.isdecimal() for size in sizes):
-        line = body.count("\n", 0, size_line.start()) + 2
-        raise ValueError(
-            f"line {line}: the size line is {size_line[0].strip()!r}; expected {', '.join(wanted)}"
-        )
+    sizes, wanted = (
+        size_line[0].split(),
+        ["rows", "columns", "entries"][: 3 if b"coordinate" in banner else 2],
+    )
+    line = body.count(b"\n", 0, size_line.start()) + 2
+    found = f"line {line}: the size line is {size_line[0].strip().decode()[:80]!r}"
+    if len(sizes) != len(wanted) or not all(size.isdigit() for size in sizes):
+        raise ValueError(f"{found}; expected {', '.join(wanted)}")
     rows, cols, *entries = map(int, sizes)
     if max(rows, cols) > MAX_LENGTH:
-        raise ValueError(f"its shape is {rows} x {cols}; expected at most {MAX_LENGTH:,} along each axis")
+        raise ValueError(f"{found}; expected at most {MAX_LENGTH:,} along each axis")
     if (entries[0] if entries else rows * cols // 4) > len(body):  # before SciPy makes room for them
-        raise ValueError(
-            f"it is cut off: the size line, {' '.join(sizes)}, promises more entries than it has"
-        )
+        raise ValueError(f"{found}, which promises more entries than there are; the file is cut off")
+    if (needed := _BYTES_PER_ROW * rows) > memory_of(None):
+        raise MemoryError(f"{found}; so many rows need {needed:,} bytes, more than memory holds")
     try:
-        matrix = scipy.io.mmread(io.BytesIO(f"%%MatrixMarket{banner}\n{body}\n".encode()), spmatrix=False)
+        matrix = scipy.io.mmread(io.BytesIO(b"%%MatrixMarket" + banner + b"\n" + body), spmatrix=False)
     except (OverflowError, ValueError) as error:
-        raise ValueError(f"it is not valid Matrix Market: {error}") from None
+        last = (
+            f"line {len(data.splitlines())}: the file is cut off there" if "Truncated" in str(error) else ""
+        )
+        raise ValueError(f"{last or 'it is not valid Matrix Market'}: {error}") from None
     return scipy.sparse.coo_array(matrix)
 
 
-def _matrix_edges(text: str, fields: list[int | str]) -> tuple[np.ndarray, ...]:
+def _matrix_edges(data: bytes, fields: list[int | str]) -> tuple[Any, ...]:
     if fields[:2] not in ([0, 1], [1, 0]) or fields[2:] not in ([], [2]):
         raise ValueError(
             f"columns and weight are {fields}; Matrix Market has the ends in 0 and 1, the value in 2"
         )
-    matrix = _matrix_market(text)
+    matrix = _matrix_market(data)
     if matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"the matrix has shape {matrix.shape}; expected a square one for a graph")
     ends = matrix.coords if fields[0] == 0 else matrix.coords[::-1]
-    return np.arange(1, matrix.shape[0] + 1), *ends, matrix.data if fields[2:] else np.ones(matrix.nnz)
+    return range(matrix.shape[0]), np.stack(ends, axis=1), matrix.data if fields[2:] else None
 
 
 def _adjacency(
-    count: int, directed: bool, u: np.ndarray, v: np.ndarray, values: np.ndarray
+    count: int, directed: bool, ends: np.ndarray, values: np.ndarray | None
 ) -> scipy.sparse.csr_array:
+    """A key is `row << 32 | column`. An edge's mirror comes right after it, so both keep the same value."""
+    halves = np.empty((len(ends), 1 if directed else 2, 2), "<i4")
+    halves[:, 0, 1], halves[:, 0, 0] = ends.T
     if not directed:
-        u, v = np.minimum(u, v), np.maximum(u, v)
-    _, first = np.unique(u.astype(np.int64) << 32 | v, return_index=True)
-    u, v, values = u[first], v[first], values[first].astype(np.result_type(values, np.float64))
-    if not directed:
-        mirror = u != v
-        u, v, values = np.r_[u, v[mirror]], np.r_[v, u[mirror]], np.r_[values, values[mirror]]
-    return scipy.sparse.csr_array((values, (u.astype(np.int32), v.astype(np.int32))), shape=(count, count))
+        halves[:, 1] = ends
+    keys = halves.view("<i8").ravel()
+    if values is None:
+        keys.sort()
+        keys = keys[np.r_[True, keys[1:] != keys[:-1]][: len(keys)]]
+        values = np.ones(len(keys))
+    else:
+        keys, first = np.unique(keys, return_index=True)
+        values = values[first // halves.shape[1]].astype(np.result_type(values, np.float64))
+    starts = np.searchsorted(keys, np.arange(count + 1) << 32).astype(
+        np.int32 if len(keys) < 2**31 else np.int64
+    )
+    graph = scipy.sparse.csr_array((values, keys.astype(np.int32), starts), shape=(count, count))
+    graph.has_canonical_format = True
+    return graph

@@ -37,9 +37,8 @@ def spmm_stream(
     """
     ring, warp = plan.ring, ptx.shuffle(cuda.threadIdx.x // 32, 0)
     ring.start()
-    done = 0
-    for tile in rolled_range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
-        strip, group = groups.split(tile)
+    for turn in rolled_range((tiles - cuda.blockIdx.x - 1) // cuda.gridDim.x + 1):
+        (strip, group), done = groups.split(turn * cuda.gridDim.x + cuda.blockIdx.x), turn * slices
         if warp < ring.consumer_warps:
             block_row, first, last = group * ring.consumer_warps + warp, 0, 0
             if block_row * 8 < values.rows:
@@ -51,7 +50,6 @@ def spmm_stream(
             for step in rolled_range(slices):
                 full = ring.acquire(done + step, b.boxes.nbytes)
                 b.load(plan.b_tiles.at(ring.stage(done + step)), step * plan.depth, strip * plan.cols, full)
-        done += slices
 
 
 @device_function
@@ -71,7 +69,8 @@ def _multiply(
     step, top = done, 0  # `top` is the slice's first row
     k_ahead = _fetch_four(staged, blocks, first, last, values) if first < last else 0
     ring.wait(step)
-    for entry in rolled_range(first, last, 4):
+    entry = first
+    while entry < last:
         ptx.wait_copies(0)
         ptx.warp_barrier()
         ptx.load_matrices(four, staged, False)
@@ -85,6 +84,7 @@ def _multiply(
                 while k - top >= plan.depth:
                     step, top = _pass_slice(plan, step), top + plan.depth
                 _add_block(acc, plan.b_tiles.at(ring.stage(step)).transposed(), k - top, four[i])
+        entry += 4
     while step < done + slices - 1:
         step = _pass_slice(plan, step)
     ptx.warp_barrier()

@@ -1,0 +1,39 @@
+"""`nk.read_graph` on clean numeric edge lists, from the file to the symmetric matrix. It needs no GPU."""
+
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import numba_kernels as nk
+
+from .timing import Case, Suite, require
+
+_LINES, _VERTICES = 3_000_000, 200_000
+
+
+def _case(highest: int, line: str) -> Case:
+    rng = np.random.default_rng(0)
+    ends = rng.integers(_VERTICES, size=(_LINES, 2))
+    text = line * _LINES % tuple(rng.choice(highest, _VERTICES, replace=False)[ends].ravel().tolist())
+    keys = np.sort(np.r_[ends @ [_VERTICES, 1], ends @ [1, _VERTICES]])
+    entries = np.count_nonzero(np.diff(keys)) + 1
+
+    def read() -> tuple[Any, float]:
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "edges.txt")).write_text(text)
+            nk.read_graph(path)  # compiles the reader, if need be
+            start = time.perf_counter()
+            return nk.read_graph(path), time.perf_counter() - start
+
+    return Case(
+        read, {}, lambda graph: require(graph.nnz == entries), _LINES, "M lines/s", reports_own_time=True
+    )
+
+
+def files(data: Path | None) -> Suite:
+    yield "ids with gaps, tabs", partial(_case, 2 * _VERTICES, "%d\t%d\n")
+    yield "ids of 12 digits, commas, a third column", partial(_case, 10**12, "%d,%d,0.5\n")

@@ -1,0 +1,135 @@
+"""The top of an edge list: its delimiter, and the rows that are no edges."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+_USUAL_NAME = re.compile(
+    r"(source|src|target|tgt|dst|dest|destination|from|to)(.?node)?(.?id)?|(node|id|vertex).?[12ab]"
+)
+_SAMPLE = 30  # rows from which all this is judged
+_MOST = 4  # rows above the edges
+WAY_OUT = "remove it, or say header=True or header=False to take the file as it is"
+
+
+class Heading(NamedTuple):
+    delimiter: str | None  # None stands for any run of blanks
+    names: list[str]
+    lines: int  # to skip
+
+
+def lines_of(data: bytes) -> Iterator[tuple[int, str]]:
+    """The lines that hold data, with their numbers. A spreadsheet writes an empty row as bare delimiters."""
+    for number, raw in enumerate(io.BytesIO(data), 1):
+        line = raw.decode().rstrip("\r\n")
+        if (bare := line.strip()).strip(" \t,;") and bare[0] not in "#%" and not bare.startswith("//"):
+            yield number, line
+
+
+def split(number: int, line: str, delimiter: str | None) -> list[str]:
+    if '"' not in line:
+        return [field.strip() for field in line.split(delimiter)]
+    line = line.strip(" ") if delimiter else line.strip().replace("\t", " ")
+    try:
+        fields = next(csv.reader([line], delimiter=delimiter or " ", skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        raise ValueError(f"line {number}: its quotes do not match ({error})") from None
+    return [field.strip() for field in fields]
+
+
+def is_number(field: str) -> bool:
+    try:
+        float(field)
+    except ValueError:
+        return False
+    return True
+
+
+def _delimiter(lines: list[str]) -> str | None:
+    bare = [re.sub(r'"[^"]*"', "x", line).strip() for line in lines[min(len(lines) // 2, _MOST) :]]
+    if all(is_number(field) for line in bare for field in line.split()):
+        return None
+    # A mark that comes only after two numbers with blanks between them is part of a later field.
+    if all(len(fields := line.split()) > 2 and all(map(str.isdecimal, fields[:2])) for line in bare):
+        return "\t" if all("\t" in line for line in bare) and any(" " in line for line in bare) else None
+    return next((mark for mark in "\t;," if 2 * sum(mark in line for line in bare) > len(bare)), None)
+
+
+def heading_of(data: bytes, header: bool | str, fields: list[int | str]) -> Heading:
+    sample, skipped = list(itertools.islice(lines_of(data), _SAMPLE)), 0
+    if sample and (
+        said := re.fullmatch(r'"?sep=(.)"?', sample[0][1].strip(" "), re.IGNORECASE)
+    ):  # as Excel has it
+        delimiter, skipped = None if said[1] == " " else said[1], sample.pop(0)[0]
+    else:
+        delimiter = _delimiter([line for _, line in sample])
+    rows = [(number, _without_empty_end(split(number, line, delimiter))) for number, line in sample]
+    named = {field for field in fields if isinstance(field, str)}
+    if header is False or not rows:
+        return Heading(delimiter, [], skipped)
+
+    positions = [field for field in fields[:2] if isinstance(field, int)]
+    for i, (number, row) in enumerate(rows[:_MOST]):
+        ends = [row[p].lower() for p in positions if p < len(row)]
+        is_named = named <= set(row) if named else len(ends) == 2 and all(map(_USUAL_NAME.fullmatch, ends))
+        if is_named and not any(_could_be_edge(above, row, positions) for _, above in rows[:i]):
+            return Heading(delimiter, row, number)
+    count = _text_rows(rows, fields) if not named else 0
+    width = len(rows[-1][1])
+    full = [(number, row) for number, row in rows[:count] if len(row) == width]
+    if header == "auto" and len(full) > 1:
+        raise ValueError(
+            f"line {full[1][0]}: {_shown(full[1][1])} is a second row of text above numbers; {WAY_OUT}"
+        )
+    if header is True or named:
+        number, row = full[0] if full else rows[0]
+        return Heading(delimiter, row, number)
+    if count:
+        return Heading(delimiter, full[0][1] if full else [], rows[count - 1][0])
+    return Heading(delimiter, [], _odd_first_row(rows, positions) or skipped)
+
+
+def _without_empty_end(row: list[str]) -> list[str]:
+    return row[: max((i + 1 for i, field in enumerate(row) if field), default=0)]
+
+
+def _shown(row: list[str]) -> str:
+    return repr(" ".join(row)[:80])
+
+
+def _could_be_edge(row: list[str], header: list[str], positions: list[int]) -> bool:
+    return len(row) == len(header) and (not positions or all(is_number(row[p]) for p in positions))
+
+
+def _text_rows(rows: list[tuple[int, list[str]]], fields: list[int | str]) -> int:
+    """How many rows of text stand above a column of numbers."""
+    positions = [field for field in fields if isinstance(field, int)]
+    for count in range(1, min(_MOST + 1, len(rows))):
+        numeric = [p for p in positions if all(p < len(row) and is_number(row[p]) for _, row in rows[count:])]
+        if numeric:
+            # A title may have a number in it, such as a year, but not in every place that an edge has.
+            is_text = (
+                sum(p < len(row) and is_number(row[p]) for p in numeric)
+                < (len(numeric) if len(row) != len(rows[-1][1]) else 1)
+                and not all(map(is_number, row))
+                for _, row in rows[:count]
+            )
+            return count if all(is_text) else 0
+    return 0
+
+
+def _odd_first_row(rows: list[tuple[int, list[str]]], positions: list[int]) -> int:
+    """The line of a title above named vertices, or 0. A row that could be that or an edge is refused."""
+    (number, first), widths = rows[0], {len(row) for _, row in rows[1:]}
+    if len(widths) != 1 or len(first) in widths:
+        return 0
+    if len(first) <= max(positions) < min(widths) and not any(map(is_number, first)):
+        return number
+    is_size_line = len(first) == 3 and first[0] == first[1] and all(map(str.isdecimal, first))
+    if len(rows) > 2 and len(first) > max(positions) and (is_size_line or not any(map(is_number, first))):
+        found = f"has {len(first)} fields and the rows below have {min(widths)}, so it may be a title"
+        raise ValueError(f"line {number}: {_shown(first)} {found}; {WAY_OUT}")
+    return 0
