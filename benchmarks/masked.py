@@ -104,9 +104,9 @@ def triangle_count(scale: int) -> Case:
     low.values.fill_(1)
     baseline, ours = _scalar_merge(low, low, low), partial(nk.triangle_count, graph.to_torch())
     expected, size = int(baseline().sum(dtype=torch.int64)), sum(array.nbytes for array in graph[:3])
-    ours()
-    peak = 1 + _peak_bytes(ours) / size
-    note = f"{len(low.columns):,} edges, peak memory {peak:.2f}x the CSR's, itself included"
+    note = f"{len(low.columns):,} edges"
+    if scale >= 24:  # below that, what earlier rows have left in the pool would show
+        note += f", peak memory {1 + _peak_bytes(ours) / size:.2f}x the CSR's, itself included"
 
     def check(result: Any) -> None:
         require((result if isinstance(result, int) else int(result.sum(dtype=torch.int64))) == expected)

@@ -198,7 +198,7 @@ def test_calls_can_be_captured_in_a_graph(torch):
             blocked.T @ a,
             nk.sddmm(blocked, a, a).values,
         )
-        return *dense, nk.masked_spgemm(held, held, held)
+        return *dense, nk.masked_spgemm(held, held, held, stream=torch.cuda.current_stream())
 
     calls()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -131,7 +131,7 @@ def test_streaming(kernel_backend, kind, data, rng):
 def test_a_hopper_block_forms_several_wide_tiles(kernel_backend, route, size, order):
     rng = np.random.default_rng(0)
     a, by_slot = random_blocked(rng, (384, 256), size, 2, np.float16)
-    b, out = random_array(rng, (256, 264), np.float16), np.full((384, 264), np.nan, np.float16, order)
+    b, out = random_array(rng, (256, 320), np.float16), np.full((384, 320), np.nan, np.float16, order)
     with nk.using(arch="sm_90"), nk.trace() as trace, multiprocessors(2), by_route(route):
         nk.spmm(a, b, out=out)
     assert [(one.kernel, one.grid[0]) for one in trace.launches] == [(f"spmm_{route}", 2)]

@@ -82,7 +82,7 @@ class Sharing:
     together: int = 4  # lookups of one thread that are under way at a time
     fewest: int = 12  # entries that pay for a table
     longest: int = SLOTS // 4  # list in a table; a longer one would clash too often
-    task: int = 160  # entries, at most one for each thread
+    task: int = 128  # entries, at most one for each thread
     threads: int = 256  # that share a table
 
 

@@ -17,7 +17,6 @@ _MAX_STAGES = 16
 STREAM_WARPS = 27  # consumers: as many as the registers allow
 STREAM_COLS = 128
 _STREAM_DEPTH, _STREAM_STAGES = 96, 8
-_COUNT, _PENDING = 4, 1
 
 
 @static
@@ -30,7 +29,6 @@ class HopperPlan:
     b_tiles: Tiles
     staging: Staging | None
     shared_bytes: int
-    pending: int
 
     @property
     def cols(self) -> int:
@@ -63,20 +61,19 @@ def hopper_plan(
     width = tile_width(groups, cols, sms)
     a = Swizzled(grouping.height, grouping.depth, dtype)
     b = Swizzled(grouping.depth, width, dtype, by_columns=b_k_major)
-    # The largest pieces wait for the tensor cores, not for B: sharing A and a shorter epilogue then pay.
-    is_large = grouping.height == 128 and width == 256
     memory, staging = SharedPlan(), None
-    if staged is not None and turned:
-        count = _COUNT if is_large else 2
-        staging = Staging(memory.tiles(turning_layout(grouping.rows, staged), 2 * count), count, passing=True)
-    elif staged is not None:
-        staging = Staging(memory.tiles(staging_layout(grouping.rows, staged), 8 * 2), 2, passing=True)
+    if staged is not None:  # two tiles for each warpgroup, or for each warp
+        layout = (turning_layout if turned else staging_layout)(grouping.rows, staged)
+        staging = Staging(memory.tiles(layout, 2 * (2 if turned else 8)), 2, passing=True)
     stages = min(
         (_SHARED_BYTES - 2048 - memory.nbytes) // (grouping.members * a.nbytes + b.nbytes), _MAX_STAGES
     )
     b_tiles, a_tiles = memory.tiles(b, stages), memory.tiles(a, stages * grouping.members)
-    ring = memory.ring(stages, 8, 2 if is_large and -(-cols // width) % 2 == 0 else 1)
-    return HopperPlan(grouping, Roles(2), ring, a_tiles, b_tiles, staging, memory.nbytes, _PENDING)
+    # Only with the largest pieces is A so much of the loads that sharing it pays.
+    ring = memory.ring(
+        stages, 8, 2 if grouping.height == 128 and cols > 128 and -(-cols // width) % 2 == 0 else 1
+    )
+    return HopperPlan(grouping, Roles(2), ring, a_tiles, b_tiles, staging, memory.nbytes)
 
 
 def clusters_of(plan: HopperPlan, groups: int, tiles: int, is_uneven: bool, sms: int) -> int:

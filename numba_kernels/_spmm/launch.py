@@ -77,7 +77,8 @@ def _wgmma(call: Call, options: Options, operands: Operands) -> None:
         output = (turned_output_of if turned else staged_output_of)(output, chosen.staging)
     cluster = chosen.ring.cluster
     walk = walk_of(order, facts.heavy_groups, -(-b.shape[1] // (chosen.cols * cluster)))
-    tiles = Tiles(chosen, walk, facts.section(index, "steps"), facts.section(index, "step_starts"))
+    steps, starts = facts.section(index, "steps"), facts.section(index, "step_starts")
+    tiles = Tiles(chosen, walk, steps, starts, np.int64(steps.size + starts.size))
     factors = (
         tiled_matrix_of(values, chosen.a_tiles.layout, cluster),
         tiled_matrix_of(b, chosen.b_tiles.layout),

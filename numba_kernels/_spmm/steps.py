@@ -12,7 +12,6 @@ from .._compiler import static
 from .walk import heavy_first
 
 _TILE_ROWS = 128
-_DEEP = 32
 
 K, PRESENT, LEFTS = range(3)  # a step's fields: B's row; its members' bits; their columns in `values`
 
@@ -38,9 +37,7 @@ class Grouping:
 def grouping_of(size: int) -> Grouping:
     """For blocks that are multiples of 16."""
     height = max(rows for rows in range(16, 128 + 1, 16) if size % rows == 0)
-    deepest = (
-        _DEEP if height == _TILE_ROWS else 64
-    )  # smaller stages fit more bytes beside a larger staging area
+    deepest = 32 if height == _TILE_ROWS else 64  # there, smaller stages keep more bytes under way
     return Grouping(height, min(size & -size, deepest), _TILE_ROWS // height)
 
 

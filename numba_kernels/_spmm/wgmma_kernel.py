@@ -8,7 +8,7 @@ from numba import cuda
 from .. import ptx
 from .._compiler import device_function, rolled_range, struct
 from .._dtypes import float32
-from ..device import TiledMatrix, finish_products, register_array, static_range, wait_products
+from ..device import TiledMatrix, finish_products, register_array, static_range
 from ..device._warpgroups import add_product
 from ..ptx import RegisterArray
 from .hopper_plan import HopperPlan
@@ -32,6 +32,7 @@ class Tiles:
     walk: Walk
     steps: Any
     starts: Any
+    length: Any  # of those two, which lie one after the other
 
     def mine(self) -> Any:
         cluster = self.plan.ring.cluster
@@ -61,6 +62,8 @@ def spmm_wgmma(plan: HopperPlan, tiles: Tiles, values: TiledMatrix, b: TiledMatr
     if cuda.threadIdx.x == 32:
         values.prefetch()
         b.prefetch()
+    if ptx.thread_index() * 32 < tiles.length:  # the first loads hang on two reads from here
+        ptx.prefetch(tiles.steps + ptx.thread_index() * 32)
     ring.start()
     done = 0
     if not roles.is_producer():
@@ -125,10 +128,7 @@ def _multiply(acc: RegisterArray, plan: HopperPlan, tile: Tile, left: Any, done:
                     add_product(
                         acc[part, member], plan.b_tiles.at(stage).transposed(), left + 64 * part, piece, True
                     )
-                ptx.wgmma_commit()  # after the branch, it would make an empty group and so spoil the wait
-        wait_products(plan.pending)
-        if step >= plan.pending:
-            ring.release(done + step - plan.pending)
-    finish_products(registers)
-    if tile.count and plan.pending:
-        ring.release(done + tile.count - 1)
+                ptx.wgmma_commit()
+        # The other warpgroup keeps the tensor cores busy, and the stage is the sooner refilled.
+        finish_products(registers)
+        ring.release(done + step)

@@ -88,7 +88,7 @@ class TurnedOutput:
     staging: Staging
 
     def store_tiles(self, acc: RegisterArray, row: Any, col: Any) -> None:
-        """By a whole warpgroup, whose rows follow each other. Its tiles must come round in turn."""
+        """By a whole warpgroup, whose rows follow each other."""
         thread, tiles, count = ptx.thread_id(), self.staging.tiles, self.staging.count
         group, top, lane = thread // 128, thread // 32 % 4 * 16, thread % 32
         down, across = ACCUMULATOR.coord(lane, 0)
@@ -98,11 +98,11 @@ class TurnedOutput:
         )
         for i in static_range(len(panels)):
             tile, left = (
-                tiles.at(group * count + (row // 64 * len(panels) + i) % count),
+                tiles.at(group * count + i % count),
                 col + i * tiles.layout.cols,
             )
             if thread % 128 == 0:  # for the last store from this tile
-                ptx.wait_stores(count - 1 if i or len(panels) % 2 == 0 else 0)
+                ptx.wait_stores(count - 1 if i or len(panels) % count == 0 else 0)
             ptx.named_wait(1 + group, 128)
             mine = self.out.window(row + down, left + across)
             for j in static_range(panels.shape[1]):

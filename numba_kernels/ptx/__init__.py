@@ -25,6 +25,7 @@ from .memory import (
     fetch_add,
     fetch_or,
     load_vector,
+    prefetch,
     shared_memory,
     store_vector,
     store_vector_if,

@@ -79,6 +79,12 @@ def store_vector_if(wanted: Any, target: Pointer, values: RegisterArray) -> None
         store_vector(target, values)
 
 
+@instruction(Asm("prefetch.global.L2 [$address];", "p"))
+def prefetch(address: Pointer) -> None:
+    """Start to bring a line into the L2 cache."""
+    current_thread().issue("prefetch")
+
+
 def _atomic_text(target: Any, value: Any) -> Asm:
     kinds = {"int32": ("s32", "r"), "int64": ("u64", "l"), "float32": ("f32", "f"), "float64": ("f64", "d")}
     kind, letter = kinds[target.dtype.name]
