@@ -6,8 +6,8 @@ from .build import Binary, BlockShape, build, flatten, toolchain_versions
 from .cache import cache_folder
 from .elements import convert
 from .functions import foreign_function, gpu_math, rebind
+from .host_loops import around, native
 from .loops import rolled_range, static_range
-from .native import around, native
 from .pointers import BlobArgument, PointerArgument, declare_pointer_functions
 from .registers import declare_register_functions, register_shape
 from .routines import device_function

@@ -36,7 +36,7 @@ def _key_loop(compressed: bool) -> Any:
 def _compress_loop() -> Any:
     def loop(start: int, stop: int, keys: Any, starts: Any, columns: Any, bits: int) -> None:
         """Leaves each row's end, or 0 for an empty one. There is no branch to mispredict."""
-        kept, last = 0, 0
+        kept, last = 0, np.int64(0)
         for i in range(start, stop):
             key = np.int64(keys[i])
             columns[kept] = key & (1 << bits) - 1

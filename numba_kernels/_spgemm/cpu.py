@@ -52,7 +52,7 @@ def _masked_loop(
                 if is_marked and not search_b and j < b_end and b_columns[b_end - 1] < width:
                     for k in range(j, b_end):
                         mark = marks[np.uint32(b_columns[k])]
-                        hits += np.int64(mark) if counts else np.int64(mark != 0)
+                        hits += int(mark) if counts else int(mark != 0)
                         if not counts and mark:
                             result = cast(
                                 add(result, cast(multiply(cast(a_values[mark - 1]), cast(b_values[k]))))
