@@ -1,6 +1,6 @@
 """Fast GPU kernels in plain Python."""
 
-from . import device, layout
+from . import device, layout, testing
 from ._attention import (
     attention,
     attention_backward,
@@ -43,6 +43,7 @@ __all__ = [
     "sddmm",
     "simulate",
     "spmm",
+    "testing",
     "trace",
     "triangle_count",
     "triangles",

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numba import cuda
-from support import assert_same_sparse, random_sparse
 
 import numba_kernels as nk
 from numba_kernels._runtime import driver
+from numba_kernels.testing import assert_same_sparse, random_sparse
 
 A = np.arange(24, dtype=np.float32).reshape(4, 6)
 gpu = pytest.mark.gpu

@@ -4,23 +4,14 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from attention_reference import assert_attention, check_forward_and_backward, uniform
+from attention_support import check_forward_and_backward, uniform
 from hypothesis import given
 from hypothesis import strategies as st
-from support import (
-    archs,
-    assert_guards_intact,
-    bfloat16,
-    kernels_of,
-    laid_out,
-    layouts,
-    name_of,
-    random_array,
-    rngs,
-)
+from support import archs, bfloat16, kernels_of, layouts, name_of, rngs
 
 import numba_kernels as nk
 from numba_kernels._runtime import Call
+from numba_kernels.testing import assert_attention, assert_guards_intact, laid_out, random_array
 
 TYPES = [np.float16, bfloat16, np.float32, np.float64]
 every_type = pytest.mark.parametrize("dtype", TYPES, ids=name_of)
@@ -55,7 +46,7 @@ def test_matches_float64(backend, dtype, few, data, rng, arch, causal, layout):
         result, lse = nk.attention(q, k, v, causal=causal, scale=scale, return_lse=True, out=out)
     assert result is out
     assert lse.dtype == (np.float64 if dtype == np.float64 else np.float32)
-    assert_attention(out, lse, q, k, v, causal=causal, scale=scale)
+    assert_attention({"out": out, "lse": lse}, q, k, v, causal=causal, scale=scale)
     assert_guards_intact(out)
 
 
@@ -65,7 +56,8 @@ def test_many_heads(fast_backend, dim, arch):
     rng = np.random.default_rng(0)
     q, k, v = (random_array(rng, (4, 16, length, dim), np.float16) for length in (200, 330, 330))
     with nk.using(arch=arch):
-        assert_attention(*nk.attention(q, k, v, causal=True, return_lse=True), q, k, v, causal=True)
+        out, lse = nk.attention(q, k, v, causal=True, return_lse=True)
+        assert_attention({"out": out, "lse": lse}, q, k, v, causal=True)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +69,7 @@ def test_few_queries_sum_through_the_output_tile(kernel_backend, dim, arch):
     with nk.using(arch=arch), nk.trace() as trace:
         out = nk.attention(q, k, v)
     assert kernels_of(trace) == ["attention_few_queries"]
-    assert_attention(out, None, q, k, v)
+    assert_attention(out, q, k, v)
 
 
 @every_type
@@ -174,11 +166,12 @@ def test_gpt2_activations(fast_backend, dtype):
         pytest.skip("set NUMBA_KERNELS_TEST_GPT2 to a file from tests/save_gpt2_activations.py")
     with np.load(path) as saved:
         for q, k, v in zip(*(saved[name].astype(dtype) for name in "qkv"), strict=True):
-            assert_attention(*nk.attention(q, k, v, causal=True, return_lse=True), q, k, v, causal=True)
+            out, lse = nk.attention(q, k, v, causal=True, return_lse=True)
+            assert_attention({"out": out, "lse": lse}, q, k, v, causal=True)
             check_forward_and_backward(
                 np.random.default_rng(0), q[None, :4], k[None, :4], v[None, :4], causal=True
             )
-            assert_attention(nk.attention(q[:, -1:], k, v), None, q[:, -1:], k, v)
+            assert_attention(nk.attention(q[:, -1:], k, v), q[:, -1:], k, v)
 
 
 def ones(*shape):

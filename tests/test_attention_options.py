@@ -6,13 +6,14 @@ from functools import partial
 
 import numpy as np
 import pytest
-from attention_reference import assert_results, check_forward_and_backward, uniform
+from attention_support import check_forward_and_backward, uniform
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ARCHS, bfloat16, kernels_of, name_of, needs_hopper, random_array, rngs
+from support import ARCHS, bfloat16, kernels_of, name_of, needs_hopper, rngs
 
 import numba_kernels as nk
 from numba_kernels._runtime import ARCHITECTURES
+from numba_kernels.testing import assert_attention, random_array
 
 TYPES = [np.float16, bfloat16, np.float32, np.float64]
 HOPPER = pytest.param("sm_90", marks=needs_hopper)
@@ -126,7 +127,7 @@ def test_tf32_rounds_its_factors(backend, arch):
     with nk.using(arch=arch):
         out, lse = nk.attention(q, k, v, precision="tf32", return_lse=True)
         gradients = nk.attention_backward(dout, q, k, v, out, lse, precision="tf32")
-    assert_results(
+    assert_attention(
         dict(zip(("out", "lse", "dq", "dk", "dv"), (out, lse, *gradients), strict=True)),
         *halves[1:],
         halves[0],

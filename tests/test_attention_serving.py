@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from attention_reference import assert_attention, assert_results, uniform
+from attention_support import uniform
 from hypothesis import given
 from hypothesis import strategies as st
-from support import bfloat16, kernels_of, name_of, random_array, rngs
+from support import bfloat16, kernels_of, name_of, rngs
 
 import numba_kernels as nk
 from numba_kernels._attention import sequences
+from numba_kernels.testing import assert_attention, random_array
 
 both_kinds = pytest.mark.parametrize("dtype", [np.float16, np.float32], ids=name_of)
 
@@ -43,7 +44,7 @@ def test_packed_sequences_match_one_by_one(backend, dtype, options):
         found = {"out": out[rows], "dq": dq[rows], "dk": dk[cols], "dv": dv[cols]}
         found = {name: array.swapaxes(0, 1) for name, array in found.items()} | {"lse": lse[:, rows]}
         inputs = (x.swapaxes(0, 1)[None] for x in (q[rows], k[cols], v[cols], dout[rows]))
-        assert_results(found, *inputs, **options)
+        assert_attention(found, *inputs, **options)
 
 
 @both_kinds
@@ -89,7 +90,7 @@ def test_paged_matches_float64(backend, dtype, queries, rng, page_size):
         {"causal": True, "alibi_slopes": np.array([0.01, 0.1])},
     )
     out, lse = nk.attention_paged(q, *paged(rng, k, v, page_size, lengths), return_lse=True, **options)
-    assert_attention(out, lse, q, k, v, kv_lengths=lengths, **options)
+    assert_attention({"out": out, "lse": lse}, q, k, v, kv_lengths=lengths, **options)
 
 
 @both_kinds
@@ -110,7 +111,7 @@ def test_decoding_packs_heads_and_splits_keys_over_blocks(kernel_backend, querie
         out, lse = nk.attention(q, k, v, return_lse=True, **options)
     assert kernels_of(trace)[-2:] == ["attention_few_queries", "merge_parts"]
     assert trace.launches[-2].grid[0] == 3 * -(-4 * queries // 16)
-    assert_attention(out, lse, q, k, v, **options)
+    assert_attention({"out": out, "lse": lse}, q, k, v, **options)
 
 
 @both_kinds
@@ -121,7 +122,7 @@ def test_merging_gives_attention_over_all_the_keys(backend, dtype):
     outs, lses = map(list, zip(*parts, strict=True))
     outs[1][...] = np.nan  # with an lse of -inf, it must not count
     out, lse = nk.merge_attention(outs, lses)
-    assert_attention(out, lse, q, k, v)
+    assert_attention({"out": out, "lse": lse}, q, k, v)
     as_packed = nk.merge_attention(np.stack(outs).swapaxes(1, 2), np.stack(lses))
     np.testing.assert_array_equal(as_packed[0].swapaxes(0, 1), out)
     nothing = nk.merge_attention(outs[1:2] * 20, lses[1:2] * 20)

@@ -10,42 +10,33 @@ import scipy.sparse as sp
 import scipy.sparse.linalg
 from hypothesis import given
 from hypothesis import strategies as st
-from support import (
-    archs,
-    assert_product,
-    assert_same_sparse,
-    bfloat16,
-    laid_out,
-    layouts,
-    random_array,
-    random_blocked,
-    random_sparse,
-    rngs,
-    wide,
-)
+from support import archs, bfloat16, layouts, rngs
 
 import numba_kernels as nk
+from numba_kernels.testing import (
+    assert_product,
+    assert_same_sparse,
+    blocked_matrices,
+    laid_out,
+    random_array,
+    random_sparse,
+)
+from numba_kernels.testing._bounds import wide
 
 
-def draw_blocked(data, rng, backend, dtype):
+def draw_blocked(data, backend, dtype):
     sizes = (
         st.sampled_from([3, 1, 8, 16, 5])
         if backend == "sim"
         else st.integers(1, 130) | st.sampled_from([16, 64, 128])
     )
-    size = data.draw(sizes)
-    shape = [
-        max(data.draw(st.integers(1, 3)) * size - data.draw(st.sampled_from([0, 1, size])), 0) for _ in "mk"
-    ]
-    return random_blocked(
-        rng, shape, size, data.draw(st.sampled_from([2, 1, 4, 0])), dtype, data.draw(st.integers(0, 1))
-    )
+    return data.draw(blocked_matrices(dtype, sizes))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "complex128"])
 @given(data=st.data(), rng=rngs)
 def test_transpose_and_rmatvec(backend, dtype, data, rng):
-    a, by_slot = draw_blocked(data, rng, backend, dtype)
+    a, by_slot = draw_blocked(data, backend, dtype)
     x = random_array(rng, (a.shape[0], *data.draw(st.sampled_from([(), (3,), (8,)]))), dtype)
     side_by_side = by_slot.transpose(2, 1, 0).reshape(a.shape[1], by_slot.shape[1] * a.shape[0])
     repeated = np.concatenate([x[:0], *[x] * by_slot.shape[1]])
@@ -79,7 +70,7 @@ def test_one_full_column_refuses_the_transpose_but_not_rmatvec():
 )
 @given(data=st.data(), rng=rngs, arch=archs)
 def test_sddmm(backend, dtype, data, rng, arch):
-    pattern, _ = draw_blocked(data, rng, backend, "float32")
+    pattern, _ = draw_blocked(data, backend, "float32")
     size, depth = (
         pattern.block_size,
         data.draw(st.sampled_from([9, 0, 40] if backend == "sim" else [9, 0, 64, 200])),

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_sparse, rngs
+from support import rngs
 
 import numba_kernels as nk
 from numba_kernels._runtime import Call, Tensor
@@ -15,6 +15,7 @@ from numba_kernels._sparse.canonical import by_kernels
 from numba_kernels._sparse.csr import deliver_rows, source_of
 from numba_kernels._sparse.scans import prefix_sums, total
 from numba_kernels._sparse.sorting import sort
+from numba_kernels.testing import assert_same_sparse
 
 
 def through_kernels(matrix):

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from numba import cuda
 from numba.cuda.core.errors import TypingError
-from support import bfloat16, require_compiler, round_to_tf32
+from support import bfloat16, require_compiler
 
 import numba_kernels as nk
 from numba_kernels import layout
 from numba_kernels.device import make_array, mma, register_array, static_range
+from numba_kernels.testing import round_to_tf32
 
 FLOATS = numba.float32[::1]
 

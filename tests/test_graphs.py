@@ -8,10 +8,11 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_sparse, kernels_of, random_sparse, rngs
+from support import kernels_of, rngs
 
 import numba_kernels as nk
 from numba_kernels._spgemm import plan
+from numba_kernels.testing import assert_same_sparse, random_sparse
 
 
 @given(rng=rngs, data=st.data(), density=st.floats(0, 0.7))

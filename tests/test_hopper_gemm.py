@@ -5,12 +5,13 @@ import dataclasses
 import numpy as np
 import pytest
 from ml_dtypes import float8_e4m3fn
-from support import assert_guards_intact, bfloat16, kernels_of, laid_out, name_of, needs_hopper
+from support import bfloat16, kernels_of, name_of, needs_hopper
 
 import numba_kernels as nk
 from numba_kernels._gemm import hopper_plan
 from numba_kernels._gemm.hopper_plan import Choice
 from numba_kernels._runtime import ARCHITECTURES
+from numba_kernels.testing import assert_guards_intact, laid_out
 
 pytestmark = needs_hopper
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from ml_dtypes import float8_e4m3fn, float8_e5m2
 from numba import cuda
-from support import HAS_GPU, bfloat16, name_of, needs_hopper, round_to_tf32
+from support import HAS_GPU, bfloat16, name_of, needs_hopper
 
 import numba_kernels as nk
 from numba_kernels import _dtypes, device, layout, ptx
@@ -18,6 +18,7 @@ from numba_kernels.device import register_array, static_range
 from numba_kernels.device._fragments import ACCUMULATOR, load_a
 from numba_kernels.device._numbers import divisor_of
 from numba_kernels.device._tma import tiled_matrix_of
+from numba_kernels.testing import round_to_tf32
 
 pytestmark = needs_hopper
 

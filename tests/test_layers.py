@@ -20,6 +20,7 @@ LAYERS = [
     ["_sparse"],
     ["_gemm", "_attention", "_spgemm"],
     ["_spmm", "_graph"],
+    ["testing"],
     ["__init__"],
     ["__main__"],
 ]

@@ -1,4 +1,3 @@
-import functools
 import math
 import operator
 
@@ -7,20 +6,12 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from support import (
-    archs,
-    assert_same_sparse,
-    assert_within,
-    kernels_of,
-    name_of,
-    random_sparse,
-    rngs,
-    roundoff,
-    wide,
-)
+from support import archs, kernels_of, name_of, rngs
 
 import numba_kernels as nk
 from numba_kernels._spgemm import plan
+from numba_kernels.testing import assert_same_sparse, assert_within, masked_reference, random_sparse, roundoff
+from numba_kernels.testing._bounds import wide
 
 SEMIRINGS = {  # add, multiply, identity, types to try
     "plus_times": (operator.add, operator.mul, 0, [np.float32, np.complex128, np.int32]),
@@ -33,29 +24,6 @@ SEMIRINGS = {  # add, multiply, identity, types to try
     "or_and": (operator.or_, lambda x, y: bool(x and y), False, [np.bool_, np.float32]),
 }
 SELECTS = {None: lambda x: True, "nonzero": lambda x: x != 0, "positive": lambda x: x > 0}
-
-
-def left_fold(a, b, mask, add, multiply, init, dtype, select=SELECTS[None], drop=False):
-    """The definition, entry by entry."""
-    rows, cols = (
-        [
-            dict(zip(m.indices[s:e], m.data[s:e].tolist(), strict=True))
-            for s, e in zip(m.indptr, m.indptr[1:], strict=False)
-        ]
-        for m in (a, b.T.tocsr())
-    )
-    starts, indices, values = [0], [], []
-    for i in range(mask.shape[0]):
-        for place in range(mask.indptr[i], mask.indptr[i + 1]):
-            j = mask.indices[place]
-            shared = sorted(rows[i].keys() & cols[j].keys()) if select(mask.data[place]) else []
-            if shared or not drop:
-                indices.append(j)
-                values.append(functools.reduce(add, [multiply(rows[i][k], cols[j][k]) for k in shared], init))
-        starts.append(len(indices))
-    if np.dtype(dtype).kind in "iu":
-        values = [{math.inf: np.iinfo(dtype).max, -math.inf: np.iinfo(dtype).min}.get(v, v) for v in values]
-    return sp.csr_array((np.array(values, dtype), np.array(indices, int), starts), shape=mask.shape)
 
 
 @st.composite
@@ -85,7 +53,8 @@ def test_built_in_semirings(backend, name, dtype, data, transpose_b, options):
     result_type = {"plus_pair": np.int64, "or_and": np.bool_}.get(name, dtype)
     assert isinstance(result, sp.csr_array)
     assert_same_sparse(
-        result, left_fold(a, b, mask, add, multiply, identity, result_type, SELECTS[select], empty == "drop")
+        result,
+        masked_reference(a, b, mask, add, multiply, identity, result_type, SELECTS[select], empty == "drop"),
     )
 
 
@@ -106,7 +75,7 @@ def test_an_ordered_semiring_is_a_left_fold(backend, data):
     with nk.trace() as trace:
         result = nk.masked_spgemm(a, b, mask, semiring=nk.Semiring(add, multiply, 0), select=select, init=7)
     assert "masked_search" not in kernels_of(trace)
-    assert_same_sparse(result, left_fold(a, b, mask, add, multiply, 7, np.int64, select))
+    assert_same_sparse(result, masked_reference(a, b, mask, add, multiply, 7, np.int64, select))
 
 
 def spread(rng, lengths, width, dtype=np.float64):
@@ -137,7 +106,9 @@ def test_each_path_keeps_the_factors_apart(kernel_backend, owner, width):
         assert (tables > both[[len(many) * (owner == "b")]].nnz) == (owner != "neither" and width > 900)
     narrow = sp.csr_array((both.data, np.unique(both.indices, return_inverse=True)[1], both.indptr))
     a, b = narrow[: len(a_lengths)], narrow[len(a_lengths) :]
-    assert_same_sparse(result, left_fold(a, b.T, mask, ring.add, ring.multiply, 7, np.float64, drop=True))
+    assert_same_sparse(
+        result, masked_reference(a, b.T, mask, ring.add, ring.multiply, 7, np.float64, drop=True)
+    )
 
 
 @pytest.mark.parametrize("reorder", [False, True])
@@ -149,7 +120,7 @@ def test_hubs_are_split_and_entries_go_in_bands(backend, monkeypatch, reorder):
     mask = random_sparse(rng, (3, 700), np.array([[0.1], [1], [0.4]]))
     ring = nk.Semiring(operator.add, operator.mul, 0, reorder=reorder)
     result = nk.masked_spgemm(a, b.T.tocsr(), mask, semiring=ring, transpose_b=True)
-    assert_same_sparse(result, left_fold(a, b, mask, ring.add, ring.multiply, 0, np.float64))
+    assert_same_sparse(result, masked_reference(a, b, mask, ring.add, ring.multiply, 0, np.float64))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.complex128], ids=name_of)

@@ -4,26 +4,19 @@ import pytest
 import scipy.special
 from hypothesis import given
 from hypothesis import strategies as st
-from support import (
-    ARCHS,
-    archs,
-    assert_guards_intact,
-    assert_product,
-    assert_within,
-    bfloat16,
-    kernels_of,
-    laid_out,
-    layouts,
-    name_of,
-    needs_hopper,
-    random_array,
-    rngs,
-    roundoff,
-)
+from support import ARCHS, archs, bfloat16, kernels_of, layouts, name_of, needs_hopper, rngs
 
 import numba_kernels as nk
 from numba_kernels._gemm import hopper_plan, plan
 from numba_kernels._runtime import Call
+from numba_kernels.testing import (
+    assert_guards_intact,
+    assert_product,
+    assert_within,
+    laid_out,
+    random_array,
+    roundoff,
+)
 
 BATCHES = [((), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (1,))]
 

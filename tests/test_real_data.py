@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from support import assert_within
 
 import numba_kernels as nk
 from numba_kernels._sparse.files import read_matrix
+from numba_kernels.testing import assert_within
 
 
 def entries(data, folder):

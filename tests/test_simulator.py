@@ -1,10 +1,20 @@
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from numba import cuda, float32
 
 import numba_kernels as nk
-from numba_kernels import ptx
+from numba_kernels import device, ptx
 from numba_kernels._gemm import hopper_plan
+from numba_kernels._simulator.sites import site_of
+from numba_kernels._simulator.threads import Thread
+from numba_kernels._spmm import routes
 from numba_kernels.device import _pipeline
 
 
@@ -48,7 +58,9 @@ def test_a_barrier_that_some_threads_skip():
         if cuda.threadIdx.x < 40:
             cuda.syncthreads()
 
-    with pytest.raises(nk.SimulationError, match=r"deadlock.*40 threads.*24 threads"):
+    with pytest.raises(
+        nk.SimulationError, match=r"deadlock.*threads 0-39 wait at .*syncthreads.*threads 40-63 have returned"
+    ):
         nk.simulate(kernel)[1, 64]()
 
 
@@ -117,3 +129,213 @@ def test_the_hopper_kernel_without_an_instruction_fails(monkeypatch, instruction
 def test_bad_launches(configuration):
     with pytest.raises(ValueError, match=r"expected|shared memory"):
         nk.simulate(reverser("all"))[configuration](np.zeros(64, np.float32))
+
+
+TILE = nk.layout.Swizzled(16, 16, "float16")
+
+
+def fetcher(fault):
+    @cuda.jit
+    def kernel(source, out):
+        tile, thread = device.shared_tile(TILE), cuda.threadIdx.x
+        if fault != "unwritten":
+            device.fetch_tile(tile, source, 0, 0)
+        device.commit_fetches()
+        if fault != "no wait":
+            device.wait_fetches(0)
+        if fault != "no barrier":
+            cuda.syncthreads()
+        out[thread] = tile[thread % 16 + (fault == "past the tile"), 3]
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("unwritten", "read of unwritten shared memory"),
+        ("no wait", r"read meets the asynchronous copy by thread \d+ at .*fetch_tile.* was not waited for"),
+        ("no barrier", r"race on shared memory.* by thread \d+ at "),
+        ("past the tile", "out of bounds: the tile's row is 16"),
+    ],
+)
+def test_faults_name_the_users_line_and_the_threads(fault, message):
+    with pytest.raises(nk.SimulationError, match=message) as caught:
+        nk.simulate(fetcher(fault))[1, 64](np.ones((16, 16), np.float16), np.zeros(64))
+    assert re.search(
+        r"\(thread \d+ of block \(0, 0, 0\), at .*test_simulator.py, line \d+, `", str(caught.value)
+    )
+    assert "numba_kernels/device" not in str(caught.value) and "out[thread] = tile[" in str(caught.value)
+
+
+def test_half_a_written_word_is_unwritten():
+    @cuda.jit
+    def kernel(out):
+        cuda.shared.array(0, np.int16)[0] = 1
+        out[0] = cuda.shared.array(0, np.int32)[0]
+
+    with pytest.raises(nk.SimulationError, match="unwritten"):
+        nk.simulate(kernel)[1, 1, 0, 4](np.zeros(1))
+
+
+def test_print_and_breakpoint(tmp_path):
+    (script := tmp_path / "debugged.py").write_text(
+        "import numba_kernels as nk\n"
+        "from numba import cuda\n"
+        "@cuda.jit\n"
+        "def kernel():\n"
+        "    mine = 10 * cuda.threadIdx.x\n"
+        "    if mine == 30:\n"
+        "        breakpoint()\n"
+        "    cuda.syncthreads()\n"
+        "    if mine == 20:\n"
+        "        print('printed', mine)\n"
+        "nk.simulate(kernel)[1, 4]()\n"
+    )
+    commands = "p 'paused', mine + cuda.blockDim.x\nnext\ncontinue\n"
+    done = subprocess.run(
+        [sys.executable, script], input=commands, text=True, capture_output=True, check=True
+    )
+    assert "('paused', 34)" in done.stdout and "printed 20" in done.stdout
+
+
+def ones(*shape, dtype=np.float16):
+    return np.ones(shape, dtype)
+
+
+def attention(queries, dtype=np.float16):
+    return lambda: nk.attention(ones(queries, 64, dtype=dtype), *[ones(130, 64, dtype=dtype)] * 2)
+
+
+def attention_backward():
+    x = ones(40, 64)
+    nk.attention_backward(x, x, x, x, x, ones(40, dtype=np.float32))
+
+
+def spmm(route, size, slots, cols=24, dtype=np.float16):
+    def call():
+        a = nk.BlockedEll(ones(size, size * slots, dtype=dtype), [range(slots)], (size, size * slots), size)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(routes, "route_of", lambda *args: route)
+            a @ ones(size * slots, cols, dtype=dtype)
+
+    return call
+
+
+def masked():
+    a, b = sp.csr_array(ones(1, 60, dtype=float)), sp.csr_array(ones(20, 60, dtype=float))
+    nk.masked_spgemm(a, b, sp.csr_array(ones(1, 20, dtype=float)), transpose_b=True)
+
+
+def sddmm():
+    nk.sddmm(nk.BlockedEll.from_dense(np.eye(16), 16), ones(16, 8), ones(16, 8))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "arch", "call", "removed"),
+    [
+        ("gemm_mma", "sm_80", lambda: nk.matmul(ones(16, 16), ones(16, 16)), 0),
+        ("gemm_fma", "sm_80", lambda: nk.matmul(*[ones(8, 8, dtype=np.float32)] * 2), "wait_copies"),
+        ("attention_mma", "sm_80", attention(70), 0),
+        ("attention_mma", "sm_80", attention(70), "wait_copies"),
+        ("attention_few_queries", "sm_80", attention(1), -1),
+        ("attention_wgmma", "sm_90", attention(130), "mbarrier_wait"),
+        ("attention_backward_mma", "sm_80", attention_backward, "wait_copies"),
+        ("attention_backward_wgmma", "sm_90", attention_backward, "mbarrier_wait"),
+        ("spmm_mma", "sm_80", spmm("mma", 8, 2), 0),
+        ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "mbarrier_wait"),
+        ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "named_wait"),
+        ("spmm_stream", "sm_90", spmm("stream", 8, 2), "wait_copies"),
+        ("spmm_teams", "sm_80", spmm("teams", 1, 200, 1, np.float32), 0),
+        ("sddmm_tiles", "sm_80", sddmm, "wait_copies"),
+        *(("masked_hash", "sm_80", masked, barrier) for barrier in (0, 1, 3)),
+        ("deal_digits", "sm_80", lambda: nk.triangle_count(sp.csr_array(ones(17, 17, dtype=float))), 1),
+    ],
+    ids=lambda value: "" if callable(value) else str(value),
+)
+def test_each_kernel_family_without_a_barrier_or_a_wait_fails(monkeypatch, kernel, arch, call, removed):
+    """A number removes that one of the kernel's block-wide barriers; a name, that instruction."""
+    wait, sites, skipped = getattr(ptx, str(removed), None), [], []
+
+    def is_in_kernel():
+        frame = sys._getframe()
+        while frame and frame.f_code.co_name != kernel:
+            frame = frame.f_back
+        return frame is not None
+
+    def replaced(thread):
+        site = site_of(sys._getframe(1))
+        if is_in_kernel() and site not in sites:
+            sites.append(site)
+        if site not in skipped:
+            thread.block.barrier(site, len(thread.block.threads)).wait(thread)
+
+    with nk.using("sim", arch):
+        if wait:
+            monkeypatch.setattr(ptx, removed, lambda *args: None if is_in_kernel() else wait(*args))
+        else:
+            monkeypatch.setattr(Thread, "barrier", replaced)
+            call()
+            skipped.append(sites[removed])
+        with pytest.raises(nk.SimulationError, match=r"race|unwritten|deadlock|within one phase"):
+            call()
+
+
+BANKS = """
+import sys
+import numpy as np
+import numba_kernels as nk
+from numba import cuda
+from numba_kernels import device
+
+def reader(layout):
+    @cuda.jit
+    def kernel(out):
+        tile, a = device.shared_tile(layout), device.register_array((1, 4), "float32")
+        for row in range(16):
+            tile[row, cuda.threadIdx.x] = out[row, cuda.threadIdx.x]
+        cuda.syncthreads()
+        device.load_a(a, tile, 0, 8)
+        for i in device.static_range(4):
+            out[i, cuda.threadIdx.x] = a[0, i]
+    return kernel
+
+kernels = [reader(nk.layout.Swizzled(16, 32, "float32")), reader(nk.layout.Padded(16, 32, "float32", 0))]
+"""
+
+
+@pytest.fixture
+def readers(tmp_path):
+    """Kernels that read a fragment from a swizzled tile, and from a plain one."""
+    (script := tmp_path / "banks.py").write_text(BANKS)
+    with nk.trace() as trace:
+        for kernel in runpy.run_path(str(script))["kernels"]:
+            nk.simulate(kernel)[1, 32](np.ones((16, 32), np.float32))
+    return script, trace.launches
+
+
+def test_bank_conflicts_are_counted_by_the_users_line(readers):
+    swizzled, plain = readers[1]
+    assert (swizzled.bank_conflicts, swizzled.bank_conflicts_by_line) == (0, {})
+    assert {line.text: n for line, n in plain.bank_conflicts_by_line.items()} == {
+        "device.load_a(a, tile, 0, 8)": 28
+    }
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.skipif(not shutil.which("ncu"), reason="Nsight Compute is not installed")
+def test_bank_conflicts_are_those_that_nsight_compute_counts(readers):
+    script, launches = readers
+    script.write_text(BANKS + "for kernel in kernels: kernel[1, 32](np.ones((16, 32), np.float32))")
+    metric = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
+    report = subprocess.run(
+        ["ncu", "--clock-control=none", "--metrics", metric, sys.executable, script],
+        text=True,
+        capture_output=True,
+    ).stdout
+    if "ERR_NVGPUCTRPERM" in report:
+        pytest.skip("this user may not read the GPU's counters")
+    assert [int(n) for n in re.findall(rf"{metric}\s+(\d+)", report)] == [
+        one.bank_conflicts for one in launches
+    ]

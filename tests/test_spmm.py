@@ -5,21 +5,11 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from support import (
-    archs,
-    assert_guards_intact,
-    assert_product,
-    kernels_of,
-    laid_out,
-    layouts,
-    needs_hopper,
-    random_array,
-    random_blocked,
-    rngs,
-)
+from support import archs, kernels_of, layouts, needs_hopper, rngs
 
 import numba_kernels as nk
 from numba_kernels._spmm import launch, routes
+from numba_kernels.testing import assert_guards_intact, assert_product, laid_out, random_array, random_blocked
 
 
 def by_route(name):

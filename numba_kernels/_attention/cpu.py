@@ -11,19 +11,11 @@ from .. import _dtypes
 from .._compiler import around
 from .._runtime import Tensor, in_parallel
 from . import sequences
-from .functions import Function
+from .functions import Function, tile_loop
 from .request import Settings
 from .scoring import position_hash
 
 _QUERIES, _KEYS = 128, 512  # a tile of scores that stays in the cache
-
-
-def _tile_loop(function: Any) -> Any:
-    def loop(out: Any, batch: int, head: int, query: int, key: int, args: Any) -> None:
-        for h, i, j in np.ndindex(out.shape):
-            out[h, i, j] = function(batch, head + h, query + i, key + j, *args)
-
-    return loop
 
 
 @dataclass
@@ -160,7 +152,7 @@ def _source(function: Function, tensors: dict[str, Tensor], settings: Settings) 
         v if isinstance(v, np.generic) else v.numpy().astype(_dtypes.widened(v.dtype), copy=False)
         for v in values
     )
-    return function.compiled, around(_tile_loop, function.compiled, 0, 0, 0, 0, *args), args
+    return function.compiled, around(tile_loop, function.compiled, 0, 0, 0, 0, *args), args
 
 
 def _sequences(settings: Settings, tensors: dict[str, Tensor]) -> list[_Sequence]:

@@ -16,6 +16,16 @@ def _read(batch: Any, head: Any, i: Any, j: Any, array: Any) -> Any:
     return array[batch, head, i, j]
 
 
+def tile_loop(function: Any) -> Any:
+    """For the CPU: evaluates a function over a tile."""
+
+    def loop(out: Any, batch: int, head: int, query: int, key: int, args: Any) -> None:
+        for h, i, j in np.ndindex(out.shape):
+            out[h, i, j] = function(batch, head + h, query + i, key + j, *args)
+
+    return loop
+
+
 @dataclass(frozen=True)
 class Function:
     """`args` has NumPy scalars, and the names of tensors."""

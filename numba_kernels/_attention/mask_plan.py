@@ -19,6 +19,7 @@ from .._dtypes import float32, int32, uint8
 from .._runtime import Call, Shape, Tensor
 from ..device._matrix import Matrix, matrix_of
 from .functions import Function, function_of
+from .mask_picture import mask_picture
 from .options import PLAN_TILE, argument_of
 
 _SOME_KEPT, _SOME_HIDDEN = 1, 2
@@ -109,6 +110,9 @@ class MaskPlan:
 
     def __repr__(self) -> str:
         return f"<planned mask of shape {self._shape}>"
+
+    def _repr_html_(self) -> str:
+        return mask_picture(self._mask, self._args, self._shape)
 
 
 def plan_mask(mask: Any, shape: tuple[int, ...], args: tuple[Any, ...] = ()) -> MaskPlan:

@@ -15,12 +15,13 @@ from cuda.bindings import nvjitlink, nvvm
 from numba.cuda import compiler, dispatcher, types
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.np.numpy_support import from_dtype
+from numba.cuda.typing.typeof import typeof
 
 from .cache import Entry, cached
 from .callables import i32
 from .functions import fingerprint
 from .pipeline import compile_function
-from .pointers import BLOB, BlobArgument, PointerArgument, PointerType
+from .pointers import BLOB, ArrayArgument, BlobArgument, PointerArgument, PointerType
 from .structs import Struct, is_static
 from .values import Static
 
@@ -33,6 +34,7 @@ class Binary:
     ptx: str
     registers: int
     local_bytes: int  # per thread: arrays that did not stay in registers, and spills
+    spill_bytes: int
     cubin: bytes
 
 
@@ -63,6 +65,13 @@ def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:
         values.append(value)
         c_types.append(None)
         return BlobArgument, None
+    if isinstance(
+        value, ArrayArgument
+    ):  # Numba's fields: two owners, the size, an element's, the data, the axes
+        tensor = value.tensor
+        before, after = (0, 0, tensor.size, tensor.dtype.itemsize), (*tensor.shape, *tensor.strides)
+        flatten((*map(np.int64, before), tensor, *map(np.int64, after)), values, c_types)
+        return ArrayArgument, (tensor.dtype, tensor.ndim)
     if is_static(value):
         return Static, value
     items = value if isinstance(value, tuple) else [getattr(value, name) for name in value.__slots__]
@@ -75,6 +84,8 @@ def _numba_type(key: Any) -> Any:
         return PointerType(detail, "global")
     if kind is BlobArgument:
         return PointerType(np.dtype(np.uint8), "parameter")
+    if kind is ArrayArgument:
+        return types.Array(from_dtype(detail[0]), detail[1], "A")
     if kind is np.generic:
         return from_dtype(detail)
     if kind is Static:
@@ -102,14 +113,26 @@ def build(kernel: Any, key: Any, shape: BlockShape, source_arch: int, target_arc
         cubin, report = _assemble(code, f"sm_{target_arch}{suffix}", whole_program)
         if loss := re.search(r"Potential Performance Loss: (.*)", report):
             warnings.warn(f"{kernel.__name__}: {loss[1]}", RuntimeWarning, stacklevel=1)
-        registers, stack = (
-            int(re.findall(rf"(\d+) {what}", report)[0]) for what in ("registers", "bytes stack")
-        )
-        return {"entry": entry, "ptx": ptx, "registers": registers, "local_bytes": stack}, cubin
+        return {"entry": entry, "ptx": ptx, **_resources(report)}, cubin
 
     identity = (fingerprint(kernel), list(map(str, kinds)), shape, source_arch, target_arch)
     facts, cubin = cached(kernel.__name__, (identity, toolchain_versions()), make)
     return Binary(**facts, cubin=cubin)
+
+
+def _resources(report: str) -> dict[str, Any]:
+    words = {"registers": "registers", "local_bytes": "bytes stack", "spill_bytes": "bytes spill stores"}
+    return {name: int(re.findall(rf"(\d+) {what}", report)[0]) for name, what in words.items()}
+
+
+def build_plainly(function: Any, examples: tuple[Any, ...], arch: int) -> Binary:
+    """Compile as Numba's own launcher would, for arguments like these. The result is only to be looked at."""
+    toolchain_versions()
+    suffix = "a" if arch == 90 else ""
+    with global_compiler_lock, _no_device_needed():
+        ptx, _ = compiler.compile_ptx(function, tuple(map(typeof, examples)), cc=(*divmod(arch, 10), suffix))
+    cubin, report = _assemble(ptx.encode(), f"sm_{arch}{suffix}", False)
+    return Binary(function.__name__, ptx, **_resources(report), cubin=cubin)
 
 
 @cache

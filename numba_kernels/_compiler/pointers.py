@@ -33,6 +33,13 @@ class PointerArgument:
     dtype: np.dtype
 
 
+@dataclass(slots=True)
+class ArrayArgument:
+    """A tensor that a user's kernel sees as a Numba array."""
+
+    tensor: Any
+
+
 class BlobArgument:
     """128 bytes that a kernel takes by value and sees as a pointer."""
 
@@ -118,16 +125,21 @@ def _store(context: Any, builder: Any, typed: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
-def _struct_item(struct: Struct, index: Any) -> tuple[Any, Emit]:
-    method = method_of(struct.cls, "__getitem__", struct)
+def _struct_item(name: str, struct: Struct, *args: Any) -> tuple[Any, Emit]:
+    method = method_of(struct.cls, name, struct)
     if method is None:
         raise TypeError(f"a {struct.cls.__name__} cannot be indexed")
-    return method.builtin.rule(struct, index)
+    return method.builtin.rule(struct, *args)
 
 
-@declare_operator(operator.getitem, Struct, lambda *args: _struct_item(*args)[0], 2)
+@declare_operator(operator.getitem, Struct, lambda *args: _struct_item("__getitem__", *args)[0], 2)
 def _get_struct_item(context: Any, builder: Any, typed: Any, values: Any) -> Any:
-    return _struct_item(*typed.args)[1](context, builder, *values)
+    return _struct_item("__getitem__", *typed.args)[1](context, builder, *values)
+
+
+@declare_operator(operator.setitem, Struct, lambda *args: _struct_item("__setitem__", *args)[0], 3)
+def _set_struct_item(context: Any, builder: Any, typed: Any, values: Any) -> Any:
+    return _struct_item("__setitem__", *typed.args)[1](context, builder, *values)
 
 
 def _shared_memory(dtype: Any, byte_offset: Any) -> tuple[Any, Emit]:

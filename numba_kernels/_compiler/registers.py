@@ -29,6 +29,8 @@ _WORDS = {_dtypes.float32: f32, _dtypes.float64: f64, _dtypes.int64: i64}
 
 
 class RegisterArrayType(Named, types.IterableType):
+    in_python: Any  # the class of the meaning
+
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self.shape, self.dtype, self.size = shape, dtype, math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
@@ -265,6 +267,7 @@ def declare_register_functions(cls: Any, register_array: Any, make_array: Any) -
     """Give the Python meanings of the constructors and methods their compiled forms."""
     builtin(_register_array, constants=("size", "dtype"))(register_array)
     builtin(_make_array)(make_array)
+    RegisterArrayType.in_python = cls
     rules: dict[str, Any] = {"assign": _assign, "fill": _fill, "reshape": _reshape}
     methods = {name: builtin(rule)(getattr(cls, name))._builtin for name, rule in rules.items()}
 

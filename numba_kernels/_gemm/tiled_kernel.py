@@ -6,7 +6,7 @@ from ..device import Schedule, register_array, static_range
 from ..device._matrix import Matrix
 from ..device._numbers import nearest_tf32
 from ..device._output import Output
-from ..device._tiles import shared_tile
+from ..device._tiles import dynamic_tile
 from .plan import ScalarTiling
 
 
@@ -18,7 +18,7 @@ def gemm_tiled(tiling: ScalarTiling, a: Matrix, b: Matrix, out: Output, schedule
     and stores neighbouring results. One barrier says that a slice of k is loaded, one that it is used up.
     """
     a, b, out = schedule.work(cuda.blockIdx.x).operands(a, b, out)
-    a_shared, b_shared = shared_tile(tiling.tile, 0), shared_tile(tiling.tile, tiling.tile.nbytes)
+    a_shared, b_shared = dynamic_tile(tiling.tile, 0), dynamic_tile(tiling.tile, tiling.tile.nbytes)
     row, col = cuda.threadIdx.x // 16, cuda.threadIdx.x % 16
     acc = register_array((4, 4), tiling.sum_type)
     a_part, b_part = register_array(4, tiling.sum_type), register_array(4, tiling.sum_type)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -16,6 +17,7 @@ from .libraries import NUMPY, Library, stream_handle
 from .recording import KernelLaunch, Recording
 from .settings import current_architecture, current_backend
 from .tensor import Shape, Tensor, merge_axes, packed_strides
+from .tracing import Code
 
 _EACH = 128  # threads in a block of an element-wise kernel
 _RECORDINGS = 1024  # the most that are kept
@@ -258,18 +260,23 @@ class Call:
 
     def _launch(self, kernel: Any, args: Any, blocks: int, shape: BlockShape, shared_bytes: int) -> None:
         grid, block = (blocks, 1, 1), (shape.threads, 1, 1)
-        if self.backend == "sim":
-            simulation.run(kernel, args, grid, block, shared_bytes, self.arch, np.int32, shape.cluster)
-            return
         values: list[Any] = []
         c_types: list[Any] = []
         key = (kernel, flatten(args, values, c_types), shape, self.arch.number)
+        target = self.arch.number if self.backend == "sim" else self.gpu.number
+        compile = partial(build, *key[:3], min(self.arch.number, target), target)
+        if self.backend == "sim":
+            simulation.run(
+                kernel, args, grid, block, shared_bytes, self.arch, np.int32, compile, shape.cluster
+            )
+            return
         if (function := self.gpu.functions.get(key)) is None:
-            binary = build(*key[:3], min(self.arch.number, self.gpu.number), self.gpu.number)
-            function = self.gpu.functions[key] = self.gpu.load(binary)
+            function = self.gpu.functions[key] = self.gpu.load(compile())
         overlaps = shape.overlaps and self.arch.has_wgmma
         sizes = blocks, shape.threads, shared_bytes
-        launch = KernelLaunch(kernel.__name__, function, *sizes, overlaps, values, tuple(c_types))
+        launch = KernelLaunch(
+            Code(kernel.py_func, compile), function, *sizes, overlaps, values, tuple(c_types)
+        )
         launch.run(self.stream, [(i, form(tensor.address)) for i, tensor, form in launch.places()])
         if self._recording:
             self._recording.note_launch(launch)

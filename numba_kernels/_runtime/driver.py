@@ -147,7 +147,10 @@ class Device:
         module = check(cu.cuModuleLoadData(binary.cubin))
         function = check(cu.cuModuleGetFunction(module, binary.entry.encode()))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        check(cu.cuFuncSetAttribute(function, limit, self.shared_bytes))
+        static = check(
+            cu.cuFuncGetAttribute(cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        )
+        check(cu.cuFuncSetAttribute(function, limit, self.shared_bytes - static))
         return function
 
 

@@ -22,7 +22,7 @@ class _Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelLaunch:
-    name: str
+    code: tracing.Code
     function: Any
     blocks: int
     threads: int
@@ -46,7 +46,8 @@ class KernelLaunch:
         parameters = tuple(values), self.c_types
         launch = driver.launch_overlapping if self.overlaps else driver.launch
         launch(self.function, self.blocks, self.threads, self.shared_bytes, stream, parameters)
-        tracing.record(self.name, "cuda", (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes)
+        sizes = (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes
+        tracing.record(self.code.function.__name__, "cuda", *sizes, self.code)
 
 
 class Recording:

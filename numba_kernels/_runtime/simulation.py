@@ -9,23 +9,25 @@ from typing import Any
 import numpy as np
 
 from .. import _simulator, ptx
-from .._compiler import foreign_function
+from .._compiler import ArrayArgument, Binary, build_plainly, foreign_function
 from . import tracing
 from .architectures import Architecture
 from .settings import current_architecture
 from .tensor import Tensor
 
 
-def _as_kernel_sees(value: Any) -> Any:
+def as_kernel_sees(value: Any) -> Any:
     if isinstance(value, Tensor):
         low, high = value.span()
         data = value.restrided((high - low,), (1,), low - value.address, np.dtype(np.uint8)).numpy()
         return ptx.Pointer(_simulator.GlobalMemory(data), value.address - low, value.dtype)
+    if isinstance(value, ArrayArgument):
+        return value.tensor.numpy()
     if isinstance(value, tuple):
-        return tuple(map(_as_kernel_sees, value))
+        return tuple(map(as_kernel_sees, value))
     if hasattr(type(value), "_builtin"):  # a struct
         return type(value)(
-            *(_as_kernel_sees(getattr(value, field.name)) for field in dataclasses.fields(value))
+            *(as_kernel_sees(getattr(value, field.name)) for field in dataclasses.fields(value))
         )
     return value
 
@@ -38,6 +40,7 @@ def run(
     shared_bytes: int,
     arch: Architecture,
     index: Any,
+    compile: Callable[[], Binary],
     cluster: int = 1,
 ) -> None:
     if not 0 <= shared_bytes <= arch.shared_bytes:
@@ -46,10 +49,11 @@ def run(
         )
     function = foreign_function(kernel)
     seen = _simulator.run(
-        function, _as_kernel_sees(args), grid, block, shared_bytes, arch.number, index, cluster
+        function, as_kernel_sees(args), grid, block, shared_bytes, arch.number, index, cluster
     )
+    counts = seen.instructions, seen.bank_conflicts.total(), dict(seen.bank_conflicts)
     tracing.record(
-        function.__name__, "sim", grid, block, shared_bytes, seen.instructions, seen.bank_conflicts
+        function.__name__, "sim", grid, block, shared_bytes, tracing.Code(function, compile), *counts
     )
 
 
@@ -85,7 +89,17 @@ class _Simulated:
 
         def launch(*args: Any) -> None:
             checked = tuple(_argument(position, value) for position, value in enumerate(args))
-            run(self._kernel, checked, grid, block, shared_bytes, current_architecture(), int)
+            arch, function = current_architecture(), foreign_function(self._kernel)
+            run(
+                function,
+                checked,
+                grid,
+                block,
+                shared_bytes,
+                arch,
+                int,
+                lambda: build_plainly(function, checked, arch.number),
+            )
 
         return launch
 
@@ -93,8 +107,8 @@ class _Simulated:
 def simulate(kernel: Any) -> _Simulated:
     """Run a `@cuda.jit` kernel on the CPU, thread by thread: `simulate(kernel)[grid, block](*args)`.
 
-    Arrays are NumPy's. A shared-memory race, a deadlock, an access out of bounds, or an instruction that
-    the current `arch` lacks raises `SimulationError`.
+    Arrays are NumPy's. A race on shared memory or a read of it unwritten, a deadlock, an access out of
+    bounds, or an instruction that the current `arch` lacks raises `SimulationError`.
     """
     if foreign_function(kernel) is None:
         raise TypeError(f"kernel is {kernel!r}; expected a @cuda.jit function")

@@ -1,17 +1,34 @@
 """A record of what was launched."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .._compiler import Binary
+from .._simulator import SourceLine
+from .trace_picture import trace_picture
+
+
+class Code(NamedTuple):
+    function: Any
+    compile: Callable[[], Binary]
 
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch. Only the simulator fills `instructions` and `bank_conflicts`.
+    """One kernel launch. Only the simulator fills the three counts.
 
     `instructions` counts memory, synchronisation and tensor-core instructions by their PTX mnemonic: a
     warp-wide one once for the warp, a barrier once for the block, any other once for each thread.
+    `bank_conflicts` are extra passes over shared memory; the keys of `bank_conflicts_by_line` have
+    `.file`, `.line` and `.text`.
+
+    `source` and what follows it are None on the "cpu" backend. On the simulator, the first look at the
+    machine code compiles the kernel for the launch's `arch`.
     """
 
     kernel: str
@@ -19,13 +36,49 @@ class Launch:
     grid: tuple[int, int, int] = (1, 1, 1)
     block: tuple[int, int, int] = (1, 1, 1)
     shared_bytes: int = 0
+    _code: Code | None = field(default=None, repr=False, compare=False)
     instructions: dict[str, int] | None = None
     bank_conflicts: int | None = None
+    bank_conflicts_by_line: dict[SourceLine, int] | None = None
+
+    @property
+    def source(self) -> str | None:
+        """The kernel in Python."""
+        return inspect.getsource(self._code.function) if self._code else None
+
+    @cached_property
+    def _binary(self) -> Any:
+        return self._code and self._code.compile()
+
+    @property
+    def ptx(self) -> str | None:
+        return self._binary and self._binary.ptx
+
+    @property
+    def registers(self) -> int | None:
+        """For each thread. Warpgroups that trade registers start with so many."""
+        return self._binary and self._binary.registers
+
+    @property
+    def spill_bytes(self) -> int | None:
+        """What a thread stores to local memory for want of registers."""
+        return self._binary and self._binary.spill_bytes
+
+    @property
+    def local_bytes(self) -> int | None:
+        """A thread's local memory: for spills, and for arrays that did not stay in registers."""
+        return self._binary and self._binary.local_bytes
+
+    def _repr_html_(self) -> str:
+        return trace_picture([self])
 
 
 @dataclass
 class Trace:
     launches: list[Launch] = field(default_factory=list)
+
+    def _repr_html_(self) -> str:
+        return trace_picture(self.launches)
 
 
 _open_traces: ContextVar[tuple[Trace, ...]] = ContextVar("numba_kernels_traces", default=())

@@ -2,3 +2,4 @@
 
 from .launch import run
 from .memory import GlobalMemory
+from .sites import SourceLine

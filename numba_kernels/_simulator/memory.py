@@ -13,9 +13,14 @@ from ..ptx import SimulationError
 from .sites import Site, site_of
 
 _POISON = 0xFF  # NaN in every float type, so that a result that depends on unwritten memory shows it
+_STATIC_LIMIT = 48 * 1024
 _UNDER_WAY = 2**31 - 1  # a time that no clock reaches
 _ASYNCHRONOUS = ("cp.async", "tensor load", "tensor store", "wgmma")
 _VERBS = {"ld": "read", "st": "write", "atom": "atomic update", "cp.async": "asynchronous copy"}
+
+
+class UnwrittenRead(SimulationError):
+    """Found some time after the read, so its message already says who and where."""
 
 
 class GlobalMemory:
@@ -66,18 +71,22 @@ class SharedMemory(GlobalMemory):
 
     def __init__(self, dynamic_bytes: int, statistics: Any) -> None:
         self.data, self.base = np.full(dynamic_bytes, _POISON, np.uint8), 0
-        self.dynamic_bytes, self.statistics = dynamic_bytes, statistics
+        self.dynamic_bytes, self.static_bytes, self.statistics = dynamic_bytes, 0, statistics
         self.arrays: dict[Site, int] = {}
         self.writes: dict[int, tuple[Access, ...]] = {}
         self.reads: dict[int, dict[tuple[int, int], Access]] = {}
         self.bulk_reads: dict[Any, dict[int, Access]] = {}  # by reader, then by cell
+        self.unwritten_reads: list[tuple[Access, int]] = []
         self.visits: Counter[tuple[int, Site]] = Counter()
         self.requests: dict[Any, dict[int, int]] = {}
 
-    def allocate(self, site: Site, nbytes: int) -> int:
-        """The address of the static array declared at `site`."""
-        if site not in self.arrays:
-            self.arrays[site] = start = -(-len(self.data) // 16) * 16
+    def allocate(self, nbytes: int, alignment: int = 16) -> int:
+        """The address of the static array that the kernel's current line declares."""
+        if (site := site_of(sys._getframe(1))) not in self.arrays:
+            self.static_bytes += nbytes
+            if self.static_bytes > _STATIC_LIMIT:
+                raise SimulationError(f"the static shared arrays pass the limit of {_STATIC_LIMIT} bytes")
+            self.arrays[site] = start = -(-len(self.data) // alignment) * alignment
             self.data = np.append(self.data, np.full(start + nbytes - len(self.data), _POISON, np.uint8))
         return self.arrays[site]
 
@@ -105,7 +114,7 @@ class SharedMemory(GlobalMemory):
         for thread, address in rows:
             self.require_alignment(address, 16)
             self._note(Access(thread, operation, site), address, 16)
-        self.statistics.bank_conflicts += extra_passes({thread.lane: at for thread, at in rows}, 16)
+        self.statistics.count_conflicts(site, extra_passes({thread.lane: at for thread, at in rows}, 16))
         return np.add.outer([address for _, address in rows], np.arange(16))
 
     def _note(self, access: Access, address: int, nbytes: int) -> Access:
@@ -113,6 +122,12 @@ class SharedMemory(GlobalMemory):
         cell = address // 16
         writes = self.writes.get(cell, ())
         self._check(access, writes, cell)
+        if access.operation in ("ld", "atom"):
+            unwritten = access.covered
+            for write in writes:
+                unwritten &= ~write.covered
+            if unwritten:
+                self.unwritten_reads.append((access, address))
         if access.operation == "ld":
             self.reads.setdefault(cell, {})[access.agent, access.covered] = access
             return access
@@ -123,12 +138,19 @@ class SharedMemory(GlobalMemory):
         self.writes[cell] = (*kept, access)
         return access
 
-    def record_bulk(self, thread: Any, cells: list[int], operation: str, reader: Any = None) -> Access:
-        """An asynchronous access to whole cells, given in rising order. A write has no `reader`."""
+    def record_bulk(
+        self, thread: Any, cells: list[int], operation: str, reader: Any = None, needed: bool = True
+    ) -> Access:
+        """An asynchronous access to whole cells, given in rising order. A write has no `reader`.
+
+        Cells that are not `needed` may be unwritten.
+        """
         self.span(16 * cells[0], 16 * (cells[-1] - cells[0] + 1))
         access = Access(thread, operation, site_of(sys._getframe(1)))
         for writes, cell in dict(zip(map(self.writes.get, cells), cells, strict=True)).items():
             self._check(access, writes or (), cell)
+            if reader is not None and needed and not writes:
+                self.unwritten_reads.append((access, 16 * cell))
             for write in writes or ():
                 if (
                     reader is not None
@@ -164,9 +186,18 @@ class SharedMemory(GlobalMemory):
             f"{earlier.thread.number} at {earlier.site}, which {why}"
         )
 
+    def refuse_unwritten_reads(self) -> None:
+        """Call at a barrier or at the end. A read that merely came before its write is by then a race."""
+        for access, address in self.unwritten_reads[:1]:
+            who = f"thread {access.thread.number} of block {tuple(map(int, access.thread.block.index))}"
+            verb = _VERBS.get(access.operation, access.operation)
+            raise UnwrittenRead(
+                f"{verb} of unwritten shared memory, at byte {address} ({who}, at {access.site})"
+            )
+
     def count_conflicts(self) -> None:
         """Call when no warp is in the middle of an instruction."""
-        for (_, _, _, width), offsets in self.requests.items():
-            self.statistics.bank_conflicts += extra_passes(offsets, width)
+        for (_, site, _, width), offsets in self.requests.items():
+            self.statistics.count_conflicts(site, extra_passes(offsets, width))
         self.visits.clear()
         self.requests.clear()

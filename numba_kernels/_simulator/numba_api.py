@@ -2,7 +2,6 @@
 
 import math
 import operator
-import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -10,12 +9,9 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from ..ptx import SimulationError, current_thread
+from ..ptx import current_thread
 from ..ptx.threads import count_votes, exchange
-from .sites import site_of
 from .threads import FULL_MASK
-
-_STATIC_LIMIT = 48 * 1024
 
 
 class SharedArray:
@@ -49,9 +45,7 @@ def _shared_array(shape: Any, dtype: Any, alignment: int | None = None) -> Share
     count = math.prod(shape) if isinstance(shape, tuple) else shape
     if count == 0:
         return SharedArray(np.arange(shared.dynamic_bytes // dtype.itemsize) * dtype.itemsize, dtype)
-    start = shared.allocate(site_of(sys._getframe(1)), count * dtype.itemsize)
-    if len(shared.data) - shared.dynamic_bytes > _STATIC_LIMIT + 15:
-        raise SimulationError(f"the static shared arrays pass the limit of {_STATIC_LIMIT} bytes")
+    start = shared.allocate(count * dtype.itemsize)
     return SharedArray(start + np.arange(count).reshape(shape) * dtype.itemsize, dtype)
 
 

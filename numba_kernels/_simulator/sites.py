@@ -1,39 +1,67 @@
 """Places in a kernel's source."""
 
+import linecache
 import os
 import traceback
 from functools import cache
 from types import FrameType
 from typing import NamedTuple
 
-from .. import ptx
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+# Frames of the first are of no interest. Those of the second tell accesses apart, but people want the caller.
+_MACHINERY, _BLOCKS = (
+    tuple(os.path.join(_PACKAGE, name, "") for name in names)
+    for names in (("_simulator", "ptx", "_compiler"), ("device", "layout"))
+)
 
-_MACHINERY = (os.path.dirname(__file__), os.path.dirname(ptx.__file__))
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}" + (f", `{self.text}`" if self.text else "")
 
 
 class Site(NamedTuple):
+    """A line of a kernel, and which of the operations that it causes."""
+
     file: str
     line: int
-    instruction: int
+    path: tuple[int, ...]
+
+    @property
+    def place(self) -> SourceLine:
+        return SourceLine(self.file, self.line)
 
     def __str__(self) -> str:
-        return f"{self.file}, line {self.line}"
+        return str(self.place)
 
 
 @cache
-def _is_machinery(file: str) -> bool:
-    return file.startswith(_MACHINERY)
+def _depth(file: str) -> int:
+    return 2 if file.startswith(_MACHINERY) else 1 if file.startswith(_BLOCKS) else 0
 
 
 def site_of(frame: FrameType | None) -> Site:
-    """The innermost place outside the simulator."""
-    while frame is not None and _is_machinery(frame.f_code.co_filename):
+    """The innermost place outside the simulator and the building blocks."""
+    path: tuple[int, ...] = ()
+    while frame is not None:
+        depth = _depth(frame.f_code.co_filename)
+        if depth < 2:
+            path += (frame.f_lasti,)
+        if not depth:
+            return Site(frame.f_code.co_filename, frame.f_lineno, path)
         frame = frame.f_back
-    return Site(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti) if frame else Site("?", 0, 0)
+    return Site("?", 0, path)
 
 
-def site_of_error(error: Exception) -> Site:
+def site_of_error(error: Exception) -> SourceLine:
     places = [
-        Site(frame.f_code.co_filename, line, 0) for frame, line in traceback.walk_tb(error.__traceback__)
+        SourceLine(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
     ]
-    return next((site for site in reversed(places) if not _is_machinery(site.file)), site_of(None))
+    return next((place for place in reversed(places) if not _depth(place.file)), SourceLine("?", 0))

@@ -16,8 +16,8 @@ from greenlet import greenlet
 
 from ..ptx import SimulationError
 from .barriers import Barrier, MemoryBarrier
-from .memory import SharedMemory
-from .sites import site_of, site_of_error
+from .memory import SharedMemory, UnwrittenRead
+from .sites import Site, SourceLine, site_of, site_of_error
 
 FULL_MASK = 0xFFFFFFFF
 _MEMORY_BARRIERS = 96  # the most that a block can have
@@ -32,7 +32,11 @@ class Dim3(NamedTuple):
 @dataclass
 class Statistics:
     instructions: Counter[str] = field(default_factory=Counter)
-    bank_conflicts: int = 0
+    bank_conflicts: Counter[SourceLine] = field(default_factory=Counter)
+
+    def count_conflicts(self, site: Site, passes: int) -> None:
+        if passes:
+            self.bank_conflicts[site.place] += passes
 
 
 class Warp:
@@ -102,6 +106,7 @@ class Thread(greenlet):
         block = self.block
         if block.barrier(site_of(sys._getframe()), len(block.threads)).wait(self):
             self.issue("bar.sync")
+            block.shared.refuse_unwritten_reads()
             block.shared.count_conflicts()
 
     def warp_barrier(self, mask: int = FULL_MASK) -> None:
@@ -218,9 +223,11 @@ class Cluster:
                 _step(self.ready.popleft())
             for block in self.blocks:
                 if block.alive:
+                    where = f"deadlock in block {tuple(map(int, block.index))}"
                     raise SimulationError(
-                        f"deadlock in block {tuple(map(int, block.index))}: {_whereabouts(block)}"
+                        f"{where}: not all that a barrier waits for reach it; {_whereabouts(block)}"
                     )
+                block.shared.refuse_unwritten_reads()
                 block.shared.count_conflicts()
         finally:
             for thread in threads:
@@ -230,6 +237,8 @@ class Cluster:
 def _step(thread: Thread) -> None:
     try:
         thread.switch()
+    except UnwrittenRead as error:
+        raise SimulationError(*error.args) from None
     except (SimulationError, IndexError) as error:
         who = f"thread {thread.number} of block {tuple(map(int, thread.block.index))}"
         raise SimulationError(f"{error} ({who}, at {site_of_error(error)})") from error
@@ -238,6 +247,14 @@ def _step(thread: Thread) -> None:
 def _whereabouts(block: Block) -> str:
     places: dict[str, list[int]] = {}
     for thread in block.threads:
-        place = "returned" if thread.dead else f"wait at {site_of(thread.gr_frame)}"
+        place = "have returned" if thread.dead else f"wait at {site_of(thread.gr_frame)}"
         places.setdefault(place, []).append(thread.number)
-    return "; ".join(f"{len(who)} threads (first {who[0]}) {place}" for place, who in places.items())
+    return "; ".join(f"threads {_runs(who)} {place}" for place, who in places.items())
+
+
+def _runs(numbers: list[int]) -> str:
+    firsts, lasts = ([n for n in numbers if n + step not in numbers] for step in (-1, 1))
+    runs = [
+        f"{first}-{last}" if first < last else str(first) for first, last in zip(firsts, lasts, strict=True)
+    ]
+    return ", ".join(runs[:8]) + ", ..." * (len(runs) > 8)

@@ -1,17 +1,23 @@
 """Building blocks for kernels. docs/device.md describes them."""
 
 from .._compiler import static_range
-from ..ptx import make_array, register_array
+from ..ptx import fence_async, make_array, register_array, wait_stores
 from ._fragments import mma
+from ._launcher import launch, schedule, staged, tiled
+from ._output_tile import OutputTile
+from ._reductions import row_max, row_sum, warp_max, warp_sum
 from ._ring import Ring
 from ._schedule import Schedule
 from ._shared_plan import SharedPlan
 from ._staged_output import StagedOutput
-from ._tiles import SharedTile
+from ._static_memory import output_tile, shared_tile, shared_tiles
+from ._steps import fetch_tile, load_a, load_b, mma_tiles, store_tiles
+from ._tiles import SharedTile, commit_fetches, wait_fetches
 from ._tma import TiledMatrix
 from ._warpgroups import Roles, finish_products, start_product, start_product_of_registers, wait_products
 
 __all__ = [
+    "OutputTile",
     "Ring",
     "Roles",
     "Schedule",
@@ -19,12 +25,32 @@ __all__ = [
     "SharedTile",
     "StagedOutput",
     "TiledMatrix",
+    "commit_fetches",
+    "fence_async",
+    "fetch_tile",
     "finish_products",
+    "launch",
+    "load_a",
+    "load_b",
     "make_array",
     "mma",
+    "mma_tiles",
+    "output_tile",
     "register_array",
+    "row_max",
+    "row_sum",
+    "schedule",
+    "shared_tile",
+    "shared_tiles",
+    "staged",
     "start_product",
     "start_product_of_registers",
     "static_range",
+    "store_tiles",
+    "tiled",
+    "wait_fetches",
     "wait_products",
+    "wait_stores",
+    "warp_max",
+    "warp_sum",
 ]

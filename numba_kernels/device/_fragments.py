@@ -3,9 +3,10 @@
 from typing import Any
 
 from .. import _dtypes, ptx
-from .._compiler import device_function, static, static_range
+from .._compiler import checked, device_function, static, static_range
 from ..layout import Fragment, mma_fragment
 from ..ptx import RegisterArray
+from ._checks import describe
 from ._numbers import nearest_tf32
 from ._tiles import SharedTile
 
@@ -17,7 +18,14 @@ _SHAPES = [("m16n8k32", "int8"), ("m16n8k16", "float16"), ("m16n8k8", "tf32"), (
 _A, _B = (tuple(mma_fragment(shape, side, kind) for shape, kind in _SHAPES) for side in "ab")
 
 
-@device_function
+def _check_mma(acc: Any, a: Any, b: Any) -> None:
+    """The instruction checks their sizes and types."""
+    for name, value in (("acc", acc), ("a", a), ("b", b)):
+        if not isinstance(value, RegisterArray):
+            raise TypeError(f"{name} is {describe(value)}; expected a register array")
+
+
+@checked(_check_mma)
 def mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     """acc += a @ b for one 16 x 8 tile, by the whole warp, on the tensor cores.
 

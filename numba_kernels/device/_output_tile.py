@@ -3,9 +3,10 @@
 from typing import Any
 
 from .. import _dtypes, ptx
-from .._compiler import static, static_range, struct
+from .._compiler import checked, static, static_range, struct
 from ..layout import OutputTileLayout
 from ..ptx import RegisterArray
+from ._checks import require_registers
 
 static(OutputTileLayout)
 
@@ -19,16 +20,32 @@ class OutputTile:
 
     def write(self, acc: RegisterArray) -> None:
         """This warp's accumulators acc[j], the 16 x 8 tiles from left to right."""
-        for tile in static_range(len(acc)):
-            for half in static_range(2):
-                target = self.data + self.layout.write_offset(ptx.thread_id(), tile, half)
-                ptx.store_vector(target, acc[tile].reshape(2, 2)[half])
+        _write(self, acc)
 
     def read(self, total: RegisterArray, read: Any) -> None:
         """The four sums at `layout.read_coord(thread, read)`. Only for threads that `layout.is_active`."""
-        part = ptx.register_array(4, _dtypes.float32)
-        total.fill(0)
-        for warp in static_range(self.layout.warps):
-            ptx.load_vector(part, self.data + self.layout.read_offset(ptx.thread_id(), read, warp))
-            for i in static_range(4):
-                total[i] += part[i]
+        _read(self, total, read)
+
+
+def _check_write(tile: OutputTile, acc: Any) -> None:
+    require_registers("acc", acc, (tile.layout.width // 8, 4), _dtypes.float32)
+
+
+@checked(_check_write)
+def _write(tile: OutputTile, acc: RegisterArray) -> None:
+    ptx.expect_below("the warp", ptx.thread_id() // 32, tile.layout.warps)
+    for j in static_range(len(acc)):
+        for half in static_range(2):
+            target = tile.data + tile.layout.write_offset(ptx.thread_id(), j, half)
+            ptx.store_vector(target, acc[j].reshape(2, 2)[half])
+
+
+@checked(lambda tile, total, read: require_registers("total", total, (4,), _dtypes.float32))
+def _read(tile: OutputTile, total: RegisterArray, read: Any) -> None:
+    ptx.expect_below("the row that is read", tile.layout.read_coord(ptx.thread_id(), read)[0], 16)
+    part = ptx.register_array(4, _dtypes.float32)
+    total.fill(0)
+    for warp in static_range(tile.layout.warps):
+        ptx.load_vector(part, tile.data + tile.layout.read_offset(ptx.thread_id(), read, warp))
+        for i in static_range(4):
+            total[i] += part[i]

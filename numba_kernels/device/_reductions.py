@@ -36,6 +36,22 @@ def row_sum(value: Any) -> Any:
 
 
 @device_function
+def warp_max(value: Any) -> Any:
+    """The maximum over all 32 lanes, in each of them."""
+    for level in static_range(5):
+        value = max(value, ptx.shuffle_xor(value, 1 << level))
+    return value
+
+
+@device_function
+def warp_sum(value: Any) -> Any:
+    """The sum over all 32 lanes, with the same bits in each of them."""
+    for level in static_range(5):
+        value += ptx.shuffle_xor(value, 1 << level)
+    return value
+
+
+@device_function
 def warp_prefix_sum(value: Any) -> Any:
     """The sum over this lane and those before it."""
     lane = ptx.thread_id() % 32

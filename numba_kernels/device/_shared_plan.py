@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from .. import _dtypes
 from ._ring import Ring
+from ._staged_output import Staging, staging_layout
 from ._tiles import Tiles
 
 
@@ -22,6 +24,10 @@ class SharedPlan:
         return Tiles(
             layout, count, self._take(count * layout.nbytes, 1024)
         )  # the period of the widest swizzle
+
+    def staging(self, cols: int, dtype: Any, warps: int) -> Staging:
+        """Room for the first `warps` warps to send 16 x `cols` each through a `StagedOutput`."""
+        return Staging(self.tiles(staging_layout(cols, _dtypes.parse(dtype)), 2 * warps), 2)
 
     def ring(self, stages: int, consumer_warps: int, cluster: int = 1, every_lane: bool = False) -> Ring:
         if every_lane and cluster > 1:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .. import ptx
 from .._compiler import convert, device_function, rolled_range, static, static_range, struct
 from ..layout import Padded, Swizzled
@@ -14,7 +16,10 @@ static(Swizzled)
 
 @struct
 class SharedTile:
-    """A tile that knows its type, shape and layout, so that kernels show no bank arithmetic."""
+    """A tile that knows its type, shape and layout, so that kernels show no bank arithmetic.
+
+    `tile[row, col]` reads or writes one element.
+    """
 
     layout: Any
     data: Any
@@ -28,6 +33,17 @@ class SharedTile:
 
     def get(self, row: Any, col: Any) -> Any:
         return self.pointer(row, col)[0]
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._checked(place[0], place[1])[0]
+
+    def __setitem__(self, place: Any, value: Any) -> None:
+        self._checked(place[0], place[1])[0] = value
+
+    def _checked(self, row: Any, col: Any) -> Any:
+        ptx.expect_below("the tile's row", row, self.layout.rows)
+        ptx.expect_below("the tile's column", col, self.layout.cols)
+        return self.pointer(np.int32(row), np.int32(col))
 
     def transposed(self) -> "SharedTile":
         return SharedTile(self.layout.transposed, self.data)
@@ -99,11 +115,11 @@ class Tiles:
     byte_offset: int
 
     def at(self, index: Any) -> SharedTile:
-        return shared_tile(self.layout, self.byte_offset + index * self.layout.nbytes)
+        return dynamic_tile(self.layout, self.byte_offset + index * self.layout.nbytes)
 
 
 @device_function
-def shared_tile(layout: Any, byte_offset: Any) -> SharedTile:
+def dynamic_tile(layout: Any, byte_offset: Any) -> SharedTile:
     return SharedTile(layout, ptx.shared_memory(layout.dtype, byte_offset))
 
 
@@ -132,6 +148,6 @@ def commit_fetches() -> None:
 
 @device_function
 def wait_fetches(pending: Any) -> None:
-    """Wait for this thread's share of all but the latest `pending` groups."""
+    """Wait for this thread's share of all but the latest `pending` groups, which is a constant."""
     if ptx.capability() >= 80:
         ptx.wait_copies(pending)

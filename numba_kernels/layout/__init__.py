@@ -8,4 +8,4 @@ from ._fragments import Fragment, mma_fragment
 from ._output_tile import OutputTileLayout
 from ._tiles import Padded, Swizzled
 
-__all__ = ["Swizzled", "bank_conflicts", "mma_fragment"]
+__all__ = ["OutputTileLayout", "Padded", "Swizzled", "bank_conflicts", "mma_fragment"]

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import _dtypes
+from ._pictures import Cell, labelled_grid
 
 _INPUT_TYPES = {
     "m16n8k4": ("tf32",),
@@ -54,6 +55,16 @@ class Fragment:
             if (row, col) in (held := self.coords(lane)):
                 return lane, held.index((row, col))
         raise ValueError(f"(row, col) is ({row}, {col}); expected a position in {self.rows} x {self.cols}")
+
+    def _repr_html_(self) -> str:
+        cells = [[Cell("", None)] * self.cols for _ in range(self.rows)]
+        for lane in range(32):
+            for element, (row, col) in enumerate(self.coords(lane)):
+                cells[row][col] = Cell(
+                    str(lane), lane % 4, str(element), f"({row}, {col}): lane {lane}, element {element}"
+                )
+        what = f"Operand {self.operand}, {self.rows} x {self.cols}. Each cell names the lane that holds it"
+        return labelled_grid(cells, f"{what} and, in small, which of its {self.size} elements it is.")
 
 
 def mma_fragment(shape: str, operand: str, dtype: Any) -> Fragment:

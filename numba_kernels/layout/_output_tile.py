@@ -1,7 +1,10 @@
 """The shared tile through which warps sum their partial outputs, after FlashAttention's `Smem_tile_o`."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
+
+from ._pictures import Cell, labelled_grid
 
 
 @dataclass(frozen=True)
@@ -63,3 +66,30 @@ class OutputTileLayout:
     def is_active(self, thread: Any, read: Any) -> Any:
         """A narrow tile has fewer sums than the block has threads, so its last read is partial."""
         return self.read_coord(thread, read)[0] < 16
+
+    def _repr_html_(self) -> str:
+        """Who writes, and who reads, each place of warp 0's share."""
+        shown = min(self.width, 32)
+        writes, reads = ([[Cell("", None)] * (self.width // run) for _ in range(16)] for run in (2, 4))
+        for lane, tile, half in itertools.product(range(32), range(self.width // 8), range(2)):
+            row, place = divmod(self.write_offset(lane, tile, half), self.row_size)
+            writes[row][place // 2] = Cell(str(lane), tile, hint=f"lane {lane}, accumulator {tile}")
+        for thread, read in itertools.product(range(32 * self.warps), range(self.reads)):
+            if self.is_active(thread, read):
+                row, place = divmod(self.read_offset(thread, read, 0), self.row_size)
+                col = self.read_coord(thread, read)[1]
+                reads[row][place // 4] = Cell(
+                    str(thread), col // 8, str(read) * (self.reads > 1), f"columns from {col}"
+                )
+        part = f"the first {shown} of " * (shown < self.width)
+        what = f"Warp 0's share of the output tile, as stored: {part}{self.width} floats a row."
+        return labelled_grid(
+            [row[: shown // 2] for row in writes],
+            f"{what} Writes: the lane that stores each pair, with a colour for each 16 x 8 accumulator.",
+            2,
+        ) + labelled_grid(
+            [row[: shown // 4] for row in reads],
+            f"Reads: the thread that loads each four{' (in small, on which read)' * (self.reads > 1)}, "
+            f"and adds the same four of the other {self.warps - 1} warps.",
+            4,
+        )

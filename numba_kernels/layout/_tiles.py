@@ -1,11 +1,16 @@
 """Two ways to lay a matrix tile out in shared memory so that reading across its lines hits every bank."""
 
+import operator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from .. import _dtypes
+from ._banks import extra_passes
+from ._pictures import Cell, labelled_grid
+
+_SHOWN = 16  # lines, and cells of each, in a picture
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,10 @@ class _Tile:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", _dtypes.parse(self.dtype))
+        for name in ("rows", "cols"):
+            object.__setattr__(self, name, operator.index(getattr(self, name)))
+        if min(self.rows, self.cols) < 1:
+            raise ValueError(f"the tile is {self.rows} x {self.cols}; expected at least 1 x 1")
 
     @property
     def transposed(self) -> Self:
@@ -47,6 +56,36 @@ class _Tile:
         """Elements in 16 bytes."""
         return 16 // self.dtype.itemsize
 
+    @property
+    def has_chunks(self) -> bool:
+        """Whether every line is made of aligned 16 bytes."""
+        return self.line_length % self.chunk == 0 and self.size // self.lines % self.chunk == 0
+
+    def offset(self, row: Any, col: Any) -> Any:
+        raise NotImplementedError
+
+    def _repr_html_(self) -> str:
+        """The bank in which each chunk starts; or each element, if there are no chunks."""
+        lines, step = self.transposed if self.by_columns else self, self.chunk if self.has_chunks else 1
+        width = step * self.dtype.itemsize
+
+        def cell(line: int, place: int) -> Cell:
+            byte = lines.offset(line, place) * self.dtype.itemsize
+            return Cell(str(byte // 4 % 32), byte // max(width, 4), hint=f"byte {byte}")
+
+        cells = [
+            [cell(i, j) for j in range(0, lines.cols, step)[:_SHOWN]] for i in range(lines.rows)[:_SHOWN]
+        ]
+        together = min(128 // max(width, 4), lines.rows)
+        extra = extra_passes({i: lines.offset(i, 0) * self.dtype.itemsize for i in range(together)}, width)
+        name, is_cut = "column" if self.by_columns else "row", max(lines.rows, lines.cols // step) > _SHOWN
+        caption = (
+            f"{type(self).__name__} {self.rows} x {self.cols} of {self.dtype}{', its corner' * is_cut}. "
+            f"A line is a {name}, and a cell {width} bytes of it, with the bank in which they start. "
+            f"Reading {together} cells, one below the other, takes {extra + 1} pass{'es' * bool(extra)}."
+        )
+        return labelled_grid(cells, caption, step)
+
 
 @dataclass(frozen=True)
 class Swizzled(_Tile):
@@ -60,7 +99,7 @@ class Swizzled(_Tile):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.lines % 8 or self.lines < 1 or self.line_length < 1 or self.line_length % (2 * self.chunk):
+        if self.lines % 8 or self.line_length % (2 * self.chunk):
             raise ValueError(
                 f"the tile is {self}; expected a multiple of 8 lines, each a multiple of 32 bytes"
             )
@@ -94,6 +133,11 @@ class Padded(_Tile):
 
     padding: int = 1
     is_swizzled: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if operator.index(self.padding) < 0:
+            raise ValueError(f"padding is {self.padding}; expected 0 or more")
 
     @property
     def size(self) -> int:

@@ -79,6 +79,12 @@ def store_vector_if(wanted: Any, target: Pointer, values: RegisterArray) -> None
         store_vector(target, values)
 
 
+@instruction(Asm("cvt.u32.u64 $result, $pointer;", "p", "r", pure=True))
+def low_address(pointer: Pointer) -> Any:
+    """The lower bits of an address in global memory, which tell its alignment."""
+    return np.int64(pointer.memory.base + pointer.address).astype(np.int32)
+
+
 @instruction(Asm("prefetch.global.L2 [$address];", "p"))
 def prefetch(address: Pointer) -> None:
     """Start to bring a line into the L2 cache."""

@@ -22,7 +22,10 @@ def current_thread() -> Any:
 
 @special_register("tid.x")
 def thread_id() -> Any:
-    return np.int32(current_thread().index.x)
+    thread = current_thread()
+    if thread.number != thread.index.x:
+        raise SimulationError("the block has several axes; the blocks of numba_kernels.device need one")
+    return np.int32(thread.number)
 
 
 @special_register("ctaid.x")
@@ -50,6 +53,13 @@ def thread_index() -> Any:
 def capability() -> int:
     """75 for sm_75, and so on. A constant in compiled code."""
     return int(current_thread().block.arch)
+
+
+@instruction(Asm("", "- - -", pure=True))
+def expect_below(name: str, value: Any, limit: Any) -> None:
+    """No instruction: a check that only the simulator makes."""
+    if not 0 <= value < limit:
+        raise SimulationError(f"access out of bounds: {name} is {value}; expected 0 to {limit - 1}")
 
 
 @instruction(Asm("bar.sync 0;"))
@@ -84,7 +94,8 @@ def warp_barrier() -> None:
 
 def _shuffle_text(mode: str) -> Any:
     def describe(value: Any, other: Any) -> Asm:
-        letter = {"int32": "r", "int64": "l", "float32": "f", "float64": "d"}[str(value)]
+        if not (letter := {"int32": "r", "int64": "l", "float32": "f", "float64": "d"}.get(str(value))):
+            raise TypeError(f"the value is {value}; expected an int32, an int64, a float32 or a float64")
         step = f"shfl.sync.{mode}.b32 %s, %s, $other, 31, 0xffffffff;"
         if letter in "rf":
             return Asm(step % ("$result", "$value"), f"{letter} r", letter)

@@ -66,7 +66,8 @@ def _multiply_meaning(lanes: dict[int, Any]) -> None:
 
     def read(first: int, count: int, dtype: np.dtype, descriptor: Any, transposed: Any) -> np.ndarray:
         places, cells = _operand_bytes(int(descriptor), first, count, dtype.itemsize, bool(transposed))
-        accesses.append(shared.record_bulk(thread, cells, "wgmma", reader=warp))
+        # A product of few rows may leave the other warps' rows of A unloaded.
+        accesses.append(shared.record_bulk(thread, cells, "wgmma", reader=warp, needed=first == 0))
         return as_factor(shared.data[places].view(dtype))
 
     if isinstance(a, RegisterArray):

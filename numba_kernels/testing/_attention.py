@@ -1,35 +1,37 @@
 """Attention and its gradients with the scores stored, and the bounds that results are held to."""
 
+from typing import Any
+
 import numpy as np
-from support import assert_within, random_array, roundoff, wide
 
-import numba_kernels as nk
-from numba_kernels._attention.scoring import position_hash
-
-
-def uniform(queries, keys, dtype, dim=8):
-    """With q = 0 and v[j] = j + 1, an output is the mean of j + 1 over the visible keys."""
-    v = np.repeat(np.arange(1, keys + 1)[:, None], dim, axis=1).astype(dtype)
-    return np.zeros((queries, dim), dtype), np.ones((keys, dim), dtype), v
+from .._attention.scoring import position_hash
+from ._bounds import assert_within, roundoff, wide
 
 
-def _at(source, args, indices):
+def _at(source: Any, args: Any, indices: Any) -> Any:
     return source(*indices, *args) if callable(source) else source
 
 
-def plain_attention(
-    q, k, v, dtype, dout=None, dlse=0, *, causal=False, scale=None, window=None, softcap=None,
-    alibi_slopes=None, mask=None, bias=None, mask_args=(), bias_args=(), q_lengths=None, kv_lengths=None,
-    dropout=0, seed=None,
-):  # fmt: skip
-    """The results by name, with every step rounded to `dtype`. The inputs have four axes."""
+def attention_reference(
+    q: Any, k: Any, v: Any, dout: Any = None, dlse: Any = 0, *, dtype: Any = np.float64, causal: Any = False,
+    scale: Any = None, window: Any = None, softcap: Any = None, alibi_slopes: Any = None, mask: Any = None,
+    bias: Any = None, mask_args: Any = (), bias_args: Any = (), q_lengths: Any = None, kv_lengths: Any = None,
+    dropout: float = 0, seed: Any = None,
+) -> dict[str, np.ndarray]:  # fmt: skip
+    """Attention with the scores stored, as a dict: "out" and "lse", and with `dout` also "dq", "dk" and "dv".
 
-    def rounded(x):
+    The options are `nk.attention`'s; a function as `mask` or `bias` must work on arrays of indices. Every
+    step is rounded to `dtype`. The results have four axes, whatever the inputs have ("lse" has three).
+    """
+    q, k, v = (x.reshape((1,) * (4 - x.ndim) + x.shape) for x in (q, k, v))
+
+    def rounded(x: Any) -> Any:
         return x.astype(dtype).astype(np.float64)
 
-    def product(rule, x, y):
+    def product(rule: str, x: Any, y: Any) -> Any:
         return rounded(np.einsum(rule, x, y, optimize=True))
 
+    has_gradient = dout is not None
     group, shape = q.shape[1] // k.shape[1], (*q.shape[:3], k.shape[2])
     indices = _, _, i, j = np.indices(shape, sparse=True)
     queries, keys = (
@@ -43,7 +45,9 @@ def plain_attention(
         j - i - (0 if causal == "top_left" else keys - queries),
     )
 
-    scores, slopes = rounded(product("...id,...jd->...ij", q, k) * scale), 1
+    slopes: Any = 1
+    kept: Any = 1
+    scores = rounded(product("...id,...jd->...ij", q, k) * scale)
     if softcap:
         scores, slopes = rounded(softcap * np.tanh(scores / softcap)), 1 - np.tanh(scores / softcap) ** 2
     if alibi_slopes is not None:
@@ -56,7 +60,7 @@ def plain_attention(
     highest = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - np.where(np.isfinite(highest), highest, 0))
     total = weights.sum(-1, keepdims=True)
-    weights, kept = rounded(weights / np.maximum(total, 1)), 1
+    weights = rounded(weights / np.maximum(total, 1))
     if dropout:
         bits = position_hash(
             np.random.SeedSequence(seed).generate_state(2), *(x.astype(np.uint32) for x in indices)
@@ -67,7 +71,7 @@ def plain_attention(
             "out": product("...ij,...jd->...id", rounded(weights * kept), v),
             "lse": (highest + np.log(total))[..., 0],
         }
-    if dout.shape == results["out"].shape:
+    if has_gradient:
         dp = rounded(product("...id,...jd->...ij", dout, v) * kept)
         ds = rounded(weights * (dp - (weights * dp).sum(-1, keepdims=True) + np.expand_dims(dlse, -1)))
         scaled = rounded(ds * slopes * scale)
@@ -80,12 +84,21 @@ def plain_attention(
     return results
 
 
-def assert_results(found, q, k, v, dout=None, dlse=0, **options):
-    """Each within twice the error of the plain computation in the same type."""
-    q, k, v = (x.reshape((1,) * (4 - x.ndim) + x.shape) for x in (q, k, v))
-    exact, plain = (plain_attention(q, k, v, dtype, dout, dlse, **options) for dtype in (np.float64, q.dtype))
+def assert_attention(
+    found: Any, q: Any, k: Any, v: Any, dout: Any = None, dlse: Any = 0, **options: Any
+) -> None:
+    """Each result is within twice the error of the plain computation in the inputs' type.
 
-    def largest(x):
+    `found` is the output, or a dict with any of "out", "lse", "dq", "dk", "dv" and "dbias". The other
+    arguments are those of `attention_reference`.
+    """
+    found = found if isinstance(found, dict) else {"out": found}
+    q, k, v = (x.reshape((1,) * (4 - x.ndim) + x.shape) for x in (q, k, v))
+    exact, plain = (
+        attention_reference(q, k, v, dout, dlse, dtype=dtype, **options) for dtype in (np.float64, q.dtype)
+    )
+
+    def largest(x: Any) -> Any:
         return abs(wide(x)[np.isfinite(wide(x))]).max(initial=0)
 
     # The plain form above sums exactly; a real one in float32 or float64 rounds after every term.
@@ -121,23 +134,3 @@ def assert_results(found, q, k, v, dout=None, dlse=0, **options):
             raise AssertionError(
                 f"{name}: {error}; allowed {2 * floor}, found {largest(result - expected)}"
             ) from None
-
-
-def assert_attention(out, lse, q, k, v, **options):
-    assert_results({"out": out} if lse is None else {"out": out, "lse": lse}, q, k, v, **options)
-
-
-def check_forward_and_backward(rng, q, k, v, planned=False, deterministic=False, **options):
-    given = dict(options)
-    if planned and options.get("mask") is not None:
-        given["mask"] = nk.plan_mask(given["mask"], (*q.shape[:3], k.shape[2]), given.pop("mask_args", ()))
-    out, lse = nk.attention(q, k, v, return_lse=True, **given)
-    dout, dlse = random_array(rng, out.shape, out.dtype), random_array(rng, lse.shape, lse.dtype)
-    return_dbias = isinstance(options.get("bias"), np.ndarray)
-    extras = {"dlse": dlse, "return_dbias": return_dbias, "deterministic": deterministic}
-    gradients = nk.attention_backward(dout, q, k, v, out, lse, **extras, **given)
-    assert [x.shape for x in gradients] == [
-        x.shape for x in (q, k, v, options.get("bias"))[: 3 + return_dbias]
-    ]
-    found = dict(zip(("out", "lse", "dq", "dk", "dv", "dbias"), (out, lse, *gradients), strict=False))
-    assert_results(found, q, k, v, dout, wide(dlse), **options)

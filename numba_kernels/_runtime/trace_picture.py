@@ -1,0 +1,55 @@
+"""A trace's picture: a table of its launches."""
+
+import os
+from html import escape
+from typing import Any
+
+from ..layout._pictures import figure, fill_of
+
+_MOST_LAUNCHES, _MOST_BARS = 40, 8
+_CELL = 'style="text-align:left;vertical-align:top;padding:3px 10px;border-top:1px solid #8886"'
+
+
+def _bars(counts: dict[str, int], colour: int) -> str:
+    largest = sorted(counts.items(), key=lambda pair: -pair[1])[:_MOST_BARS]
+    style = (
+        f"white-space:nowrap;min-width:16em;margin:1px 0;background:linear-gradient(90deg,{fill_of(colour)}"
+    )
+    return "".join(
+        f'<div style="{style} {count / largest[0][1]:.0%},transparent 0)">{count:,} {escape(name)}</div>'
+        for name, count in largest
+    )
+
+
+def _size(lengths: tuple[int, ...]) -> str:
+    return " x ".join(map(str, lengths)).removesuffix(" x 1").removesuffix(" x 1")
+
+
+def trace_picture(launches: list[Any]) -> str:
+    is_counted = any(launch.instructions is not None for launch in launches)
+    names = ["kernel", "backend", "grid", "block", "shared bytes"] + [
+        "instructions",
+        "bank conflicts",
+    ] * is_counted
+    rows = ["".join(f"<th {_CELL}>{name}</th>" for name in names)]
+    for launch in launches[:_MOST_LAUNCHES]:
+        cells = [
+            escape(launch.kernel),
+            launch.backend,
+            _size(launch.grid),
+            _size(launch.block),
+            f"{launch.shared_bytes:,}",
+        ]
+        if launch.instructions is not None:
+            lines = {
+                f"{os.path.basename(at.file)}:{at.line} {at.text[:48]}": n
+                for at, n in launch.bank_conflicts_by_line.items()
+            }
+            cells += [_bars(launch.instructions, 0), _bars(lines, 1) or "none"]
+        rows.append("".join(f"<td {_CELL}>{cell}</td>" for cell in cells))
+    table = "".join(f"<tr>{row}</tr>" for row in rows)
+    shown = f", of which the first {_MOST_LAUNCHES} are shown" * (len(launches) > _MOST_LAUNCHES)
+    caption = f"{len(launches)} launch{'es' * (len(launches) != 1)}{shown}."
+    return figure(
+        f'<table style="border-collapse:collapse;table-layout:auto;margin:0">{table}</table>', caption
+    )
