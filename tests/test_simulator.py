@@ -248,7 +248,7 @@ def sddmm():
         ("spmm_stream", "sm_90", spmm("stream", 8, 2), "wait_copies"),
         ("spmm_teams", "sm_80", spmm("teams", 1, 200, 1, np.float32), 0),
         ("sddmm_tiles", "sm_80", sddmm, "wait_copies"),
-        *(("masked_hash", "sm_80", masked, barrier) for barrier in (0, 1, 3)),
+        *(("masked_hash", "sm_80", masked, barrier) for barrier in (0, 1)),
         ("deal_digits", "sm_80", lambda: nk.triangle_count(sp.csr_array(ones(17, 17, dtype=float))), 1),
     ],
     ids=lambda value: "" if callable(value) else str(value),

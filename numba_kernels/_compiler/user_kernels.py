@@ -18,6 +18,10 @@ from .structs import Struct
 from .values import Static, value_of
 
 
+def _element_of(array: Any) -> np.dtype:
+    return _dtypes.parse(str(array.dtype).removeprefix("__nv_"))
+
+
 def _outline(kind: Any) -> Any:
     """A stand-in for values of this type, which has all that is known of them at compile time."""
     if isinstance(kind, Static):
@@ -27,7 +31,7 @@ def _outline(kind: Any) -> Any:
     if isinstance(kind, RegisterArrayType):
         return RegisterArrayType.in_python(np.zeros(kind.shape, kind.dtype))
     if isinstance(kind, types.Array):
-        return np.zeros((1,) * kind.ndim, _dtypes.parse(str(kind.dtype)))
+        return np.zeros((1,) * kind.ndim, _element_of(kind))
     return types.unliteral(kind).cast_python_value(0) if isinstance(kind, types.Number) else kind
 
 
@@ -55,7 +59,7 @@ def checked(check: Callable[..., None]) -> Callable[[F], F]:
 
 
 def _matrix_parts(array: Any) -> tuple[Any, Emit]:
-    dtype = _dtypes.parse(str(array.dtype))
+    dtype = _element_of(array)
     result = types.Tuple([PointerType(dtype, "global"), types.int32, types.int32, types.int64, types.int64])
 
     def emit(context: Any, builder: Any, value: Any) -> Any:
