@@ -192,9 +192,13 @@ def _assemble(code: bytes, arch: str, whole_program: bool) -> tuple[bytes, str]:
             nvjitlink.add_data(linker, kind, code, len(code), "kernel")
             nvjitlink.complete(linker)
         except nvjitlink.nvJitLinkError as error:
-            raise RuntimeError(
-                f"cannot assemble for {arch}: {_fetch(linker, 'error_log').decode()}"
-            ) from error
+            log = _fetch(linker, "error_log").decode()
+            if re.search(r"Undefined reference.*(__half|bfloat16)", log):
+                raise TypeError(
+                    "the kernel computes with an array's 16-bit floats, for which Numba links CUDA C++; "
+                    "expected them to go through a tile, or for float16 through np.float32"
+                ) from None
+            raise RuntimeError(f"cannot assemble for {arch}: {log}") from error
         return _fetch(linker, "linked_cubin"), _fetch(linker, "info_log").decode()
     finally:
         nvjitlink.destroy(linker)
