@@ -11,64 +11,59 @@ from numba_kernels import device as dv
 
 ROWS, COLS, DEPTH = 64, 64, 32
 # The scores stay float32, since large ones would overflow float16.
-X_TILE = nk.layout.Swizzled(ROWS, DEPTH, "float32")
+X_TILE = nk.layout.Padded(ROWS, DEPTH, "float32", padding=8)
 V_TILE = nk.layout.Swizzled(DEPTH, COLS, "float16")
-FRAGMENT = nk.layout.mma_fragment("m16n8k16", "a", "float16")
 LOWEST = np.finfo(np.float32).min
 
 
 @cuda.jit
 def softmax_matmul_kernel(x: Any, v: Any, out: Any) -> None:
     """A block of 4 warps forms 64 x 64 of out, each warp 16 of those rows, and each lane parts of two."""
-    row, col = ROWS * cuda.blockIdx.x, COLS * cuda.blockIdx.y
-    lane, mine = cuda.threadIdx.x % 32, cuda.threadIdx.x // 32 * 16
+    row, col, mine = ROWS * cuda.blockIdx.x, COLS * cuda.blockIdx.y, cuda.threadIdx.x // 32 * 16
     x_tile, v_tile = dv.shared_tile(X_TILE), dv.shared_tile(V_TILE)
-    scores = dv.register_array((DEPTH // 16, 8), "float32")
-    weights, v_parts = dv.register_array((1, 8), "float16"), dv.register_array((COLS // 8, 4), "float16")
-    acc = dv.register_array((1, COLS // 8, 4), "float32")
+    scores, acc = (
+        dv.register_array((1, DEPTH // 8, 4), "float32"),
+        dv.register_array((1, COLS // 8, 4), "float32"),
+    )
+    weights, v_parts = (
+        dv.register_array((DEPTH // 16, 1, 8), "float16"),
+        dv.register_array((COLS // 8, 4), "float16"),
+    )
     # Not -inf: a row that starts with -inf scores would take exp(-inf + inf).
     top, total = dv.make_array(LOWEST, LOWEST), dv.register_array(2, "float32")
+    factors = dv.register_array((1, 2), "float32")
 
     for k in range(0, x.shape[1], DEPTH):
-        dv.fetch_tile(x_tile, x, row, k)
+        dv.fetch_tile(x_tile, x, row, k, np.float32(-np.inf))  # with zeros past the edge, exp(0) would count
         dv.fetch_tile(v_tile, v, k, col)
         dv.commit_fetches()
         dv.wait_fetches(0)
         cuda.syncthreads()
+        dv.load_tiles(scores, x_tile, mine, 0)
 
-        # Element e of a fragment is in the lane's row e // 2 % 2.
-        peak = dv.make_array(top[0], top[1])
+        for half in dv.static_range(2):  # the lane's upper row, then its lower
+            peak = top[half]
+            for j in dv.static_range(DEPTH // 8):
+                peak = max(peak, scores[0, j, 2 * half], scores[0, j, 2 * half + 1])
+            peak = dv.row_max(peak)
+            # The sums so far are relative to the old maximum, so they shrink when it rises.
+            factors[0, half], top[half] = math.exp(top[half] - peak), peak
+            total[half] *= factors[0, half]
+        dv.scale_rows(acc, factors)
+
+        for j in dv.static_range(DEPTH // 8):
+            for e in dv.static_range(4):
+                scores[0, j, e] = math.exp(scores[0, j, e] - top[e // 2])
+                total[e // 2] += scores[0, j, e]
+        weights.assign(scores)
         for step in dv.static_range(DEPTH // 16):
-            for e in dv.static_range(8):
-                i, j = FRAGMENT.coord(lane, e)
-                j += 16 * step
-                # The tile has zeros past the edge, and exp(0) would count.
-                scores[step, e] = x_tile[mine + i, j] if k + j < x.shape[1] else np.float32(-np.inf)
-                peak[e // 2 % 2] = max(peak[e // 2 % 2], scores[step, e])
-
-        # The sums so far are relative to the old maximum, so they shrink when it rises.
-        for half in dv.static_range(2):
-            new_top = dv.row_max(peak[half])
-            shrink = math.exp(top[half] - new_top)
-            top[half] = new_top
-            total[half] *= shrink
-            for j in dv.static_range(COLS // 8):
-                acc[0, j, 2 * half] *= shrink
-                acc[0, j, 2 * half + 1] *= shrink
-
-        for step in dv.static_range(DEPTH // 16):
-            for e in dv.static_range(8):
-                weight = math.exp(scores[step, e] - top[e // 2 % 2])
-                weights[0, e] = weight
-                total[e // 2 % 2] += weight
             dv.load_b(v_parts, v_tile, 16 * step, 0)
-            dv.mma_tiles(acc, weights, v_parts)
+            dv.mma_tiles(acc, weights[step], v_parts)
         cuda.syncthreads()  # the next fetch overwrites the tiles
 
-    total.assign((dv.row_sum(total[0]), dv.row_sum(total[1])))
-    for j in dv.static_range(COLS // 8):
-        for e in dv.static_range(4):
-            acc[0, j, e] /= total[e // 2]
+    for half in dv.static_range(2):
+        factors[0, half] = np.float32(1) / dv.row_sum(total[half])
+    dv.scale_rows(acc, factors)
     dv.store_tiles(out, acc, row + mine, col)
 
 

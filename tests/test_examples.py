@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 from support import require_compiler
@@ -28,17 +28,17 @@ def assert_softmax_matmul(out, x, v):
     - 104 from the subtractions, which add up to the distance from the maximum; beyond 104, exp is 0;
     - 5 for each exp (2 ulp) and its product: the weight's own, and one for each step of 16 columns or more;
     - 2 for each of k additions, since tensor cores truncate.
-    The division adds one.
+    The reciprocal and its product add two.
     """
     p, v, k = softmax(x.astype(np.float64), axis=1), v.astype(np.float64), x.shape[1]
-    roundings = 2 * (104 + 5 * (2 + k // 16) + 2 * k) + 1
+    roundings = 2 * (104 + 5 * (2 + k // 16) + 2 * k) + 2
     relative = testing.roundoff("float16") + roundings * testing.roundoff("float32")
     underflow = float(np.finfo(np.float16).smallest_subnormal) / 2
     assert out.dtype == np.float32
     testing.assert_within(out, p @ v, (relative * p + underflow * np.isfinite(x)) @ abs(v))
 
 
-@settings(max_examples=5, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=5)
 @given(
     shape=st.tuples(st.integers(1, 70), st.integers(1, 70), st.integers(1, 70)),
     dtype=st.sampled_from(SCORE_TYPES),
@@ -86,4 +86,4 @@ def test_softmax_matmul_compiles(arch, dtype):
     assert "mma.sync" in launch.ptx
     assert ".f64" not in launch.ptx
     assert 0 < launch.registers <= 255
-    assert launch.local_bytes == 0
+    assert launch.local_bytes == 0 and launch.bank_conflicts == 0

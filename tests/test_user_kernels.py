@@ -278,3 +278,42 @@ def test_bad_launches_are_refused(kernel_backend, call, message):
     with nk.trace() as trace, pytest.raises((TypeError, ValueError), match=message):
         call(np.ones((16, 16), np.float32))
     assert not trace.launches
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [Swizzled(16, 16, "float16"), Padded(16, 16, "float32"), Swizzled(16, 16, "float64", by_columns=True)],
+)
+def test_a_tile_goes_through_accumulators_with_its_fill(run_kernel, layout):
+    @cuda.jit
+    def kernel(x, out):
+        tile, acc = dv.shared_tile(layout), dv.register_array((1, 1, 4), "float32")
+        dv.fetch_tile(tile, x, 0, 0, fill=-9)
+        dv.commit_fetches()
+        dv.wait_fetches(0)
+        cuda.syncthreads()
+        dv.load_tiles(acc, tile, 0, 4)
+        dv.scale_rows(acc, dv.make_array(1, 2).reshape(1, 2))
+        dv.store_tiles(out, acc, 0, 0)
+
+    x, out = np.arange(96).reshape(12, 8).astype(layout.dtype), np.zeros((16, 8))
+    run_kernel(kernel)[1, 32](x, out)
+    np.testing.assert_array_equal(
+        out, np.pad(x[:, 4:], (0, 4), constant_values=-9) * np.repeat([[1], [2]], 8, 0)
+    )
+
+
+def test_numpys_common_functions_work_on_every_backend(backend):
+    def of_one(x):
+        rounded = np.floor(x) + np.ceil(x) + np.sign(np.negative(x)) + np.isinf(x) + np.isfinite(x)
+        grown = np.exp(x) + np.exp2(x) + np.expm1(x) + np.power(np.fabs(x), x) + np.square(x)
+        return (
+            rounded + grown + np.log1p(np.sqrt(np.abs(x))) + np.copysign(np.multiply(x, x), np.subtract(x, 1))
+        )
+
+    x = np.array([[-1.5], [0.25], [2.0]])
+    with nk.trace() as trace:
+        testing.assert_within(nk.matmul(x, np.ones((1, 1)), epilogue=of_one), of_one(x), 1e-13)
+    if backend == "sim":
+        require_compiler()
+        assert "sqrt" in trace.launches[-1].ptx

@@ -1,6 +1,7 @@
 """Everything that touches llvmlite or Numba's internals. docs/architecture.md describes the dialect."""
 
 from . import numpy_compat  # isort: skip  (must precede anything that makes numba-cuda compile)
+from . import ufuncs
 from .assembly import Asm, compute_capability, instruction, special_register
 from .build import Binary, BlockShape, build, build_plainly, flatten, toolchain_versions
 from .cache import cache_folder

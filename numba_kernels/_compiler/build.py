@@ -130,7 +130,16 @@ def build_plainly(function: Any, examples: tuple[Any, ...], arch: int) -> Binary
     toolchain_versions()
     suffix = "a" if arch == 90 else ""
     with global_compiler_lock, _no_device_needed():
-        ptx, _ = compiler.compile_ptx(function, tuple(map(typeof, examples)), cc=(*divmod(arch, 10), suffix))
+        try:
+            ptx, _ = compiler.compile_ptx(
+                function, tuple(map(typeof, examples)), cc=(*divmod(arch, 10), suffix)
+            )
+        except KeyError as error:
+            if not isinstance(missing := error.args[0], np.ufunc):
+                raise
+            raise TypeError(
+                f"{function.__name__} calls np.{missing.__name__}, which Numba lacks on a GPU"
+            ) from None
     cubin, report = _assemble(ptx.encode(), f"sm_{arch}{suffix}", False)
     return Binary(function.__name__, ptx, **_resources(report), cubin=cubin)
 

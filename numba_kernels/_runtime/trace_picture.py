@@ -12,13 +12,18 @@ _CELL = 'style="text-align:left;vertical-align:top;padding:3px 10px;border-top:1
 
 def _bars(counts: dict[str, int], colour: int) -> str:
     largest = sorted(counts.items(), key=lambda pair: -pair[1])[:_MOST_BARS]
-    style = (
-        f"white-space:nowrap;min-width:16em;margin:1px 0;background:linear-gradient(90deg,{fill_of(colour)}"
-    )
+    style = f"min-width:13em;max-width:26em;margin:1px 0;background:linear-gradient(90deg,{fill_of(colour)}"
     return "".join(
         f'<div style="{style} {count / largest[0][1]:.0%},transparent 0)">{count:,} {escape(name)}</div>'
         for name, count in largest
     )
+
+
+def _of(file: str) -> str:
+    name = os.path.basename(file)
+    return (
+        "" if name.removesuffix(".py").isdecimal() else f" of {name}"
+    )  # a notebook's cells are numbered files
 
 
 def _size(lengths: tuple[int, ...]) -> str:
@@ -42,7 +47,7 @@ def trace_picture(launches: list[Any]) -> str:
         ]
         if launch.instructions is not None:
             lines = {
-                f"{os.path.basename(at.file)}:{at.line} {at.text[:48]}": n
+                f"at line {at.line}{_of(at.file)}: {at.text[:60]}": n
                 for at, n in launch.bank_conflicts_by_line.items()
             }
             cells += [_bars(launch.instructions, 0), _bars(lines, 1) or "none"]

@@ -86,7 +86,12 @@ _open_traces: ContextVar[tuple[Trace, ...]] = ContextVar("numba_kernels_traces",
 
 @contextmanager
 def trace() -> Iterator[Trace]:
-    """Collect, in `.launches`, what this thread or task launches inside the `with` block."""
+    """Collect, in `.launches`, what this thread or task launches inside the `with` block.
+
+    Each has `kernel`, `backend`, `grid`, `block` and `shared_bytes`; `source`, `ptx`, `registers`,
+    `spill_bytes` and `local_bytes`; and from the simulator `instructions`, `bank_conflicts` and
+    `bank_conflicts_by_line`.
+    """
     token = _open_traces.set((*_open_traces.get(), opened := Trace()))
     try:
         yield opened

@@ -4,7 +4,7 @@ import linecache
 import os
 import traceback
 from functools import cache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -47,13 +47,21 @@ def _depth(file: str) -> int:
     return 2 if file.startswith(_MACHINERY) else 1 if file.startswith(_BLOCKS) else 0
 
 
+def _instruction_at(code: CodeType, offset: int) -> int:
+    """Once Python has specialised an instruction, a frame may point into the cache that follows it."""
+    opcodes = code.co_code
+    while not opcodes[offset]:
+        offset -= 2
+    return offset
+
+
 def site_of(frame: FrameType | None) -> Site:
     """The innermost place outside the simulator and the building blocks."""
     path: tuple[int, ...] = ()
     while frame is not None:
         depth = _depth(frame.f_code.co_filename)
         if depth < 2:
-            path += (frame.f_lasti,)
+            path += (_instruction_at(frame.f_code, frame.f_lasti),)
         if not depth:
             return Site(frame.f_code.co_filename, frame.f_lineno, path)
         frame = frame.f_back

@@ -11,7 +11,7 @@ from ._schedule import Schedule
 from ._shared_plan import SharedPlan
 from ._staged_output import StagedOutput
 from ._static_memory import output_tile, shared_tile, shared_tiles
-from ._steps import fetch_tile, load_a, load_b, mma_tiles, store_tiles
+from ._steps import fetch_tile, load_a, load_b, load_tiles, mma_tiles, scale_rows, store_tiles
 from ._tiles import SharedTile, commit_fetches, wait_fetches
 from ._tma import TiledMatrix
 from ._warpgroups import Roles, finish_products, start_product, start_product_of_registers, wait_products
@@ -32,6 +32,7 @@ __all__ = [
     "launch",
     "load_a",
     "load_b",
+    "load_tiles",
     "make_array",
     "mma",
     "mma_tiles",
@@ -39,6 +40,7 @@ __all__ = [
     "register_array",
     "row_max",
     "row_sum",
+    "scale_rows",
     "schedule",
     "shared_tile",
     "shared_tiles",

@@ -35,7 +35,7 @@ def _require_tile(tile: Any) -> None:
         raise TypeError(f"tile is {describe(tile)}; expected a SharedTile, such as shared_tile gives")
 
 
-def _check_fetch(tile: Any, array: Any, row: Any, col: Any) -> None:
+def _check_fetch(tile: Any, array: Any, row: Any, col: Any, fill: Any = 0) -> None:
     _require_tile(tile)
     require_matrix("array", array)
     require_place("row", row)
@@ -43,25 +43,29 @@ def _check_fetch(tile: Any, array: Any, row: Any, col: Any) -> None:
 
 
 @checked(_check_fetch)
-def fetch_tile(tile: SharedTile, array: Any, row: Any, col: Any) -> None:
-    """Start to copy the part of a 2-D array from (row, col) on into a tile, with zeros past its edges.
+def fetch_tile(tile: SharedTile, array: Any, row: Any, col: Any, fill: Any = 0) -> None:
+    """Start to copy the part of a 2-D array from (row, col) on into a tile, with `fill` past its edges.
 
     The whole block calls this. The tile is ready after `commit_fetches`, `wait_fetches` and a barrier.
     The copy is asynchronous, 16 bytes at a time, if the array has the tile's type and order and its lines
-    are aligned to that. Otherwise it goes element by element, and converts.
+    are aligned to that. Otherwise, or at an edge with a `fill` other than 0, it goes element by element.
     """
     if tile.layout.by_columns:
-        _fetch_lines(tile.transposed(), _window(array, row, col).transposed())
+        _fetch_lines(
+            tile.transposed(), _window(array, row, col).transposed(), convert(fill, tile.layout.dtype)
+        )
     else:
-        _fetch_lines(tile, _window(array, row, col))
+        _fetch_lines(tile, _window(array, row, col), convert(fill, tile.layout.dtype))
 
 
 @device_function
-def _fetch_lines(tile: SharedTile, source: Matrix) -> None:
+def _fetch_lines(tile: SharedTile, source: Matrix, fill: Any) -> None:
     layout = tile.layout
     if source.data.dtype == layout.dtype and layout.has_chunks:  # known at compile time
+        zeros_will_do = fill == 0 or source.contains(layout.rows - 1, layout.cols - 1)
         is_aligned = (ptx.low_address(source.data) | source.row_stride * layout.dtype.itemsize) % 16 == 0
-        if is_aligned and source.col_stride == 1 and (layout.dtype.itemsize > 1 or ptx.capability() >= 80):
+        is_able = layout.dtype.itemsize > 1 or ptx.capability() >= 80
+        if is_able and is_aligned and source.col_stride == 1 and zeros_will_do:
             per_row = layout.cols // layout.chunk
             for index in range(ptx.thread_id(), layout.rows * per_row, ptx.block_size()):
                 row, col = index // per_row, index % per_row * layout.chunk
@@ -70,7 +74,7 @@ def _fetch_lines(tile: SharedTile, source: Matrix) -> None:
             return
     for index in range(ptx.thread_id(), layout.rows * layout.cols, ptx.block_size()):
         row, col = index // layout.cols, index % layout.cols
-        value = convert(0, layout.dtype)
+        value = fill
         if source.contains(row, col):
             value = convert(source.pointer(row, col)[0], layout.dtype)
         tile.pointer(row, col)[0] = value
@@ -118,6 +122,8 @@ def load_b(b: RegisterArray, tile: SharedTile, k: Any, col: Any) -> None:
 def _check_product(acc: Any, a: Any, b: Any) -> None:
     require_registers("a", a, ("m", "size"))
     require_registers("b", b, ("n", a.shape[1] // 2))
+    if not ptx.matrix.types_match(a.dtype, b.dtype):
+        raise TypeError(f"a is {a.dtype} and b is {b.dtype}; expected one type (`assign` converts)")
     require_registers("acc", acc, (len(a), len(b), 4), _dtypes.accumulator(a.dtype))
 
 
@@ -125,6 +131,50 @@ def _check_product(acc: Any, a: Any, b: Any) -> None:
 def mma_tiles(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     """acc[i, j] += a[i] @ b[j], by a whole warp: `mma` for each of its 16 x 8 tiles."""
     _fragments.mma_tiles(acc, a, b)
+
+
+def _check_load(acc: Any, tile: Any, row: Any, col: Any) -> None:
+    _require_tile(tile)
+    require_registers("acc", acc, ("m", "n", 4))
+    rows, cols = 16 * acc.shape[0], 8 * acc.shape[1]
+    if tile.layout.rows < rows or tile.layout.cols < cols:
+        raise TypeError(f"acc stands for {rows} x {cols}, which does not fit in {tile.layout}")
+    require_place("row", row, 1, tile.layout.rows - rows)
+    require_place("col", col, 2, tile.layout.cols - cols)
+
+
+@checked(_check_load)
+def load_tiles(acc: RegisterArray, tile: SharedTile, row: Any, col: Any) -> None:
+    """A whole warp reads acc[i, j], the 16 x 8 part of a tile at (row + 16 i, an even col + 8 j)."""
+    down, across = ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
+    pair = ptx.register_array(2, tile.layout.dtype)
+    for i in static_range(acc.shape[0]):
+        for j in static_range(acc.shape[1]):
+            for half in static_range(2):
+                m, n = np.int32(row) + down + 16 * i + 8 * half, np.int32(col) + across + 8 * j
+                if (
+                    tile.layout.has_chunks
+                    and not tile.layout.by_columns
+                    and 2 <= tile.layout.dtype.itemsize <= 8
+                ):
+                    ptx.load_vector(pair, tile.pointer(m, n))
+                else:
+                    pair[0], pair[1] = tile.get(m, n), tile.get(m, n + 1)
+                acc[i, j, 2 * half], acc[i, j, 2 * half + 1] = pair[0], pair[1]
+
+
+def _check_scale(acc: Any, factors: Any) -> None:
+    require_registers("acc", acc, ("m", "n", 4))
+    require_registers("factors", factors, (len(acc), 2))
+
+
+@checked(_check_scale)
+def scale_rows(acc: RegisterArray, factors: RegisterArray) -> None:
+    """Multiply this lane's upper row of each acc[i, j] by factors[i, 0], and its lower by factors[i, 1]."""
+    for i in static_range(acc.shape[0]):
+        for j in static_range(acc.shape[1]):
+            for element in static_range(4):
+                acc[i, j, element] *= factors[i, element // 2]
 
 
 def _check_store(array: Any, acc: Any, row: Any, col: Any) -> None:

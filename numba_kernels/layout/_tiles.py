@@ -4,8 +4,6 @@ import operator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
 from .. import _dtypes
 from ._banks import extra_passes
 from ._pictures import Cell, labelled_grid
@@ -19,7 +17,7 @@ class _Tile:
 
     rows: int
     cols: int
-    dtype: np.dtype
+    dtype: Any  # a name or a type, which becomes an np.dtype
     _: KW_ONLY
     by_columns: bool = False
 
@@ -91,6 +89,9 @@ class _Tile:
 class Swizzled(_Tile):
     """Lines are cut into 16-byte chunks, and each line permutes its chunks by an XOR with its own number.
 
+    `Swizzled(rows, cols, dtype, by_columns=False)`: the lines are the rows, or the columns. Their number is a
+    multiple of 8, and their length of 32 bytes.
+
     A tile with lines over 128 bytes is stored as panels of that width, one after the other. These are the
     32-, 64- and 128-byte swizzles that Hopper's copy engine and `wgmma` use.
     """
@@ -129,7 +130,10 @@ class Swizzled(_Tile):
 
 @dataclass(frozen=True)
 class Padded(_Tile):
-    """Line by line, with `padding` unused elements after each. For kernels that read without `ldmatrix`."""
+    """Line by line, with `padding` unused elements after each. For kernels that read without `ldmatrix`.
+
+    `Padded(rows, cols, dtype, padding=1, by_columns=False)`: the lines are the rows, or the columns.
+    """
 
     padding: int = 1
     is_swizzled: ClassVar[bool] = False

@@ -42,7 +42,7 @@ def laid_out(array: np.ndarray, layout: str) -> np.ndarray:
 def assert_guards_intact(view: np.ndarray) -> None:
     """For an array from `laid_out`, whose values this overwrites."""
     view[...] = GUARD
-    if not (view.base == np.asarray(GUARD).astype(view.dtype)).all():
+    if not np.all(view.base == np.asarray(GUARD).astype(view.dtype)):
         raise AssertionError("something was written outside the array")
 
 
