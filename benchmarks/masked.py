@@ -139,7 +139,7 @@ def masked(data: Path | None) -> Suite:
         yield f"R-MAT {scale}", partial(at_itself, partial(_rmat, scale), True)
     yield "R-MAT 20, a semiring in Python", partial(_in_python, 20)
     yield "R-MAT 20, unsorted", partial(at_itself, partial(_rmat, 20, False))
-    yield "R-MAT 20, three different matrices", partial(all_different, 20)
+    yield "R-MAT 18, three different matrices", partial(all_different, 18)
     on_host: list[tuple[str, Callable[[], sp.csr_array]]] = [("mesh 2048x2048", partial(graphs.mesh, 2048))]
     for name, build in [*on_host, *graphs.files(data)]:
         yield name, partial(at_itself, partial(lambda build: of_scipy(build()), build))
