@@ -1,23 +1,60 @@
 """Fast GPU kernels in plain Python."""
 
-from . import device, layout, testing
-from ._attention import (
-    attention,
-    attention_backward,
-    attention_paged,
-    attention_varlen,
-    attention_varlen_backward,
-    merge_attention,
-    plan_mask,
-)
-from ._gemm import matmul
-from ._graph import clustering, jaccard, k_truss, triangle_count, triangles
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from ._runtime import info, simulate, trace, using
-from ._sparse import Csr, Semiring, read_graph
-from ._spgemm import masked_spgemm
-from ._spmm import BlockedEll, sddmm, spmm
 from ._version import __version__
 from .ptx import SimulationError
+
+# Loaded on first use, so that a program does not wait for the kernels, or the SciPy, that it never needs.
+_LATE = {
+    "device": ["device"],
+    "layout": ["layout"],
+    "testing": ["testing"],
+    "_gemm": ["matmul"],
+    "_attention": [
+        "attention",
+        "attention_backward",
+        "attention_paged",
+        "attention_varlen",
+        "attention_varlen_backward",
+        "merge_attention",
+        "plan_mask",
+    ],
+    "_sparse": ["Csr", "Semiring", "read_graph"],
+    "_spmm": ["BlockedEll", "sddmm", "spmm"],
+    "_spgemm": ["masked_spgemm"],
+    "_graph": ["clustering", "jaccard", "k_truss", "triangle_count", "triangles"],
+}
+if _TYPE_CHECKING:
+    from . import device, layout, testing
+    from ._attention import (
+        attention,
+        attention_backward,
+        attention_paged,
+        attention_varlen,
+        attention_varlen_backward,
+        merge_attention,
+        plan_mask,
+    )
+    from ._gemm import matmul
+    from ._graph import clustering, jaccard, k_truss, triangle_count, triangles
+    from ._sparse import Csr, Semiring, read_graph
+    from ._spgemm import masked_spgemm
+    from ._spmm import BlockedEll, sddmm, spmm
+else:
+
+    def __getattr__(name: str) -> object:
+        for package, names in _LATE.items():
+            if name in names:
+                module = _import_module(f".{package}", __name__)
+                return globals().setdefault(name, module if name == package else getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "BlockedEll",

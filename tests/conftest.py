@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, settings
 from support import HAS_GPU
 
 import numba_kernels as nk
-from numba_kernels._runtime import driver
+from numba_kernels._runtime import driver, shortcuts
 
 settings.register_profile(
     "seeded",
@@ -56,6 +56,7 @@ def forget_recordings():
     """Tests that replace a plan must neither meet nor leave a recording made under another."""
     if HAS_GPU:
         driver.device(driver.current_ordinal()).recordings.clear()
+        shortcuts.known.clear()
 
 
 @pytest.fixture

@@ -162,3 +162,12 @@ def test_matrix_market(read):
 def test_errors_name_the_file_and_the_cause(read, content, options, message):
     with pytest.raises(ValueError, match=f"edges.txt: .*{message}"):
         read(content, **options)
+
+
+@pytest.mark.parametrize("rows", ["0,5,6\n1,6,7\n", "a,x,y\nb,y,z\n"])
+def test_ends_named_in_other_columns_are_not_passed_over(read, rows):
+    text = "id,source,target\n" + rows
+    with pytest.raises(ValueError, match=r"edges.txt: line 1: .*columns=\('source', 'target'\)"):
+        read(text)
+    assert read(text, columns=("source", "target")).shape == read(text, columns=(1, 2)).shape == (3, 3)
+    assert read(text, header=True).shape == (4, 4)

@@ -20,8 +20,8 @@ LAYERS = [
     ["_sparse"],
     ["_gemm", "_attention", "_spgemm"],
     ["_spmm", "_graph"],
-    ["testing"],
-    ["__init__"],
+    ["testing", "_torch"],
+    ["__init__", "torch"],
     ["__main__"],
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
@@ -49,7 +49,9 @@ def test_imports(layer):
                 assert below == layer or HEIGHT[below] < HEIGHT[layer], f"{file} imports {name}"
             if top in ("llvmlite", "numba", "numba_cuda") and name not in ("numba", "numba.cuda"):
                 assert layer == "_compiler", f"{file} imports {name}"
-            assert top not in ("torch", "cupy", "cupyx", "jax", "triton"), f"{file} imports {name}"
+            if top in ("torch", "transformers"):
+                assert layer in ("torch", "_torch"), f"{file} imports {name}"
+            assert top not in ("cupy", "cupyx", "jax", "triton"), f"{file} imports {name}"
 
 
 def test_every_file_has_a_layer():

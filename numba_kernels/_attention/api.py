@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from .._runtime import with_shortcuts
 from . import calls
 
 
+@with_shortcuts
 def attention(
     q: Any,
     k: Any,
@@ -22,7 +24,7 @@ def attention(
     q_lengths: Any = None,
     kv_lengths: Any = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: Any = None,
     return_lse: bool = False,
     precision: str = "ieee",
     out: Any = None,
@@ -55,8 +57,9 @@ def attention(
         Their values may change from call to call with no new compile.
     q_lengths, kv_lengths : integer arrays, (batch,), optional
         How much of each batch entry is in use. Later queries give 0.
-    dropout, seed : float, int
-        The share of weights to drop. Which ones depends only on the seed and the position.
+    dropout, seed : float; int, or an int64 array of one element
+        The share of weights to drop. Which ones depends only on the seed and the position. The kernel reads
+        an array itself, so each replay of a CUDA graph can have a new seed.
     return_lse : bool
         Also return the natural log of each row's sum, (batch, heads, Lq): float32, or float64 for float64
         input, and -inf for a query that sees no key.
@@ -70,6 +73,7 @@ def attention(
     return calls.forward("dense", locals())
 
 
+@with_shortcuts
 def attention_backward(
     dout: Any,
     q: Any,
@@ -93,7 +97,7 @@ def attention_backward(
     q_lengths: Any = None,
     kv_lengths: Any = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: Any = None,
     precision: str = "ieee",
     stream: Any = None,
 ) -> Any:
@@ -112,6 +116,7 @@ def attention_backward(
     return calls.backward("dense", locals())
 
 
+@with_shortcuts
 def attention_varlen(
     q: Any,
     k: Any,
@@ -129,7 +134,7 @@ def attention_varlen(
     mask_args: tuple[Any, ...] = (),
     bias_args: tuple[Any, ...] = (),
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: Any = None,
     return_lse: bool = False,
     precision: str = "ieee",
     out: Any = None,
@@ -143,6 +148,7 @@ def attention_varlen(
     return calls.forward("varlen", locals())
 
 
+@with_shortcuts
 def attention_varlen_backward(
     dout: Any,
     q: Any,
@@ -165,7 +171,7 @@ def attention_varlen_backward(
     mask_args: tuple[Any, ...] = (),
     bias_args: tuple[Any, ...] = (),
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: Any = None,
     precision: str = "ieee",
     stream: Any = None,
 ) -> Any:
@@ -173,6 +179,7 @@ def attention_varlen_backward(
     return calls.backward("varlen", locals())
 
 
+@with_shortcuts
 def attention_paged(
     q: Any,
     k_pages: Any,
@@ -191,7 +198,7 @@ def attention_paged(
     bias_args: tuple[Any, ...] = (),
     q_lengths: Any = None,
     dropout: float = 0.0,
-    seed: int | None = None,
+    seed: Any = None,
     return_lse: bool = False,
     precision: str = "ieee",
     out: Any = None,

@@ -17,6 +17,7 @@ from .mask_plan import find_tables
 from .options import PLAN_TILE, Options, Rules, argument_of
 from .problem import Pairs, Problem
 from .request import Settings
+from .scoring import seed_words
 
 _UNUSED = np.int32(0)
 
@@ -141,6 +142,7 @@ class Job:
             for function in (settings.mask, settings.bias)
         )
         table = tensors["key_table" if options.by_keys else "query_table"] if options.planned else None
+        seed = tensors.get("seed")
         return Rules(
             number(settings.scale),
             np.int32(settings.left or 0),
@@ -150,7 +152,9 @@ class Job:
             mask_args,
             bias_args,
             matrix_of(table.broadcast_to(settings.shape[:2] + table.shape[2:])) if table else _UNUSED,
-            settings.seed_words,
+            seed.restrided((2,), None, 0, np.dtype(np.uint32))
+            if seed
+            else tuple(seed_words(settings.seed).flat),
             settings.threshold,
             number(settings.kept_scale),
         )

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy.special
 from numba import cuda
 
 from .. import _dtypes, ptx
@@ -74,7 +73,7 @@ def merge(call: Call, outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor | Non
 def _merge_on_cpu(outs: np.ndarray, lses: np.ndarray, out: np.ndarray, lse: np.ndarray) -> None:
     record("merge_cpu", "cpu")
     with np.errstate(all="ignore"):
-        lse[...] = scipy.special.logsumexp(lses, axis=0)
+        lse[...] = np.logaddexp.reduce(lses, axis=0)
         weights = np.exp(lses - np.where(lse == -np.inf, 0, lses.max(0)))
         weights /= np.maximum(weights.sum(0), 1)
         out[...] = np.where(lses == -np.inf, 0, weights * outs.astype(lses.dtype)).sum(0)

@@ -61,7 +61,7 @@ class Rules:
     mask_args: Any
     bias_args: Any
     table: Any  # a Matrix; see `mask_plan`
-    seed: Any  # two uint32
+    seed: Any  # two uint32, or a pointer to them
     threshold: Any  # a weight whose hash is below it is dropped
     kept_scale: Any
 

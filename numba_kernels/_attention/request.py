@@ -31,7 +31,7 @@ class Settings:
     right: int | None
     softcap: float | None
     dropout: float
-    seed: int
+    seed: int  # unless it is among the arrays
     mask: Function | None
     bias: Function | None
     tf32: bool
@@ -43,14 +43,6 @@ class Settings:
     @property
     def kept_scale(self) -> float:
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
-
-    @property
-    def seed_words(self) -> tuple[Any, ...]:
-        return (
-            tuple(np.random.SeedSequence(self.seed).generate_state(2))
-            if self.dropout
-            else (np.uint32(0),) * 2
-        )
 
 
 @dataclass
@@ -199,12 +191,27 @@ class Request:
                 ("bias", options["bias"], options["bias_args"]),
             )
         ]
-        dropout, seed = _dropout(options["dropout"], options["seed"])
+        dropout, seed = self._take_dropout(options["dropout"], options["seed"])
         tf32 = options["precision"] == "tf32" and dtype == _dtypes.float32
         band = isinstance(causal, str), left, right
         return Settings(
             self.form, dtype, shape, scale, *band, softcap, dropout, seed, functions[0], functions[1], tf32
         )
+
+    def _take_dropout(self, dropout: Any, seed: Any) -> tuple[float, int]:
+        if not 0 <= (share := _real("dropout", dropout)) <= 1:
+            raise ValueError(f"dropout is {dropout}; expected 0 to 1")
+        if not share:
+            return share, 0
+        if isinstance(seed, numbers.Integral) and int(seed) >= 0:
+            return share, int(seed)
+        if hasattr(seed, "shape") and not isinstance(seed, np.generic):
+            self.given["seed"] = tensor = view("seed", seed)
+            if tensor.dtype == _dtypes.int64 and tensor.size == 1:
+                return share, 0
+            seed = f"{tensor.dtype} of shape {tensor.shape}"
+        expected = "an integer of 0 or more, or an int64 array of one element"
+        raise ValueError(f"seed is {seed}; with dropout, expected {expected}")
 
     def _take_slopes(self, shape: Shape, slopes: Any) -> None:
         self.take_floats(alibi_slopes=slopes)
@@ -232,11 +239,3 @@ def _window(window: Any) -> tuple[int | None, int | None]:
         raise ValueError(f"window is {window!r}; expected sides of 0 or more, or None for no bound")
     left, right = (None if side is None or side >= 2 * MAX_LENGTH else side for side in (left, right))
     return left, right
-
-
-def _dropout(dropout: Any, seed: Any) -> tuple[float, int]:
-    if not 0 <= (share := _real("dropout", dropout)) <= 1:
-        raise ValueError(f"dropout is {dropout}; expected 0 to 1")
-    if share and (not isinstance(seed, numbers.Integral) or int(seed) < 0):
-        raise ValueError(f"seed is {seed!r}; with dropout, expected an integer of 0 or more")
-    return share, int(seed) if share else 0

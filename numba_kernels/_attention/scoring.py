@@ -65,8 +65,17 @@ def _mix(bits: Any) -> Any:
 @device_function
 def position_hash(seed: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
     """For uint32 numbers, or on the CPU arrays of them. Only the last `_mix` is done for each element."""
-    of_head = _mix(_mix(seed[0] + batch) + head)
-    return _mix(_mix(of_head ^ _mix(query)) + _mix(_mix(key + seed[1]) + of_head))
+    of_seed = _mix(seed[0] + 0x1E3779B9)  # so that neighbouring seeds have nothing in common
+    of_head = _mix(_mix(_mix(seed[1] ^ of_seed) + batch) + head)
+    return _mix(_mix(of_head ^ _mix(query)) + _mix(_mix(key + of_seed) + of_head))
+
+
+def seed_words(seed: Any) -> np.ndarray:
+    """On the host: an integer, or an array of one, folded into two rows of one uint32."""
+    number, folded = int(np.asarray(seed).item()), 0
+    for shift in range(0, max(number.bit_length(), 1), 64):
+        folded ^= (number >> shift) % 2**64
+    return np.array([[folded % 2**32], [folded >> 32]], np.uint32)
 
 
 @device_function

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from cuda.bindings import nvjitlink, nvvm
 from numba.cuda import compiler, dispatcher, types
-from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.np.numpy_support import from_dtype
 from numba.cuda.typing.typeof import typeof
 
 from .cache import Entry, cached
 from .callables import i32
 from .functions import fingerprint
+from .lock import compiling
 from .pipeline import compile_function
 from .pointers import BLOB, ArrayArgument, BlobArgument, PointerArgument, PointerType
 from .structs import Struct, is_static
@@ -105,7 +105,7 @@ def build(kernel: Any, key: Any, shape: BlockShape, source_arch: int, target_arc
         entry, library = _lower(kernel, kinds, shape)
         # The "a" targets unlock instructions that only this very architecture has.
         suffix = "a" if source_arch == target_arch == 90 else ""
-        with global_compiler_lock:
+        with compiling():
             ptx = library.get_asm_str(cc=(cc := (*divmod(source_arch, 10), suffix)))
             # Given PTX, the linker allows for calls between modules, and so ignores `setmaxnreg`.
             whole_program = "setmaxnreg" in ptx
@@ -129,7 +129,7 @@ def build_plainly(function: Any, examples: tuple[Any, ...], arch: int) -> Binary
     """Compile as Numba's own launcher would, for arguments like these. The result is only to be looked at."""
     toolchain_versions()
     suffix = "a" if arch == 90 else ""
-    with global_compiler_lock, _no_device_needed():
+    with compiling(), _no_device_needed():
         try:
             ptx, _ = compiler.compile_ptx(
                 function, tuple(map(typeof, examples)), cc=(*divmod(arch, 10), suffix)
@@ -157,7 +157,7 @@ def toolchain_versions() -> dict[str, str]:
 
 @cache
 def _lower(kernel: Any, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[str, Any]:
-    with global_compiler_lock, _no_device_needed():
+    with compiling(), _no_device_needed():
         result = compile_function(kernel.py_func, kinds, inline=False)
         entry = result.fndesc.llvm_func_name
         function = result.library.get_function(entry)

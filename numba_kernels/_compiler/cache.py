@@ -2,7 +2,8 @@
 
 An entry is a checksum, a line of JSON and machine code, so loading one runs nothing. Writers rename a
 finished file into place, so readers and other writers never see half of one. An entry that is missing,
-damaged or unwritable only costs a compilation.
+damaged or unwritable only costs a compilation. So does one that another user could have written, since its
+code would run with this user's rights.
 """
 
 import contextlib
@@ -45,7 +46,7 @@ def cached(name: str, key: Any, make: Callable[[], Entry]) -> Entry:
     digest = hashlib.sha256(repr((_environment(), key)).encode()).digest()
     path = cache_folder() / f"{name}-{digest.hex()[:32]}.bin"
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+        stored = _read_if_private(path)
         if stored[:32] == hashlib.sha256(digest + stored[32:]).digest():
             header, _, code = stored[32:].partition(b"\n")
             return json.loads(header), code
@@ -54,6 +55,13 @@ def cached(name: str, key: Any, make: Callable[[], Entry]) -> Entry:
     with contextlib.suppress(OSError):
         _write(path, hashlib.sha256(digest + body).digest() + body)
     return facts, code
+
+
+def _read_if_private(path: Path) -> bytes:
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        is_shared = os.name == "posix" and (status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022)
+        return b"" if is_shared else file.read()
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 import numpy as np
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from .._dtypes import bool_, uint8
 from .cache import Entry, cached
 from .elements import check_storable
 from .functions import rebind
+from .lock import compiling
 from .user_functions import UserFunction
 
 
@@ -44,7 +44,8 @@ def _jitted(function: Any) -> Any:
 def _compile_user_function(user: UserFunction, kinds: Any = None) -> Any:
     jitted = rebind(user.function, wrap=_jitted)
     try:
-        jitted.compile(kinds or tuple(map(numba.from_dtype, user.dtypes)))
+        with compiling():
+            jitted.compile(kinds or tuple(map(numba.from_dtype, user.dtypes)))
         check_storable(jitted.nopython_signatures[0].return_type, user.result)
     except Exception as error:
         raise user.blame(error) from None
@@ -79,7 +80,7 @@ def _load(make_loop: Any, constants: tuple[Any, ...], dtypes: tuple[Any, ...]) -
             llvm.parse_assembly(compiled.inspect_llvm())
         )
 
-    with global_compiler_lock:
+    with compiling():
         facts, code = cached(make_loop.__name__, (make_loop.__module__, constants, dtypes, host), make)
         cpu_target.target_context  # noqa: B018  (publishes the helpers that compiled code may call)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine())

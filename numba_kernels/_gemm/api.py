@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime import Call, Result, Tensor, check_lengths, check_product, rank, view
+from .._runtime import Call, Result, Tensor, check_lengths, check_product, rank, view, with_shortcuts
 from . import cpu, launch
 from .epilogues import epilogue_of
 from .problem import Problem
 
 
+@with_shortcuts
 def matmul(
     a: Any,
     b: Any,

@@ -8,6 +8,7 @@ from .products import Product, check_lengths, check_product, rank
 from .progress import progress
 from .results import Result, check_out, copy_of, fetch_to_host, to_device
 from .settings import using
+from .shortcuts import with_shortcuts
 from .simulation import as_kernel_sees, simulate
 from .summary import info
 from .tensor import Shape, Tensor, merge_axes

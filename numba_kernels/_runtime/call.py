@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -20,7 +21,9 @@ from .tensor import Shape, Tensor, merge_axes, packed_strides
 from .tracing import Code
 
 _EACH = 128  # threads in a block of an element-wise kernel
-_RECORDINGS = 1024  # the most that are kept
+RECORDINGS = 1024  # the most that are kept
+# A list, to which `Call.repeatable` adds its recording and its tensors.
+witness: ContextVar[list[Any] | None] = ContextVar("numba_kernels_witness", default=None)
 
 
 class Call:
@@ -35,13 +38,18 @@ class Call:
         on_device = [tensor for tensor in self.operands if tensor.device is not None]
         ordinals = sorted({tensor.device for tensor in on_device if tensor.device is not None})
         if len(ordinals) > 1:
-            raise ValueError(f"the arrays are on GPUs {ordinals}; expected them all on one")
+            first, other = on_device[0], next(t for t in on_device if t.device != on_device[0].device)
+            found = f"{first.name} is on GPU {first.device} and {other.name} on GPU {other.device}"
+            raise ValueError(f"{found}; expected all the arrays on one")
         self.result_on_device = bool(on_device)
         self.library: Library = next((t.library for t in on_device or self.operands if t.library), NUMPY)
 
         theirs = [tensor for tensor in on_device if tensor.stream is not None]
-        if stream is not None:  # the caller has taken charge of the libraries' current streams
-            theirs = [tensor for tensor in theirs if not tensor.library.has_current_stream]
+        if stream is not None:
+            # The caller has taken charge of the libraries' current streams, but not of the read-only copies
+            # that we had made on them.
+            theirs = [tensor for tensor in theirs if not tensor.library.has_current_stream or tensor.readonly]
+        self.stream_owner = getattr(theirs[0].owner, "stream", None) if theirs and stream is None else stream
         streams = [tensor.stream or 0 for tensor in theirs]
         self.stream = stream_handle(stream) if stream is not None else streams[0] if streams else 0
         self._other_streams = set(streams) - {self.stream}
@@ -57,7 +65,12 @@ class Call:
         self._scratch: list[int] = []
         self._recording: Recording | None = None
         # Memory whose owner does not know of our stream must not be reused before the work is done.
-        self._keep = [t.owner for t in on_device if not (t.library and t.library.has_current_stream)]
+        ordered = {self.stream, *streams}
+        self._keep = [
+            t.owner
+            for t in on_device
+            if not (t.library and t.library.has_current_stream and t.stream in ordered)
+        ]
 
     def __enter__(self) -> "Call":
         if self.gpu:
@@ -277,7 +290,7 @@ class Call:
         launch = KernelLaunch(
             Code(kernel.py_func, compile), function, *sizes, overlaps, values, tuple(c_types)
         )
-        launch.run(self.stream, [(i, form(tensor.address)) for i, tensor, form in launch.places()])
+        launch.run(self.stream)
         if self._recording:
             self._recording.note_launch(launch)
 
@@ -293,9 +306,17 @@ class Call:
         layouts = [t and (t.dtype, t.shape, t.strides, t.address % 128) for t in tensors]
         key, known = (key, self.arch.number, *layouts), self.gpu.recordings
         if recording := known.get(key):
-            recording.replay(self, [tensor.address for tensor in tensors if tensor])
-            return
-        self._recording = recording = Recording()
+            recording.replay(self.stream, [tensor.address for tensor in tensors if tensor])
+        else:
+            recording = self._record(work, tensors)
+            if len(known) >= RECORDINGS:
+                known.clear()
+            known[key] = recording
+        if (seen := witness.get()) is not None:
+            seen.append((recording, [tensor for tensor in tensors if tensor]))
+
+    def _record(self, work: Callable[..., None], tensors: tuple[Tensor | None, ...]) -> Recording:
+        self._recording = recording = Recording(self.gpu)
         work(
             *(
                 t and Tensor(t.address, t.shape, t.strides, t.dtype, t.device, recording.origin(t.address))
@@ -303,6 +324,4 @@ class Call:
             )
         )
         self._recording = None
-        if len(known) >= _RECORDINGS:
-            known.clear()
-        known[key] = recording
+        return recording

@@ -1,6 +1,7 @@
 """The CUDA driver: devices, memory, stream order and launches. Nothing is loaded until it is asked for."""
 
 import glob
+import os
 import threading
 from collections import deque
 from functools import cache
@@ -12,6 +13,29 @@ from .._compiler import Binary, toolchain_versions
 from . import architectures
 
 _POOL_KEEPS = 1 / 16  # of the GPU's memory: freed scratch memory that is held for reuse
+FORKED = (
+    "this process was forked after its parent had started CUDA, and so cannot use the GPU. Start it with "
+    "multiprocessing.get_context('spawn'), or keep to host arrays and nk.using('cpu')"
+)
+_started_in: int | None = None  # the process that started CUDA
+
+
+def is_forked() -> bool:
+    return _started_in not in (None, os.getpid())
+
+
+def _start() -> Any:
+    """The driver's status."""
+    global _started_in
+    if is_forked():
+        raise RuntimeError(FORKED)
+    (status,) = cu.cuInit(0)
+    if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # the parent started it through another library
+        _started_in = os.getppid()
+        raise RuntimeError(FORKED)
+    if not status:
+        _started_in = os.getpid()
+    return status
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -34,8 +58,10 @@ class Problem(NamedTuple):
 def problem() -> Problem | None:
     """Why the cuda backend cannot run, if it cannot."""
     try:
-        (status,) = cu.cuInit(0)
+        status = _start()
     except (OSError, RuntimeError):
+        if is_forked():
+            return Problem(FORKED, True)
         return Problem("no NVIDIA driver was found", bool(glob.glob("/dev/nvidia[0-9]*")))
     if status in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
         return Problem("the NVIDIA driver sees no GPU", False)
@@ -61,7 +87,7 @@ def current_ordinal() -> int:
 
 def ordinal_of(address: int) -> int:
     """The device that owns an address."""
-    check(cu.cuInit(0))
+    check((_start(),))
     attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(check(cu.cuPointerGetAttribute(attribute, address))) if address else current_ordinal()
 
@@ -70,6 +96,7 @@ class Device:
     """One GPU. Its methods need its context, the one that every CUDA library shares: `with device:`."""
 
     def __init__(self, ordinal: int) -> None:
+        check((_start(),))
         self.ordinal, self._handle = ordinal, check(cu.cuDeviceGet(ordinal))
         self.name = check(cu.cuDeviceGetName(256, self._handle)).partition(b"\0")[0].decode()
         self.number = 10 * self._read("COMPUTE_CAPABILITY_MAJOR") + self._read("COMPUTE_CAPABILITY_MINOR")
@@ -80,6 +107,8 @@ class Device:
         self.functions: dict[Any, Any] = {}
         self.recordings: dict[Any, Any] = {}
         self._context: Any = None
+        self._context_handle = -1
+        self.returned: list[int] = []  # see `LentBuffer`
         self._in_use: deque[tuple[Any, Any]] = deque()
         self._lock = threading.RLock()
 
@@ -91,7 +120,12 @@ class Device:
         memory = self.memory_bytes / 2**30
         return f"{self.name} (sm_{self.number}, {self.multiprocessors} multiprocessors, {memory:.0f} GiB)"
 
+    def is_current(self) -> bool:
+        return int(cu.cuCtxGetCurrent()[1]) == self._context_handle
+
     def __enter__(self) -> "Device":
+        if is_forked():
+            raise RuntimeError(FORKED)
         if self._context is None:
             self._open()
         check(cu.cuCtxPushCurrent(self._context))
@@ -121,10 +155,14 @@ class Device:
                 self.idle_stream = int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
             finally:
                 cu.cuCtxPopCurrent()
-            self._context = context
+            self._context_handle, self._context = int(context), context
 
     def allocate(self, nbytes: int, stream: int) -> int:
         """Memory in stream order: it costs no wait, and can be captured in a graph."""
+        if self.returned and not is_capturing(stream):
+            self.free_returned()
+        if nbytes > self.memory_bytes:
+            raise out_of_memory(nbytes)
         try:
             return int(check(cu.cuMemAllocFromPoolAsync(max(nbytes, 1), self._pool, stream)))
         except MemoryError:
@@ -132,6 +170,21 @@ class Device:
 
     def free(self, address: int, stream: int) -> None:
         cu.cuMemFreeAsync(address, stream)
+
+    def free_returned(self) -> None:
+        """Free them once all the work now on any stream has run."""
+        with self._lock:
+            addresses = [self.returned.pop() for _ in range(len(self.returned))]
+        event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        try:
+            check(cu.cuCtxRecordEvent(self._context, event))
+            check(cu.cuStreamWaitEvent(self.idle_stream, event, 0))
+        except RuntimeError:  # a driver before CUDA 12.5
+            synchronize(None)
+        finally:
+            cu.cuEventDestroy(event)
+        for address in addresses:
+            self.free(address, self.idle_stream)
 
     def keep_until_done(self, things: Any, stream: int) -> None:
         """Hold a reference to `things` until the work now on `stream` has run."""
@@ -163,12 +216,35 @@ class Buffer:
 
     def __init__(self, gpu: Device, nbytes: int, stream: int) -> None:
         self.address = gpu.allocate(nbytes, stream)
-        self.gpu = gpu
+        self.gpu, self.nbytes = gpu, nbytes
 
     def __del__(self) -> None:
-        if hasattr(self, "gpu") and cu is not None:  # modules are cleared at exit
+        if hasattr(self, "gpu") and cu is not None and not is_forked():  # modules are cleared at exit
+            self._release()
+
+    def _release(self) -> None:
+        with self.gpu:
+            self.gpu.free(self.address, self.gpu.idle_stream)
+
+
+class LentBuffer(Buffer):
+    """A result for Numba or JAX. Numba's own allocator waits for the whole GPU whenever it frees memory.
+
+    Their kernels may still be using it, on any stream, when it is dropped. Ordering the release after those
+    would spoil a graph that is being captured, so a small one waits for our next allocation.
+    """
+
+    def __init__(self, gpu: Device, nbytes: int, stream: int, stream_owner: Any) -> None:
+        super().__init__(gpu, nbytes, stream)
+        self._stream_owner = stream_owner  # the array names that stream
+        if is_capturing(stream):
+            _kept_for_graphs.append(self)
+
+    def _release(self) -> None:
+        self.gpu.returned.append(self.address)
+        if self.nbytes > _POOL_KEEPS * self.gpu.memory_bytes:
             with self.gpu:
-                self.gpu.free(self.address, self.gpu.idle_stream)
+                self.gpu.free_returned()
 
 
 def out_of_memory(nbytes: int) -> MemoryError:
@@ -212,22 +288,21 @@ def download(target: int, source: int, nbytes: int, stream: int) -> None:
     synchronize(stream)
 
 
-def launch(function: Any, blocks: int, threads: int, shared_bytes: int, stream: int, parameters: Any) -> None:
-    check(cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, parameters, 0))
+def configuration(blocks: int, threads: int, shared_bytes: int, overlaps: bool) -> Any:
+    """For `launch`, on the default stream until its `hStream` is set."""
+    made = cu.CUlaunchConfig()
+    made.gridDimX, made.gridDimY, made.gridDimZ = blocks, 1, 1
+    made.blockDimX, made.blockDimY, made.blockDimZ = threads, 1, 1
+    made.sharedMemBytes = shared_bytes
+    if overlaps:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        made.attrs, made.numAttrs = [attribute], 1
+    return made
 
 
-def launch_overlapping(
-    function: Any, blocks: int, threads: int, shared_bytes: int, stream: int, parameters: Any
-) -> None:
-    attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
-    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = (
-        shared_bytes,
-        stream,
-        [attribute],
-        1,
-    )
-    check(cu.cuLaunchKernelEx(config, function, parameters, 0))
+def launch(configuration: Any, function: Any, parameters: Any) -> None:
+    """`parameters` is (values, C types), or the address of a table of pointers to them."""
+    if (result := cu.cuLaunchKernelEx(configuration, function, parameters, 0))[0]:
+        check(result)

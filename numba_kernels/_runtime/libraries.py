@@ -5,7 +5,9 @@ None is imported here: an array can only come from a library that is loaded alre
 
 import math
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,13 +39,19 @@ class Library:
         tensor.readonly |= tensor.owner is not host or not isinstance(array, np.ndarray)
         return tensor
 
-    def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int) -> Any:
+    def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int, stream_owner: Any) -> Any:
         """A new device array. The device's context is current."""
-        try:
-            return cuda.device_array(shape, dtype, stream=cuda.external_stream(stream) if stream else 0)
-        except Exception as error:
-            _raise_if_out_of_memory(error, shape, dtype)
-            raise
+        buffer = driver.LentBuffer(
+            driver.device(device), math.prod(shape) * dtype.itemsize, stream, stream_owner
+        )
+        interface = {"shape": shape, "typestr": dtype, "data": (buffer.address, False), "version": 3}
+        return cuda.from_cuda_array_interface(interface | {"stream": stream or None}, buffer, sync=False)
+
+    def mark_written(self, array: Any) -> None:
+        """Tell the library that its array was changed in place."""
+
+    def check_gradient(self, array: Any) -> None:
+        """Refuse an array whose gradient a call would lose."""
 
     def from_device(self, array: Any, stream: int) -> Any:
         """The result, given the array from `empty`, now written."""
@@ -74,13 +82,27 @@ def _from_interface(array: Any, dtype: np.dtype, stream: int | None) -> Tensor:
 class _Torch(Library):
     has_current_stream = True
 
+    @cached_property
+    def current_stream(self) -> Callable[[int], int]:
+        """From a device's ordinal to a handle. The public way takes as long as a launch."""
+        torch = sys.modules["torch"]
+        return getattr(
+            torch._C, "_cuda_getCurrentRawStream", lambda n: torch.cuda.current_stream(n).cuda_stream
+        )
+
+    def check_gradient(self, array: Any) -> None:
+        if array.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise ValueError(
+                "it requires a gradient, which this call would lose; "
+                "use numba_kernels.torch, which has autograd, or pass tensor.detach()"
+            )
+
+    def mark_written(self, array: Any) -> None:
+        """Or autograd would use the new values where it had saved the old ones."""
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
     def view(self, array: Any) -> Tensor:
         torch = sys.modules["torch"]
-        if array.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                "it requires a gradient, which this call would lose. Autograd is for numba_kernels.torch, "
-                "which this release does not have yet; pass tensor.detach() or use torch.no_grad()"
-            )
         if array.layout != torch.strided or not (array.is_cuda or array.is_cpu):
             raise TypeError(
                 f"it is a {array.layout} tensor on {array.device}; expected a dense one, CPU or CUDA"
@@ -90,13 +112,13 @@ class _Torch(Library):
         strides = tuple([step * dtype.itemsize for step in resolved.stride()])
         tensor = Tensor(resolved.data_ptr(), tuple(array.shape), strides, dtype, device, resolved)
         tensor.readonly = resolved is not array
-        tensor.stream = None if device is None else torch.cuda.current_stream(device).cuda_stream
+        tensor.stream = None if device is None else self.current_stream(device)
         return tensor
 
-    def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int) -> Any:
+    def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int, stream_owner: Any) -> Any:
         torch = sys.modules["torch"]
         place: Any = nullcontext()
-        if stream != torch.cuda.current_stream(device).cuda_stream:  # its allocator reuses memory by stream
+        if stream != self.current_stream(device):  # its allocator reuses memory by stream
             other = torch.cuda.ExternalStream(stream, device) if stream else torch.cuda.default_stream(device)
             place = torch.cuda.stream(other)
         try:
@@ -123,7 +145,7 @@ class _CuPy(Library):
         tensor.stream = stream_handle(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
         return tensor
 
-    def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int) -> Any:
+    def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int, stream_owner: Any) -> Any:
         cupy = sys.modules["cupy"]
         place: Any = nullcontext()
         if stream != cupy.cuda.get_current_stream(device).ptr:
@@ -169,15 +191,17 @@ def library_of(array: Any) -> Library:
     return NUMPY
 
 
-def view(name: str, array: Any) -> Tensor:
-    """The caller's argument `name` as a tensor."""
+def view(name: str, array: Any, detached: bool = False) -> Tensor:
+    """The caller's argument `name` as a tensor. `detached` is for uses that can lose no gradient."""
     library = library_of(array)
     try:
+        if not detached:
+            library.check_gradient(array)
         tensor = library.view(array)
     except (TypeError, ValueError, BufferError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"{name} ({type(array).__name__}) cannot be used: {error}") from None
-    tensor.library = library
+    tensor.library, tensor.name = library, name
     return tensor
 
 

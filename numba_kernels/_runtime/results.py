@@ -39,7 +39,7 @@ class Result:
     ) -> None:
         self.call, self.is_new = call, target is None
         if target is None and call.result_on_device:
-            out = call.library.empty(shape, dtype, call.gpu.ordinal, call.stream)
+            out = call.library.empty(shape, dtype, call.gpu.ordinal, call.stream, call.stream_owner)
             target = view("out", out)
         elif target is None:
             out = np.empty(shape, dtype) if call.backend != "sim" else call.empty(shape, dtype).numpy()
@@ -68,6 +68,8 @@ class Result:
                 low, high = target.span()
                 driver.upload(low, staged.span()[0], high - low, call.stream)
         if not self.is_new:
+            if self.array is not None:
+                target.library.mark_written(self.array)
             return self.array
         if target.device is None:
             return call.library.from_host(self.array)

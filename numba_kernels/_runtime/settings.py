@@ -61,6 +61,11 @@ def default_backend() -> tuple[str, str]:
     return _detected_backend()
 
 
+def choice() -> tuple[object, ...]:
+    """All that decides the backend and the architecture."""
+    return _chosen.get(), os.environ.get("NUMBA_KERNELS_BACKEND")
+
+
 def current_backend() -> str:
     return _chosen.get()[0] or default_backend()[0]
 

@@ -22,7 +22,7 @@ def packed_strides(shape: Shape, itemsize: int) -> Shape:
 class Tensor(PointerArgument):
     """A view that keeps its memory alive. As a kernel argument it becomes a pointer to its first element."""
 
-    __slots__ = ("device", "library", "owner", "readonly", "shape", "stream", "strides")
+    __slots__ = ("device", "library", "name", "owner", "readonly", "shape", "stream", "strides")
 
     def __init__(
         self,
@@ -38,7 +38,8 @@ class Tensor(PointerArgument):
         self.strides = packed_strides(shape, dtype.itemsize) if strides is None else strides  # in bytes
         self.device = device  # None on the host
         self.owner, self.readonly = owner, readonly
-        self.library: Any = None  # set for a caller's array
+        self.library: Any = None  # set for a caller's array, as is the name
+        self.name = "an array"
         self.stream: int | None = None  # where its library orders work on it
 
     @classmethod

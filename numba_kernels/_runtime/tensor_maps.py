@@ -9,6 +9,8 @@ from .._compiler import BlobArgument
 from . import driver
 from .tensor import Shape, Tensor
 
+_PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+
 
 def suits_tensor_map(tensor: Tensor) -> bool:
     """Rows must be contiguous and aligned, and go forwards. Only batch axes may be broadcast."""
@@ -31,15 +33,24 @@ class TensorMap(BlobArgument):
         self.tensor, self.rows, self.cols = tensor, rows, cols
         self.rounds = rounds  # float32 to the nearest tf32, on the way in
 
-    def encoded_at(self, address: int) -> Any:
-        """The kernel parameter, for a tensor like this one at `address`."""
+    def encoded(self) -> Any:
+        """The kernel parameter."""
+        return _encode_once(self.tensor.address, *self._facts())
+
+    def encoded_anew(self, address: int) -> Any:
+        """The same for a tensor like this one at `address`. It is the caller's own, to `move_map`."""
+        return _encode(address, *self._facts())
+
+    def _facts(self) -> tuple[Any, ...]:
         tensor = self.tensor
-        return _encode(
-            address, tensor.shape, tensor.strides, tensor.dtype.itemsize, self.rows, self.cols, self.rounds
-        )
+        return tensor.shape, tensor.strides, tensor.dtype.itemsize, self.rows, self.cols, self.rounds
 
 
-@lru_cache(1024)
+def move_map(encoded: Any, address: int) -> None:
+    if (result := cu.cuTensorMapReplaceAddress(encoded, address))[0]:
+        driver.check(result)
+
+
 def _encode(
     address: int, shape: Shape, strides: Shape, itemsize: int, rows: int, cols: int, rounds: bool
 ) -> Any:
@@ -56,7 +67,10 @@ def _encode(
             [cu.cuuint32_t(1)] * 4,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{cols * itemsize}B"),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            _PROMOTION,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
+
+
+_encode_once = lru_cache(1024)(_encode)

@@ -81,7 +81,7 @@ class Trace:
         return trace_picture(self.launches)
 
 
-_open_traces: ContextVar[tuple[Trace, ...]] = ContextVar("numba_kernels_traces", default=())
+open_traces: ContextVar[tuple[Trace, ...]] = ContextVar("numba_kernels_traces", default=())
 
 
 @contextmanager
@@ -92,14 +92,14 @@ def trace() -> Iterator[Trace]:
     `spill_bytes` and `local_bytes`; and from the simulator `instructions`, `bank_conflicts` and
     `bank_conflicts_by_line`.
     """
-    token = _open_traces.set((*_open_traces.get(), opened := Trace()))
+    token = open_traces.set((*open_traces.get(), opened := Trace()))
     try:
         yield opened
     finally:
-        _open_traces.reset(token)
+        open_traces.reset(token)
 
 
 def record(*facts: object) -> None:
     """Takes the fields of a `Launch`, which is built only if someone is looking."""
-    for opened in _open_traces.get():
+    for opened in open_traces.get():
         opened.launches.append(Launch(*facts))  # type: ignore[arg-type]

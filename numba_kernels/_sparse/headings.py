@@ -77,6 +77,8 @@ def heading_of(data: bytes, header: bool | str, fields: list[int | str]) -> Head
         is_named = named <= set(row) if named else len(ends) == 2 and all(map(_USUAL_NAME.fullmatch, ends))
         if is_named and not any(_could_be_edge(above, row, positions) for _, above in rows[:i]):
             return Heading(delimiter, row, number)
+    if header == "auto" and positions == [0, 1]:
+        _refuse_ends_elsewhere(*rows[0])
     count = _text_rows(rows, fields) if not named else 0
     width = len(rows[-1][1])
     full = [(number, row) for number, row in rows[:count] if len(row) == width]
@@ -90,6 +92,13 @@ def heading_of(data: bytes, header: bool | str, fields: list[int | str]) -> Head
     if count:
         return Heading(delimiter, full[0][1] if full else [], rows[count - 1][0])
     return Heading(delimiter, [], _odd_first_row(rows, positions) or skipped)
+
+
+def _refuse_ends_elsewhere(number: int, row: list[str]) -> None:
+    """Under "id,source,target", the first two columns would give a wrong graph and no error."""
+    if len(usual := tuple(field for field in row if _USUAL_NAME.fullmatch(field.lower()))) >= 2:
+        found = f"{_shown(row)} has the ends of an edge in other columns than the first two"
+        raise ValueError(f"line {number}: {found}; say columns={usual[:2]}, or header=True to keep to those")
 
 
 def _without_empty_end(row: list[str]) -> list[str]:

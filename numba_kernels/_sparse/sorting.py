@@ -188,5 +188,5 @@ def sort(
                 digit = _Digit(np.int32(low_bits), np.int32(shift))
                 call.launch(count_digits, (counts, source.keys, count, digit), tiles, _DIGITS, 4 * _DIGITS, 4)
                 args = target, source, count, digit, prefix_sums(call, counts)
-                call.launch(deal_digits, args, tiles, _DIGITS, shared_bytes, 4 if call.arch.has_wgmma else 3)
+                call.launch(deal_digits, args, tiles, _DIGITS, shared_bytes, 4 if call.arch.has_wgmma else 2)
             source, target = target, source

@@ -59,7 +59,7 @@ def sddmm(pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, stream:
         As for `matmul`.
     """
     _require_blocked("pattern", pattern)
-    left, right, stored = view("x", x), view("y", y), view("pattern.values", pattern.values)
+    left, right, stored = view("x", x), view("y", y), view("pattern.values", pattern.values, detached=True)
     check_lengths(x=left.shape, y=right.shape)
     (rows, cols), depth = pattern.shape, left.shape[1:]
     if len(depth) > 1 or left.shape != (rows, *depth) or right.shape != (cols, *depth):

@@ -17,7 +17,7 @@ from .product import multiply
 _CELLS = 128  # the most along each side of the picture
 
 
-def _integer(name: str, value: Any, least: int) -> int:
+def checked_integer(name: str, value: Any, least: int) -> int:
     try:
         number = operator.index(value)
     except TypeError:
@@ -59,13 +59,16 @@ class BlockedEll:
     __array_ufunc__ = None  # so that NumPy does not treat it as a scalar
 
     def __init__(self, values: Any, columns: Any, shape: Any, block_size: int, index_base: int = 0) -> None:
-        size, base = _integer("block_size", block_size, 1), _integer("index_base", index_base, 0)
+        size, base = (
+            checked_integer("block_size", block_size, 1),
+            checked_integer("index_base", index_base, 0),
+        )
         if base > 1:
             raise ValueError(f"index_base is {index_base}; expected 0 or 1")
         if not isinstance(shape, tuple | list) or len(shape) != 2:
             raise ValueError(f"shape is {shape!r}; expected (rows, cols)")
-        shape = _integer("shape[0]", shape[0], 0), _integer("shape[1]", shape[1], 0)
-        stored, indices = view("values", values), view("columns", columns)
+        shape = checked_integer("shape[0]", shape[0], 0), checked_integer("shape[1]", shape[1], 0)
+        stored, indices = view("values", values, detached=True), view("columns", columns)
         check_lengths(a=shape, values=stored.shape, block=(size,))
         block_rows, block_cols = (-(-length // size) for length in shape)
         if indices.dtype.kind not in "iu" and indices.size:
@@ -84,13 +87,13 @@ class BlockedEll:
     def _of(cls, pattern: Pattern, values: Any) -> "BlockedEll":
         made = cls.__new__(cls)
         made._pattern, made._values = pattern, values
-        pattern.index_beside(view("values", values))
+        pattern.index_beside(view("values", values, detached=True))
         return made
 
     @classmethod
     def from_scipy(cls, matrix: Any, block_size: int) -> "BlockedEll":
         """The blocks of a sparse matrix that hold a stored entry."""
-        size = _integer("block_size", block_size, 1)
+        size = checked_integer("block_size", block_size, 1)
         check_lengths(block=(size,))
         if scipy.sparse.issparse(matrix) and matrix.format == "bsr" and matrix.blocksize == (size, size):
             return cls(*conversions.from_blocks(matrix), matrix.shape, size)
@@ -100,7 +103,7 @@ class BlockedEll:
     @classmethod
     def from_dense(cls, array: Any, block_size: int) -> "BlockedEll":
         """The blocks of a dense matrix that hold a non-zero, in the array's library and on its device."""
-        size, dense = _integer("block_size", block_size, 1), view("array", array)
+        size, dense = checked_integer("block_size", block_size, 1), view("array", array)
         if dense.ndim != 2:
             raise ValueError(f"array has shape {dense.shape}; expected a matrix")
         check_lengths(array=dense.shape, block=(size,))
@@ -108,7 +111,9 @@ class BlockedEll:
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         """The non-zero entries. SciPy has no 16-bit floats, so those become float32."""
-        values = fetch_to_host(view("values", self._values)).astype(_dtypes.widened(self.dtype), copy=False)
+        values = fetch_to_host(view("values", self._values, detached=True)).astype(
+            _dtypes.widened(self.dtype), copy=False
+        )
         return conversions.to_entries(values, self.columns - self.index_base, self.shape, self.block_size)
 
     def to_device(self) -> "BlockedEll":
@@ -157,11 +162,11 @@ class BlockedEll:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The values go as a NumPy array, so that a pickle opens with no GPU and no other library."""
-        values = fetch_to_host(view("values", self._values))
+        values = fetch_to_host(view("values", self._values, detached=True))
         return BlockedEll, (values, self.columns, self.shape, self.block_size, self.index_base)
 
     def __repr__(self) -> str:
-        device, (rows, cols) = view("values", self._values).device, self.shape
+        device, (rows, cols) = view("values", self._values, detached=True).device, self.shape
         blocks = (
             f"{self._pattern.facts.blocks} blocks of {self.block_size} in {self.columns.shape[1]} slots a row"
         )
@@ -187,7 +192,7 @@ class BlockedEll:
     @property
     def fill(self) -> float:
         """The share of `values` that is not zero. Padding counts as zero."""
-        values, size = fetch_to_host(view("values", self._values)), self.block_size
+        values, size = fetch_to_host(view("values", self._values, detached=True)), self.block_size
         rows, slots = self.columns.shape
         used = (self.columns >= self.index_base)[:, None, :, None]
         return float(
@@ -210,7 +215,7 @@ class BlockedEll:
 
     @property
     def dtype(self) -> np.dtype:
-        return view("values", self._values).dtype
+        return view("values", self._values, detached=True).dtype
 
     @property
     def block_size(self) -> int:

@@ -1,7 +1,9 @@
 """Where a matrix's blocks are. Containers that differ only in their values share one `Pattern`."""
 
+import itertools
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -120,10 +122,14 @@ class Listing:
 
 
 class Pattern(Listing):
-    """`columns` is checked, int32 and read-only."""
+    """`columns` is checked, int32 and read-only. `number` stands for it where only numbers can go."""
+
+    by_number: ClassVar["WeakValueDictionary[int, Pattern]"] = WeakValueDictionary()
+    _numbers = itertools.count(2)  # torch.compile treats 0 and 1 apart
 
     def __init__(self, columns: np.ndarray, shape: tuple[int, int], size: int, index_base: int) -> None:
-        self.columns, self.index_base = columns, index_base
+        self.columns, self.index_base, self.number = columns, index_base, next(self._numbers)
+        self.by_number[self.number] = self
         table = columns - index_base
         block_row, slot = np.nonzero(table >= 0)
         super().__init__(shape, size, (block_row, slot, table[block_row, slot]), table)

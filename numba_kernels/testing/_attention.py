@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._attention.scoring import position_hash
+from .._attention.scoring import position_hash, seed_words
 from ._bounds import assert_within, roundoff, wide
 
 
@@ -62,9 +62,7 @@ def attention_reference(
     total = weights.sum(-1, keepdims=True)
     weights = rounded(weights / np.maximum(total, 1))
     if dropout:
-        bits = position_hash(
-            np.random.SeedSequence(seed).generate_state(2), *(x.astype(np.uint32) for x in indices)
-        )
+        bits = position_hash(seed_words(seed), *(x.astype(np.uint32) for x in indices))
         kept = (bits >= dropout * 2**32) / (1 - dropout)
     with np.errstate(divide="ignore"):
         results = {

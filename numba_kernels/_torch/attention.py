@@ -1,0 +1,184 @@
+"""Attention."""
+
+import numbers
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from .. import _attention
+from .._attention.mask_plan import MaskPlan
+from .operands import prepared
+
+# An operator takes no Python objects, so a mask or bias function goes by its id.
+_functions: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_compiled_in: list[Any] = []
+_OPTIONS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? mask, Tensor? alibi_slopes, Tensor? q_lengths, "
+    "Tensor? kv_lengths, Tensor? seed, Tensor[] bias_args, Tensor[] mask_args, int bias_id, int mask_id, "
+    "str causal, float? scale, SymInt? left, SymInt? right, float? softcap, float dropout, str precision"
+)
+_ARRAYS = "q", "k", "v", "bias", "mask", "alibi_slopes", "q_lengths", "kv_lengths", "seed"
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool | str = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    mask_args: tuple[Any, ...] = (),
+    bias_args: tuple[Any, ...] = (),
+    q_lengths: Any = None,
+    kv_lengths: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    return_lse: bool = False,
+    precision: str = "ieee",
+) -> Any:
+    """`nk.attention`, with gradients for `q`, `k`, `v` and a `bias` tensor, through both results.
+
+    With no `seed`, dropout draws one from PyTorch's generator for the tensors' device.
+    """
+    q, k, v = prepared(q=q, k=k, v=v)
+    if not isinstance(causal, bool) and causal != "top_left":
+        raise ValueError(f"causal is {causal!r}; expected False, True or 'top_left'")
+    if window is not None and not (isinstance(window, tuple | list) and len(window) == 2):
+        raise TypeError(f"window is {window!r}; expected (left, right), each an integer or None")
+    bias, bias_id, biased_by = _source("bias", bias, bias_args)
+    mask, mask_id, masked_by = _source("mask", mask, mask_args)
+    slopes = _constant("alibi_slopes", alibi_slopes)
+    lengths = _constant("q_lengths", q_lengths), _constant("kv_lengths", kv_lengths)
+    arrays = q, k, v, bias, mask, slopes, *lengths, _seed(seed, q) if dropout else None
+    band = causal if isinstance(causal, str) else "bottom_right" if causal else ""
+    options = band, scale, *(window or (None, None)), softcap, dropout, precision
+    out, lse = _forward(*arrays, biased_by, masked_by, bias_id, mask_id, *options)
+    return (out, lse) if return_lse else out
+
+
+def _constant(name: str, value: Any) -> Tensor | None:
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient; expected none, since only q, k, v and bias get one")
+    if value is None or isinstance(value, Tensor):
+        return value
+    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+
+
+def _source(name: str, given: Any, args: Any) -> tuple[Tensor | None, int, list[Any]]:
+    """A mask or a bias: its tensor, or its function's id and arguments."""
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"{name}_args is a {type(args).__name__}; expected a tuple")
+    tensors = [_constant(f"{name}_args[{n}]", arg) for n, arg in enumerate(args)]
+    if isinstance(given, Tensor):
+        return given, 0, tensors
+    if isinstance(given, MaskPlan) or callable(given):
+        _enrol(given)
+        return None, id(given), tensors
+    return _constant(name, given), 0, tensors
+
+
+@torch.compiler.assume_constant_result
+def _enrol(function: Any) -> None:
+    _functions[id(function)] = function
+    if torch.compiler.is_compiling():
+        _compiled_in.append(function)
+
+
+def _seed(seed: Any, like: Tensor) -> Tensor | None:
+    if seed is None:
+        return torch.randint(2**62, (), device=like.device)
+    if not isinstance(seed, numbers.Integral):
+        return _constant("seed", seed)
+    if not 0 <= int(seed) < 2**63:
+        raise ValueError(f"seed is {seed}; expected 0 to 2 ** 63 - 1")
+    return torch.full((), int(seed), dtype=torch.int64, device=like.device)
+
+
+def _keywords(inputs: tuple[Any, ...]) -> dict[str, Any]:
+    """From an operator's arguments to those of `nk.attention`."""
+    (
+        *arrays,
+        bias_args,
+        mask_args,
+        bias_id,
+        mask_id,
+        causal,
+        scale,
+        left,
+        right,
+        softcap,
+        dropout,
+        precision,
+    ) = inputs
+    keywords = {name: array for name, array in zip(_ARRAYS, arrays, strict=True) if array is not None}
+    for name, number, args in (("bias", bias_id, bias_args), ("mask", mask_id, mask_args)):
+        if number:
+            keywords[name] = _functions[number]
+        if args:
+            keywords[f"{name}_args"] = tuple(arg if arg.ndim else arg.item() for arg in args)
+    keywords["causal"] = causal if causal == "top_left" else bool(causal)
+    keywords |= {"scale": scale, "window": (left, right), "softcap": softcap}
+    return keywords | {"dropout": dropout, "precision": precision}
+
+
+@torch.library.custom_op(
+    "numba_kernels::attention", mutates_args=(), schema=f"({_OPTIONS}) -> (Tensor, Tensor)"
+)
+def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+    return _attention.attention(**_keywords(inputs), return_lse=True)
+
+
+@_forward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(q.dtype, torch.promote_types(k.dtype, v.dtype))
+    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
+    return out, q.new_empty(q.shape[:-1], dtype=torch.promote_types(dtype, torch.float32))
+
+
+@torch.library.custom_op(
+    "numba_kernels::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, bool wants_dbias, {_OPTIONS}) -> Tensor[]",
+)
+def _gradients(
+    dout: Tensor, dlse: Any, out: Tensor, lse: Tensor, wants_dbias: bool, *inputs: Any
+) -> list[Tensor]:
+    gradients = _attention.attention_backward(
+        dout, out=out, lse=lse, dlse=dlse, return_dbias=wants_dbias,
+        deterministic=torch.are_deterministic_algorithms_enabled(), **_keywords(inputs),
+    )  # fmt: skip
+    return [gradient.to(operand.device) for gradient, operand in zip(gradients, inputs, strict=False)]
+
+
+@_gradients.register_fake
+def _(dout: Tensor, dlse: Any, out: Tensor, lse: Tensor, wants_dbias: bool, *inputs: Any) -> list[Tensor]:
+    return [operand.new_empty(operand.shape) for operand in inputs[: 3 + wants_dbias]]
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    count = len(_ARRAYS)
+    arrays, (bias_args, mask_args, *ctx.options) = inputs[:count], inputs[count:]
+    ctx.save_for_backward(*output, *arrays, *bias_args, *mask_args)
+    ctx.split = len(bias_args)
+    ctx.functions = [_functions.get(number) for number in ctx.options[:2]]  # so that they stay alive
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
+    out, lse, *saved = ctx.saved_tensors
+    arrays, args = saved[: len(_ARRAYS)], saved[len(_ARRAYS) :]
+    lists = args[: ctx.split], args[ctx.split :]
+    dout = torch.zeros_like(out) if dout is None else dout
+    found = _gradients(dout, dlse, out, lse, ctx.needs_input_grad[3], *arrays, *lists, *ctx.options)
+    unused = [None] * (len(_ARRAYS) - len(found))
+    return *found, *unused, *([None] * len(each) for each in lists), *[None] * len(ctx.options)
+
+
+_forward.register_autograd(_backward, setup_context=_remember)

@@ -1,0 +1,141 @@
+"""Attention under other libraries' signatures: PyTorch's, and that of Hugging Face transformers."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._attention.request import MAX_DIM
+from .attention import attention
+from .matmul import matmul
+from .operands import prepared
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, argument for argument.
+
+    `attn_mask` and `is_causal` may be given together. Nested tensors are refused; see `nk.attention_varlen`.
+    Dropout follows PyTorch's generator, but drops other weights than PyTorch would.
+    """
+    operands = prepared(query=query, key=key, value=value)
+    if min(operand.ndim for operand in operands) < 2:
+        raise _refuse(operands, "each to have a length and a last axis")
+    causal: bool | str = "top_left" if is_causal else False
+    if attn_mask is not None and not isinstance(attn_mask, Tensor):
+        raise TypeError(f"attn_mask is a {type(attn_mask).__name__}; expected a tensor")
+    if type(attn_mask).__name__ == "CausalBias":  # of torch.nn.attention.bias, which holds no elements
+        causal = "top_left" if is_causal or attn_mask.variant.name == "UPPER_LEFT" else True  # type: ignore[union-attr]
+        attn_mask = None
+
+    axes = max(operand.ndim for operand in operands)
+    q, k, v = (operand[(None,) * (max(axes, 4) - operand.ndim)] for operand in operands)
+    sizes = list(zip(q.shape[:-2], k.shape[:-2], v.shape[:-2], strict=True))
+    *batch, heads = (_broadcast(each) for each in sizes)
+    heads = q.shape[-3] if enable_gqa else heads
+    fits = all(n == 1 or n == m for each, m in zip(sizes, batch, strict=False) for n in each)
+    if not fits or not all(n == 1 or n == heads or (enable_gqa and n and heads % n == 0) for n in sizes[-1]):
+        raise _refuse(operands, "leading axes that broadcast, or with enable_gqa, heads that divide query's")
+    if k.shape[-3] != v.shape[-3]:
+        k, v = _with_heads(k, heads), _with_heads(v, heads)
+    q, k, v = (_with_one_batch_axis(x, batch) for x in (_with_heads(q, heads), k, v))
+    if attn_mask is not None and len(batch) > 1 and attn_mask.ndim > 3:
+        attn_mask = _with_one_batch_axis(attn_mask, batch)
+
+    out = _of_any_width(q, k, v, *_mask_and_bias(attn_mask), causal, scale, dropout_p)
+    return out.reshape((*batch, *out.shape[1:])[-axes:])
+
+
+def _refuse(operands: list[Tensor], expected: str) -> ValueError:
+    q, k, v = (tuple(operand.shape) for operand in operands)
+    return ValueError(f"query has shape {q}, key {k} and value {v}; expected {expected}")
+
+
+def _broadcast(sizes: tuple[int, int, int]) -> int:
+    return sizes[0] if sizes[0] != 1 else sizes[1] if sizes[1] != 1 else sizes[2]
+
+
+def _with_heads(tensor: Tensor, heads: int) -> Tensor:
+    if tensor.shape[-3] == heads:
+        return tensor
+    copies = heads // tensor.shape[-3]
+    return tensor.unsqueeze(-3).expand(*tensor.shape[:-2], copies, -1, -1).flatten(-4, -3)
+
+
+def _with_one_batch_axis(tensor: Tensor, batch: list[int]) -> Tensor:
+    if len(batch) == 1 and tensor.shape[0] == batch[0]:
+        return tensor
+    return tensor.expand(*batch, -1, -1, -1).flatten(0, -4)
+
+
+def _mask_and_bias(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    return (mask, None) if mask is None or mask.dtype == torch.bool else (None, mask)
+
+
+def _of_any_width(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, causal: Any, scale: float | None, dropout: float
+) -> Tensor:
+    """Past the kernels' width, the rest of q and k becomes a bias, and v goes in pieces."""
+    if q.shape[-1] > MAX_DIM and q.shape[-1] == k.shape[-1]:
+        scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+        rest = q[..., MAX_DIM:], _with_heads(k[..., MAX_DIM:], q.shape[1]).mT
+        scores = matmul(*rest, alpha=scale, out_dtype=torch.promote_types(q.dtype, torch.float32))
+        q, k, bias = q[..., :MAX_DIM], k[..., :MAX_DIM], scores if bias is None else scores + bias
+    seed = torch.randint(2**62, (), device=q.device) if dropout else None
+    options = {"mask": mask, "bias": bias, "causal": causal, "scale": scale, "dropout": dropout, "seed": seed}
+    if v.shape[-1] <= MAX_DIM:
+        return attention(q, k, v, **options)
+    return torch.cat([attention(q, k, piece, **options) for piece in v.split(MAX_DIM, -1)], -1)
+
+
+def register_with_transformers(name: str = "numba_kernels") -> str:
+    """Make `attn_implementation=name` choose these kernels in Hugging Face transformers. Returns the name."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(name, _for_transformers)
+    # Without a mask function of this name, padding would be ignored.
+    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
+    return name
+
+
+def _for_transformers(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    if s_aux is not None:
+        raise ValueError("the model has attention sinks; expected none, or another attn_implementation")
+    # No mask comes where causality says it all. Then either one query sees a whole cache, or the first query
+    # is at the first key and any further keys are unused slots.
+    causal: bool | str = False
+    if attention_mask is None and query.shape[2] > 1:
+        causal = (
+            "top_left" if (getattr(module, "is_causal", True) if is_causal is None else is_causal) else False
+        )
+    mask, bias = _mask_and_bias(None if attention_mask is None else attention_mask[..., : key.shape[2]])
+    if position_bias is not None:
+        bias = position_bias if bias is None else position_bias + bias
+    if softcap:
+        options = {"causal": causal, "scale": scaling, "softcap": softcap, "dropout": dropout}
+        out = attention(query, key, value, mask=mask, bias=bias, **options)  # type: ignore[arg-type]
+    else:
+        out = _of_any_width(query, key, value, mask, bias, causal, scaling, dropout)
+    return out.transpose(1, 2).contiguous(), None

@@ -1,0 +1,108 @@
+"""The dense product."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Number
+
+from .. import _gemm
+from .operands import gradient_for, prepared, product_type
+
+_HALF_ROOT_2, _BELL_HEIGHT = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
+
+
+def _relu_slope(x: Any) -> Any:
+    return 0.0 if x <= 0 else 1.0
+
+
+def _gelu_slope(x: Any) -> Any:
+    return 0.5 * math.erfc(-_HALF_ROOT_2 * x) + _BELL_HEIGHT * x * math.exp(-0.5 * x * x)
+
+
+def _silu_slope(x: Any) -> Any:
+    small = math.exp(-abs(x))
+    sigmoid = (small if x < 0 else 1) / (1 + small)
+    return sigmoid * (1 + x * (1 - sigmoid))
+
+
+_SLOPES = {"relu'": _relu_slope, "gelu'": _gelu_slope, "silu'": _silu_slope}
+
+
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: complex = 1,
+    bias: Tensor | None = None,
+    epilogue: str | None = None,
+    out_dtype: torch.dtype | None = None,
+    precision: str = "ieee",
+) -> Tensor:
+    """`nk.matmul`, with gradients for `a`, `b` and `bias`.
+
+    `epilogue` is "relu", "gelu" or "silu". Its input is not stored, so the backward pass forms it again.
+    """
+    if epilogue not in (None, "relu", "gelu", "silu"):
+        raise ValueError(
+            f"epilogue is {epilogue!r}; expected 'relu', 'gelu' or 'silu', whose slopes are known"
+        )
+    a, b, *added = prepared(a=a, b=b) if bias is None else prepared(a=a, b=b, bias=bias)
+    return _matmul(a, b, added[0] if added else None, alpha, epilogue, out_dtype, precision)
+
+
+@torch.library.custom_op("numba_kernels::matmul", mutates_args=())
+def _matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    alpha: Number,
+    epilogue: str | None,
+    out_dtype: torch.dtype | None,
+    precision: str,
+) -> Tensor:
+    function = _SLOPES.get(epilogue or "", epilogue)
+    return _gemm.matmul(
+        a, b, alpha=alpha, bias=bias, epilogue=function, out_dtype=out_dtype, precision=precision
+    )
+
+
+@_matmul.register_fake
+def _(a: Tensor, b: Tensor, bias: Any, alpha: Any, epilogue: Any, out_dtype: Any, precision: str) -> Tensor:
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=product_type(a, b, out_dtype))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, bias, ctx.alpha, ctx.epilogue, ctx.out_dtype, ctx.precision = inputs
+    ctx.save_for_backward(a, b, bias)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, bias = ctx.saved_tensors
+    if ctx.epilogue in _SLOPES:
+        raise NotImplementedError("matmul has no second derivative through an epilogue; apply it apart")
+    if ctx.epilogue:
+        grad = grad * _matmul(a, b, bias, ctx.alpha, ctx.epilogue + "'", ctx.out_dtype, ctx.precision)
+    dbias = gradient_for(bias.shape, bias.dtype, grad) if ctx.needs_input_grad[2] else None
+
+    def product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+        alpha = ctx.alpha.conjugate() if isinstance(ctx.alpha, complex) else ctx.alpha
+        return gradient_for(
+            like.shape, like.dtype, _matmul(left, right, None, alpha, None, None, ctx.precision)
+        )
+
+    left, right = a, b
+    if b.ndim == 1:
+        right, grad = b.unsqueeze(-1), grad.unsqueeze(-1)
+    if a.ndim == 1:
+        left, grad = a.unsqueeze(0), grad.unsqueeze(-2)
+    if right.ndim == 2:  # a shared weight: its sum over the batch becomes part of the product
+        left, grad = left.flatten(0, -2), grad.flatten(0, -2)
+    da = product(grad, right.mH, left).reshape(a.shape) if ctx.needs_input_grad[0] else None
+    db = product(left.mH, grad, right).reshape(b.shape) if ctx.needs_input_grad[1] else None
+    return da, db, dbias, None, None, None, None
+
+
+_matmul.register_autograd(_backward, setup_context=_remember)

@@ -1,0 +1,115 @@
+"""Blocked-ELL times dense. Each of the two operators is made of the two in its backward pass."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _spmm
+from .._spmm import BlockedEll
+from .._spmm.product import multiply
+from .operands import gradient_for, prepared, product_type
+from .patterns import SCHEMA, pattern_of
+
+
+def spmm(
+    a: BlockedEll,
+    b: Tensor,
+    *,
+    alpha: complex = 1,
+    conj_a: bool = False,
+    trans_b: str = "N",
+    out_dtype: torch.dtype | None = None,
+    precision: str = "ieee",
+) -> Tensor:
+    """`nk.spmm`, with gradients for `b` and for `a.values`, which must be a tensor on `b`'s device."""
+    if not isinstance(a, BlockedEll):
+        raise TypeError(f"a is a {type(a).__name__}; expected a BlockedEll (see BlockedEll.from_dense)")
+    if trans_b not in ("N", "T", "C"):
+        raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
+    values, b = prepared(**{"a.values": a.values, "b": b})
+    if b.ndim not in (1, 2):
+        raise ValueError(f"b has shape {tuple(b.shape)}; expected a vector or a matrix")
+    values, b = values.conj() if conj_a else values, b.conj() if trans_b == "C" else b
+    matrix = b.unsqueeze(1) if b.ndim == 1 else b if trans_b == "N" else b.mT
+    pattern = None, a._pattern.number, *a.shape, a.block_size
+    out = product(values, matrix, False, False, alpha, out_dtype, precision, *pattern)
+    return out.squeeze(1) if b.ndim == 1 else out
+
+
+@torch.library.custom_op(
+    "numba_kernels::spmm",
+    mutates_args=(),
+    schema="(Tensor values, Tensor b, bool transposed, bool by_columns, Scalar alpha, ScalarType? out_dtype, "
+    f"str precision, {SCHEMA}) -> Tensor",
+)
+def product(*inputs: Any) -> Tensor:
+    """alpha * a @ b, or with `transposed` alpha * a.T @ b. `by_columns` is the order of the result."""
+    values, b, transposed, _, alpha, _, precision, *described = inputs
+    pattern = pattern_of(*described)
+    if transposed:
+        with suppress(MemoryError):  # the copy has the fast kernels, but its padding may not fit
+            turned = BlockedEll._of(pattern, values).T
+            pattern, values, transposed = turned._pattern, turned.values, False
+    out = _empty_product(*inputs)
+    return multiply(pattern, values, b, transposed=transposed, alpha=alpha, out=out, precision=precision)
+
+
+def _empty_product(*inputs: Any) -> Tensor:
+    values, b, transposed, by_columns, _, out_dtype, *_, rows, cols, _ = inputs
+    shape = cols if transposed else rows, b.shape[1]
+    strides = (1, torch.sym_max(shape[0], 1)) if by_columns else (torch.sym_max(shape[1], 1), 1)
+    return b.new_empty_strided(shape, strides, dtype=product_type(values, b, out_dtype))
+
+
+product.register_fake(_empty_product)
+
+
+@torch.library.custom_op(
+    "numba_kernels::sddmm",
+    mutates_args=(),
+    schema=f"(Tensor x, Tensor y, SymInt width, {SCHEMA}) -> Tensor",
+)
+def _sampled(x: Tensor, y: Tensor, width: int, *described: Any) -> Tensor:
+    """The values, `width` to a row, of x @ y.T at the pattern's blocks."""
+    pattern = pattern_of(*described)
+    unread = x.new_empty(()).expand(pattern.facts.block_rows * pattern.facts.size, width)
+    return _spmm.sddmm(BlockedEll._of(pattern, unread), x, y).values
+
+
+@_sampled.register_fake
+def _(x: Tensor, y: Tensor, width: int, columns: Any, number: int, rows: int, cols: int, size: int) -> Tensor:
+    return x.new_empty(((rows + size - 1) // size * size, width), dtype=product_type(x, y, None))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.options, ctx.described = inputs[2:-5], inputs[-5:]
+    if ctx.described[0] is None and type(ctx.described[1]) is int:
+        ctx.pattern = pattern_of(*ctx.described)  # so that it stays alive
+
+
+def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (values, b), (transposed, by_columns, alpha, _, precision) = ctx.saved_tensors, ctx.options
+    alpha = alpha.conjugate() if isinstance(alpha, complex) else alpha
+    dvalues = db = None
+    if ctx.needs_input_grad[0]:
+        sides = (b.conj(), grad) if transposed else (grad, b.conj())
+        dvalues = _sampled(*sides, values.shape[1], *ctx.described)
+        dvalues = gradient_for(values.shape, values.dtype, dvalues if alpha == 1 else alpha * dvalues)
+    if ctx.needs_input_grad[1]:
+        db = product(values.conj(), grad, not transposed, by_columns, alpha, None, precision, *ctx.described)
+        db = gradient_for(b.shape, b.dtype, db)
+    return dvalues, db, *[None] * 10
+
+
+def _sampled_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, y = ctx.saved_tensors
+    dx = product(grad, y.conj(), False, False, 1, None, "ieee", *ctx.described)
+    dy = product(grad, x.conj(), True, False, 1, None, "ieee", *ctx.described)
+    return gradient_for(x.shape, x.dtype, dx), gradient_for(y.shape, y.dtype, dy), *[None] * 6
+
+
+product.register_autograd(_product_backward, setup_context=_remember)
+_sampled.register_autograd(_sampled_backward, setup_context=_remember)

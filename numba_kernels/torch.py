@@ -1,0 +1,23 @@
+"""The operations as PyTorch operators: with autograd, autocast, `torch.compile` and CUDA graphs."""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "numba_kernels.torch needs PyTorch: pip install torch", name=error.name
+    ) from error
+
+from ._torch.attention import attention
+from ._torch.drop_in import register_with_transformers, scaled_dot_product_attention
+from ._torch.linear import BlockSparseLinear
+from ._torch.matmul import matmul
+from ._torch.spmm import spmm
+
+__all__ = [
+    "BlockSparseLinear",
+    "attention",
+    "matmul",
+    "register_with_transformers",
+    "scaled_dot_product_attention",
+    "spmm",
+]
