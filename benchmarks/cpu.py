@@ -91,3 +91,8 @@ def masked(data: Path | None) -> Suite:
         yield f"triangle_count R-MAT {scale}", partial(count, partial(graphs.rmat, scale))
     for name, build in graphs.files(data):
         yield f"triangle_count {name}", partial(count, build)
+
+
+def calls(data: Path | None) -> Suite:
+    """The host's cost of a launch means nothing without a GPU."""
+    yield from ()

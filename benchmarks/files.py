@@ -29,9 +29,7 @@ def _case(highest: int, line: str) -> Case:
             start = time.perf_counter()
             return nk.read_graph(path), time.perf_counter() - start
 
-    return Case(
-        read, {}, lambda graph: require(graph.nnz == entries), _LINES, "M lines/s", reports_own_time=True
-    )
+    return Case(read, {}, lambda graph: require(graph.nnz == entries), _LINES, "M lines/s", own_rounds=1)
 
 
 def files(data: Path | None) -> Suite:

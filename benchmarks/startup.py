@@ -1,4 +1,4 @@
-"""The first call of each operation in a new process: with an empty kernel cache, then with a filled one."""
+"""The import, and each operation's first call in a new process, with an empty cache and a filled one."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .timing import Case, Suite
+from .timing import Case, Suite, require
 
 _PROGRAM = """
 import json, time
@@ -39,10 +39,18 @@ def _check(value: float) -> None:
         raise AssertionError(f"the result is {value}; expected 1")
 
 
+def _import(module: str) -> tuple[bool, float]:
+    program = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True)
+    return done.returncode == 0, float(done.stdout or 0)
+
+
 def startup(data: Path | None) -> Suite:
+    peers: dict[str, Any] = {"import numba.cuda": partial(_import, "numba.cuda")}
+    yield "import", partial(Case, partial(_import, "numba_kernels"), peers, require, own_rounds=7)
     for name, call in _CALLS.items():
         with tempfile.TemporaryDirectory() as folder:
-            case = partial(Case, partial(_run, call, folder), {}, _check, reports_own_time=True)
+            case = partial(Case, partial(_run, call, folder), {}, _check, own_rounds=1)
             yield f"{name}, first process", case
             yield f"{name}, second process", partial(_second, case, call, folder)
 

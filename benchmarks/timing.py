@@ -26,7 +26,7 @@ class Case:
     unit: str = "TFLOP/s"
     note: str = ""
     group: str = ""  # rows of one group get a geometric mean
-    reports_own_time: bool = False  # the functions return (result, seconds)
+    own_rounds: int = 0  # if any, the functions time themselves, and return (result, seconds)
     slow_peers: dict[str, Callable[[], Any]] = field(default_factory=dict)  # run once, on the host's clock
 
 
@@ -104,15 +104,18 @@ def measure(suite: str, name: str, case: Case, has_gpu: bool) -> Row:
         start, result = time.perf_counter(), function()
         if who in case.slow_peers:
             times[who].append(time.perf_counter() - start)
-        elif case.reports_own_time:
+        elif case.own_rounds:
             result, seconds = result
             times[who].append(seconds)
         try:
             case.check(result)
         except AssertionError as error:
             raise WrongResult(f"{suite}, {name}: {who}: {error}") from None
+    for _ in range(case.own_rounds - 1):
+        for who, function in functions.items():
+            times[who].append(function()[1])
     deadline = time.perf_counter() + _SECONDS
-    for rounds in range(0 if case.reports_own_time else _MAX_ROUNDS):
+    for rounds in range(0 if case.own_rounds else _MAX_ROUNDS):
         if rounds >= _MIN_ROUNDS and time.perf_counter() > deadline:
             break
         for who, function in functions.items():

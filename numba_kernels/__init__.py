@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from ._compiler import uninterrupted as _uninterrupted
 from ._runtime import info, simulate, trace, using
 from ._version import __version__
 from .ptx import SimulationError
@@ -48,7 +49,8 @@ else:
     def __getattr__(name: str) -> object:
         for package, names in _LATE.items():
             if name in names:
-                module = _import_module(f".{package}", __name__)
+                with _uninterrupted():
+                    module = _import_module(f".{package}", __name__)
                 return globals().setdefault(name, module if name == package else getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -9,6 +9,7 @@ from support import HAS_GPU
 import numba_kernels as nk
 from numba_kernels._runtime import driver, shortcuts
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,5 +1,8 @@
 """Other libraries' arrays, and streams."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -216,3 +219,98 @@ def test_out_of_memory_gives_the_size_and_the_next_call_works(torch):
     with pytest.raises(MemoryError, match="4,398,046,511,104 bytes"):
         nk.matmul(one.expand(2**20, 1), one.expand(1, 2**20))
     assert nk.matmul(one, one).item() == 1
+
+
+def test_arrays_on_different_gpus(monkeypatch):
+    def on_gpu(address):
+        interface = {"shape": (2, 2), "typestr": "<f4", "data": (address, False), "version": 3}
+        return SimpleNamespace(__cuda_array_interface__=interface)
+
+    monkeypatch.setattr(driver, "ordinal_of", lambda address: address // 1024)
+    with pytest.raises(ValueError, match="a is on GPU 0 and b on GPU 1; expected all the arrays on one"):
+        nk.matmul(on_gpu(512), on_gpu(1024))
+    with pytest.raises(ValueError, match="q is on GPU 1 and v on GPU 0"):
+        nk.attention(on_gpu(1024), on_gpu(1024), on_gpu(512))
+
+
+@gpu
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["torch", "cupy", "numba", "jax"])
+def test_device_calls_neither_wait_nor_visit_the_host(torch, monkeypatch, name):
+    """The input comes late, from another library's side stream. Results are dropped while the GPU is busy."""
+    module, side = pytest.importorskip(name), torch.cuda.Stream()
+    ones, late = np.ones((33, 33), np.float16), torch.zeros(33, 33, dtype=torch.float16, device="cuda")
+    there, back, own_stream = {
+        "torch": lambda: (lambda x: module.tensor(x).cuda(), lambda x: x.cpu(), torch.cuda.stream(side)),
+        "cupy": lambda: (module.asarray, lambda x: x.get(), module.cuda.Stream(non_blocking=True)),
+        "numba": lambda: (
+            lambda x: cuda.to_device(x, cuda.stream()),
+            lambda x: x.copy_to_host(),
+            nullcontext(),
+        ),
+        "jax": lambda: (module.numpy.asarray, np.asarray, nullcontext()),
+    }[name]()
+    eye, blocked = there(np.eye(33, dtype=np.float16)), nk.BlockedEll.from_dense(there(ones), 16)
+    torch.cuda.synchronize()
+
+    def calls():
+        for _ in range(15):
+            x = nk.matmul(eye, late)
+            x = x if name == "numba" else x * 1  # the library's own kernel, on its own stream
+            results = nk.matmul(x, x), nk.attention(x, x, x), blocked @ x, nk.sddmm(blocked, x, x).values
+        return results
+
+    with torch.cuda.stream(side), own_stream:
+        late.fill_(1)
+        calls()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(4_000_000_000)
+        late.fill_(2)
+        with monkeypatch.context() as patch:
+            for function in ("upload", "download", "synchronize"):
+                patch.delattr(driver, function)
+            results = calls()
+        assert not side.query()
+        assert [np.unique(back(result)).tolist() for result in results] == [[132], [2], [66], [0, 132]]
+
+
+@gpu
+@pytest.mark.large
+@pytest.mark.parametrize("dropped", ["an input", "a result"])
+def test_memory_in_use_on_another_stream_is_not_reused(torch, dropped):
+    side, ones = torch.cuda.Stream(), torch.ones(64, 64, device="cuda")
+    of_numba, out = cuda.as_cuda_array(ones), torch.zeros_like(ones)
+    a = ones * 64 if dropped == "an input" else nk.matmul(of_numba, of_numba)
+    seen_by_torch = torch.as_tensor(a, device="cuda")
+    nk.matmul(ones, ones, alpha=3, out=out, stream=side)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(500_000_000)
+        if dropped == "a result":
+            out.copy_(seen_by_torch)
+    if dropped == "an input":
+        nk.matmul(a, ones, alpha=1 / 64, out=out, stream=side)
+    del a, seen_by_torch
+    others = [(torch.zeros_like(ones), nk.matmul(of_numba, of_numba, alpha=3)) for _ in range(8)]
+    torch.cuda.synchronize()
+    assert (out == 64).all() and (others[-1][1].copy_to_host() == 192).all()
+
+
+@gpu
+def test_a_shortcut_is_taken_only_for_the_same_call(torch, monkeypatch):
+    a, b = torch.randint(-1, 2, (2, 64, 64), device="cuda").half()
+    out, shifted = torch.empty_like(a), torch.cat([a.ravel(), b.ravel()])[8:4104].view(64, 64)
+    for _ in range(2):
+        for left, alpha in ((a, 1), (a, 2), (b, 1), (shifted, 1), (torch._neg_view(a), 1), (a[:40], 1)):
+            assert torch.equal(nk.matmul(left, b, alpha=alpha), alpha * left @ b)
+        assert nk.matmul(a, b, out=out) is out and torch.equal(out, a @ b)
+        assert torch.equal(nk.matmul(twice := a.clone(), b, out=twice), a @ b)
+        with nk.using("cpu"), nk.trace() as trace:
+            nk.matmul(a, b, alpha=1)
+        assert trace.launches[0].backend == "cpu"
+    with pytest.raises(ValueError, match="gradient"):
+        nk.matmul(a.clone().requires_grad_(), b, alpha=1)
+    monkeypatch.delattr("numba_kernels._gemm.api.view")
+    with nk.trace() as trace:
+        assert torch.equal(nk.matmul(b, a, alpha=1), b @ a)
+    assert [launch.backend for launch in trace.launches] == ["cuda"]

@@ -301,3 +301,23 @@ def test_dbias_is_counted_once_when_dq_is_formed_in_slices(backend, dtype, dim):
     q, k, v = (random_array(rng, (1, 1, 3, d), dtype) for d in (dim, dim, 8))
     with nk.using(arch="sm_75"):
         check_forward_and_backward(rng, q, k, v, bias=np.zeros((3, 3), np.float32))
+
+
+@pytest.mark.parametrize(("dtype", "length"), [(np.float16, 24), (np.float32, 8)])
+def test_a_seed_in_an_array_drops_what_the_number_does(backend, dtype, length):
+    zeros, eye, seed = np.zeros((length, 8), dtype), np.eye(length, dtype=dtype), 2**40 + 5
+    out, lse = nk.attention(zeros, zeros, eye, dropout=0.5, seed=np.array([seed]), return_lse=True)
+    np.testing.assert_array_equal(out, nk.attention(zeros, zeros, eye, dropout=0.5, seed=seed))
+    dv = nk.attention_backward(eye, zeros, zeros, eye, out, lse, dropout=0.5, seed=np.array(seed))[2]
+    np.testing.assert_array_equal(dv != 0, out.T != 0)
+    with pytest.raises(ValueError, match=r"seed is int32 of shape \(1,\)"):
+        nk.attention(zeros, zeros, eye, dropout=0.5, seed=np.ones(1, np.int32))
+
+
+def test_neighbouring_seeds_share_no_pattern():
+    zeros, eye = np.zeros((2, 1, 64, 8), np.float32), np.tile(np.eye(64, dtype=np.float32), (2, 1, 1, 1))
+    with nk.using("cpu"):
+        kept = [
+            nk.attention(zeros, zeros, eye, dropout=0.5, seed=seed) > 0 for seed in (0, 1, 2**32, 2**64 * 7)
+        ]
+    assert abs(np.corrcoef(np.reshape(kept, (8, -1))) - np.eye(8)).max() < 0.07

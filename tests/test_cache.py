@@ -70,3 +70,41 @@ def test_concurrent_writers_and_readers_see_whole_entries(folder):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(use, range(64)))
     assert len(list(folder.iterdir())) == 8
+
+
+def run_program(backend, first=""):
+    environment = {**os.environ, "NUMBA_KERNELS_BACKEND": backend}
+    assert int(subprocess.check_output([sys.executable, "-c", first + PROGRAM, "2"], env=environment)) == 2
+
+
+def test_calls_work_with_a_full_a_damaged_or_a_read_only_cache(fast_backend, folder, monkeypatch):
+    run_program(fast_backend, "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))")
+    assert not list(folder.iterdir())
+    run_program(fast_backend)
+    whole = {path: path.read_bytes() for path in folder.iterdir()}
+    for path, content in whole.items():
+        path.write_bytes(content[:-200] + bytes(100) + b"?" * 100)
+    run_program(fast_backend)
+    assert whole and not any(path.read_bytes().endswith(b"?" * 100) for path in whole)
+    monkeypatch.setenv("NUMBA_KERNELS_CACHE_DIR", "/proc/self")  # which not even root can write to
+    run_program(fast_backend)
+
+
+def test_loading_unpickles_nothing(fast_backend, folder):
+    run_program(fast_backend)
+    hook = "lambda event, args: event == 'pickle.find_class' and os._exit(3)"
+    run_program(fast_backend, f"import os, sys; sys.addaudithook({hook})")
+
+
+@pytest.mark.parametrize("fault", ["writable", "another's"])
+def test_code_that_another_user_could_have_written_is_not_loaded(folder, fault):
+    cached("kernel", 1, entry(b"first"))
+    (path,) = folder.iterdir()
+    assert path.stat().st_mode & 0o077 == 0
+    if fault == "writable":
+        path.chmod(0o666)
+    elif os.geteuid():
+        pytest.skip("only root can give a file away")
+    else:
+        os.chown(path, 12345, -1)
+    assert cached("kernel", 1, entry(b"second"))[1] == b"second"

@@ -117,3 +117,18 @@ def test_the_command_fails_on_a_wrong_result(monkeypatch, capsys):
     with nk.using("cpu"):
         assert command.main() == 1
     assert capsys.readouterr().out.count("WRONG") == 1
+
+
+def test_importing_starts_no_gpu_and_loads_no_optional_library():
+    program = """
+import sys, numba_kernels as nk
+assert not {"scipy.sparse", "scipy.special"} & set(sys.modules)
+for name in nk.__all__:
+    getattr(nk, name)
+assert not {"torch", "dask", "cupy", "jax", "hypothesis", "matplotlib"} & set(sys.modules)
+if "libcuda.so" in open("/proc/self/maps").read():
+    from cuda.bindings import driver
+    assert driver.cuCtxGetCurrent()[0] == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+    assert set(nk.__all__) <= set(dir(nk)) and not hasattr(nk, "absent")

@@ -329,7 +329,7 @@ def test_bad_input():
         (
             ValueError,
             r"bias_args\[0\] requires",
-            lambda: nkt.attention(x, x, x, bias=max, bias_args=(learned,)),
+            lambda: nkt.attention(x, x, x, bias=same_document, bias_args=(learned,)),
         ),
         (TypeError, "a.values is a ndarray", lambda: nkt.spmm(blocked(np.ones((6, 9))), x)),
         (ValueError, "numba_kernels.torch", lambda: blocked(learned.expand(6, 9)) @ torch.ones(8)),
@@ -338,3 +338,15 @@ def test_bad_input():
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_compiled_code_tells_closures_and_plans_apart(leaf):
+    def band(width):
+        return lambda b, h, i, j: abs(i - j) < width
+
+    def attend(x, mask):
+        return nkt.attention(x, x, x, mask=mask, bias=lambda b, h, i, j: 0.5 * j)
+
+    compiled, x = torch.compile(attend, fullgraph=True, backend="aot_eager"), leaf(6, 4)
+    for mask in (band(1), band(3), *(nk.plan_mask(band(width), (6, 6)) for width in (1, 3))):
+        assert_close(*(with_gradients(partial(f, mask=mask), x) for f in (compiled, attend)))

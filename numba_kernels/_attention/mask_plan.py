@@ -16,7 +16,7 @@ from numba import cuda
 from .. import ptx
 from .._compiler import static
 from .._dtypes import float32, int32, uint8
-from .._runtime import Call, Shape, Tensor
+from .._runtime import Call, Shape, Tensor, handles
 from ..device._matrix import Matrix, matrix_of
 from .functions import Function, function_of
 from .mask_picture import mask_picture
@@ -97,7 +97,7 @@ class MaskPlan:
         self, mask: Any, args: tuple[Any, ...], shape: Shape, varies: Shape, tables: list[Tensor]
     ) -> None:
         self._mask, self._args, self._shape, self._tables = mask, args, shape, tables
-        self._varies = *varies, True, True
+        self._varies, self._numba_kernels_handle = (*varies, True, True), handles.new_handle(self)
 
     def _use(self, shape: Shape, args: Any, tensors: dict[str, Tensor]) -> tuple[Any, Any]:
         """The mask and its arguments. The tables go into `tensors`."""

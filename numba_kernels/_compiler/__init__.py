@@ -8,6 +8,7 @@ from .cache import cache_folder
 from .elements import convert
 from .functions import foreign_function, gpu_math, rebind
 from .host_loops import around, native
+from .interrupts import uninterrupted
 from .loops import rolled_range, static_range
 from .pointers import ArrayArgument, BlobArgument, PointerArgument, declare_pointer_functions
 from .registers import declare_register_functions, register_shape

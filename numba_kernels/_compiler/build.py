@@ -19,13 +19,17 @@ from numba.cuda.typing.typeof import typeof
 from .cache import Entry, cached
 from .callables import i32
 from .functions import fingerprint
-from .lock import compiling
+from .interrupts import compiling
 from .pipeline import compile_function
 from .pointers import BLOB, ArrayArgument, BlobArgument, PointerArgument, PointerType
 from .structs import Struct, is_static
 from .values import Static
 
-_C_TYPES = {dtype: np.ctypeslib.as_ctypes_type(dtype) for dtype in map(np.dtype, "?bBhHiIlLfd")}
+# For each NumPy scalar type: Python's, C's, and what `flatten` returns.
+_SCALARS = {
+    dtype.type: (type(dtype.type(0).item()), np.ctypeslib.as_ctypes_type(dtype), (np.generic, dtype))
+    for dtype in map(np.dtype, "?bBhHiIlLqQfd")
+}
 
 
 @dataclass(frozen=True)
@@ -50,12 +54,12 @@ def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:
 
     Pointers and blobs are appended as they are, for the launcher to fill in.
     """
+    if scalar := _SCALARS.get(type(value)):
+        values.append(scalar[0](value))
+        c_types.append(scalar[1])
+        return scalar[2]
     if isinstance(value, np.complexfloating):
         flatten((value.real, value.imag), values, c_types)
-        return np.generic, value.dtype
-    if isinstance(value, np.generic):
-        values.append(value.item())
-        c_types.append(_C_TYPES[value.dtype])
         return np.generic, value.dtype
     if isinstance(value, PointerArgument):
         values.append(value)

@@ -14,7 +14,7 @@ from .._dtypes import bool_, uint8
 from .cache import Entry, cached
 from .elements import check_storable
 from .functions import rebind
-from .lock import compiling
+from .interrupts import compiling
 from .user_functions import UserFunction
 
 
@@ -28,10 +28,11 @@ def native(
     """
     dtypes = tuple(arg.dtype if isinstance(arg, np.ndarray) else None for arg in args)
     dtypes = tuple(uint8 if dtype == bool_ else dtype for dtype in dtypes)
-    loop, _ = _load(make_loop, constants, dtypes)
+    loop, engine = _load(make_loop, constants, dtypes)
     addresses = [a.__array_interface__["data"][0] if isinstance(a, np.ndarray) else a for a in args]
 
-    def bound(start: int, stop: int, in_use: Any = args) -> None:
+    # The engine holds the code, and of those that several threads make at once, only one stays cached.
+    def bound(start: int, stop: int, in_use: Any = (args, engine)) -> None:
         loop(start, stop, *addresses)
 
     return bound

@@ -69,7 +69,7 @@ class Export:
     def __dlpack__(self, *, stream: int | None = None, **_: Any) -> Any:
         tensor = self.tensor
         if stream != -1:
-            with driver.device(tensor.device):
+            with driver.device(tensor.device or 0):
                 driver.order(self.stream, stream or 0)
         # NumPy builds the capsule and its deleter without touching the memory; we correct device and type.
         stand_in = np.dtype(complex) if tensor.dtype.itemsize == 16 else np.dtype(f"u{tensor.dtype.itemsize}")

@@ -207,7 +207,12 @@ class Device:
         return function
 
 
-device = cache(Device)
+def device(ordinal: int) -> Device:
+    """The same object for every thread."""
+    return _devices.get(ordinal) or _devices.setdefault(ordinal, Device(ordinal))
+
+
+_devices: dict[int, Device] = {}
 _kept_for_graphs: list[Any] = []  # a graph may be replayed at any time
 
 

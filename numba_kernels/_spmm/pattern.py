@@ -1,14 +1,12 @@
 """Where a matrix's blocks are. Containers that differ only in their values share one `Pattern`."""
 
-import itertools
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._compiler import struct
-from .._runtime import Call, Tensor, driver
+from .._runtime import Call, Tensor, driver, handles
 from .steps import grouping_of, list_steps
 from .walk import heavy_first
 
@@ -122,14 +120,10 @@ class Listing:
 
 
 class Pattern(Listing):
-    """`columns` is checked, int32 and read-only. `number` stands for it where only numbers can go."""
-
-    by_number: ClassVar["WeakValueDictionary[int, Pattern]"] = WeakValueDictionary()
-    _numbers = itertools.count(2)  # torch.compile treats 0 and 1 apart
+    """`columns` is checked, int32 and read-only."""
 
     def __init__(self, columns: np.ndarray, shape: tuple[int, int], size: int, index_base: int) -> None:
-        self.columns, self.index_base, self.number = columns, index_base, next(self._numbers)
-        self.by_number[self.number] = self
+        self.columns, self.index_base, self.handle = columns, index_base, handles.new_handle(self)
         table = columns - index_base
         block_row, slot = np.nonzero(table >= 0)
         super().__init__(shape, size, (block_row, slot, table[block_row, slot]), table)

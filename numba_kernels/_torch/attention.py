@@ -2,22 +2,22 @@
 
 import numbers
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from .. import _attention
 from .._attention.mask_plan import MaskPlan
+from .._compiler import foreign_function
+from .._runtime import handles
 from .operands import prepared
 
-# An operator takes no Python objects, so a mask or bias function goes by its id.
-_functions: WeakValueDictionary[int, Any] = WeakValueDictionary()
-_compiled_in: list[Any] = []
+_compiled_in: list[Any] = []  # functions that compiled code may ask for at any time
 _OPTIONS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? mask, Tensor? alibi_slopes, Tensor? q_lengths, "
-    "Tensor? kv_lengths, Tensor? seed, Tensor[] bias_args, Tensor[] mask_args, int bias_id, int mask_id, "
-    "str causal, float? scale, SymInt? left, SymInt? right, float? softcap, float dropout, str precision"
+    "Tensor? kv_lengths, Tensor? seed, Tensor[] bias_args, Tensor[] mask_args, SymInt bias_id, "
+    "SymInt mask_id, str causal, float? scale, SymInt? left, SymInt? right, float? softcap, float dropout, "
+    "str precision"
 )
 _ARRAYS = "q", "k", "v", "bias", "mask", "alibi_slopes", "q_lengths", "kv_lengths", "seed"
 
@@ -72,23 +72,30 @@ def _constant(name: str, value: Any) -> Tensor | None:
 
 
 def _source(name: str, given: Any, args: Any) -> tuple[Tensor | None, int, list[Any]]:
-    """A mask or a bias: its tensor, or its function's id and arguments."""
+    """A mask or a bias: its tensor, or its function's handle and arguments."""
     if not isinstance(args, tuple | list):
         raise TypeError(f"{name}_args is a {type(args).__name__}; expected a tuple")
     tensors = [_constant(f"{name}_args[{n}]", arg) for n, arg in enumerate(args)]
     if isinstance(given, Tensor):
         return given, 0, tensors
-    if isinstance(given, MaskPlan) or callable(given):
-        _enrol(given)
-        return None, id(given), tensors
+    if isinstance(given, MaskPlan):
+        return None, given._numba_kernels_handle, tensors
+    if callable(given):
+        # torch.compile takes closures of one function for the same, unless it reads an attribute of theirs.
+        handle = _handle_of(given, torch.compiler.is_compiling())
+        return None, getattr(given, "_numba_kernels_handle", handle), tensors
     return _constant(name, given), 0, tensors
 
 
 @torch.compiler.assume_constant_result
-def _enrol(function: Any) -> None:
-    _functions[id(function)] = function
-    if torch.compiler.is_compiling():
+def _handle_of(function: Any, is_compiled_in: bool) -> int:
+    if foreign_function(function) is None:
+        raise TypeError(f"a mask or bias is {function!r}; expected a tensor or a plain Python function")
+    if handles.objects.get(getattr(function, "_numba_kernels_handle", 0)) is not function:
+        function._numba_kernels_handle = handles.new_handle(function)
+    if is_compiled_in:
         _compiled_in.append(function)
+    return int(function._numba_kernels_handle)
 
 
 def _seed(seed: Any, like: Tensor) -> Tensor | None:
@@ -120,7 +127,7 @@ def _keywords(inputs: tuple[Any, ...]) -> dict[str, Any]:
     keywords = {name: array for name, array in zip(_ARRAYS, arrays, strict=True) if array is not None}
     for name, number, args in (("bias", bias_id, bias_args), ("mask", mask_id, mask_args)):
         if number:
-            keywords[name] = _functions[number]
+            keywords[name] = handles.object_of(number, name)
         if args:
             keywords[f"{name}_args"] = tuple(arg if arg.ndim else arg.item() for arg in args)
     keywords["causal"] = causal if causal == "top_left" else bool(causal)
@@ -167,7 +174,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
     arrays, (bias_args, mask_args, *ctx.options) = inputs[:count], inputs[count:]
     ctx.save_for_backward(*output, *arrays, *bias_args, *mask_args)
     ctx.split = len(bias_args)
-    ctx.functions = [_functions.get(number) for number in ctx.options[:2]]  # so that they stay alive
+    ctx.functions = [handles.objects.get(n) for n in ctx.options[:2] if type(n) is int]  # keeps them alive
     ctx.set_materialize_grads(False)
 
 

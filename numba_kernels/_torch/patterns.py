@@ -5,19 +5,18 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._runtime import handles
 from .._spmm import BlockedEll
 from .._spmm.pattern import Pattern
 
-SCHEMA = "Tensor? columns, SymInt number, SymInt rows, SymInt cols, SymInt block_size"
+SCHEMA = "Tensor? columns, SymInt handle, SymInt rows, SymInt cols, SymInt block_size"
 _of_storage: Any = WeakIdKeyDictionary()
 
 
-def pattern_of(columns: Tensor | None, number: int, rows: int, cols: int, block_size: int) -> Pattern:
-    """A `BlockedEll`'s by its number, or a layer's from its `columns`, which are read when they change."""
+def pattern_of(columns: Tensor | None, handle: int, rows: int, cols: int, block_size: int) -> Pattern:
+    """A `BlockedEll`'s by its handle, or a layer's from its `columns`, which are read when they change."""
     if columns is None:
-        if (pattern := Pattern.by_number.get(number)) is None:
-            raise RuntimeError("the BlockedEll no longer exists; keep it until the backward pass has run")
-        return pattern
+        return handles.object_of(handle, "BlockedEll")
     known = _of_storage.setdefault(columns.untyped_storage(), {})
     place = columns.storage_offset(), columns.shape, columns.stride(), rows, cols, block_size
     version = 0 if columns.is_inference() else columns._version

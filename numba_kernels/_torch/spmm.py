@@ -33,7 +33,7 @@ def spmm(
         raise ValueError(f"b has shape {tuple(b.shape)}; expected a vector or a matrix")
     values, b = values.conj() if conj_a else values, b.conj() if trans_b == "C" else b
     matrix = b.unsqueeze(1) if b.ndim == 1 else b if trans_b == "N" else b.mT
-    pattern = None, a._pattern.number, *a.shape, a.block_size
+    pattern = None, a._pattern.handle, *a.shape, a.block_size
     out = product(values, matrix, False, False, alpha, out_dtype, precision, *pattern)
     return out.squeeze(1) if b.ndim == 1 else out
 
@@ -79,7 +79,7 @@ def _sampled(x: Tensor, y: Tensor, width: int, *described: Any) -> Tensor:
 
 
 @_sampled.register_fake
-def _(x: Tensor, y: Tensor, width: int, columns: Any, number: int, rows: int, cols: int, size: int) -> Tensor:
+def _(x: Tensor, y: Tensor, width: int, columns: Any, handle: int, rows: int, cols: int, size: int) -> Tensor:
     return x.new_empty(((rows + size - 1) // size * size, width), dtype=product_type(x, y, None))
 
 

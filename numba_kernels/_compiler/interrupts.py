@@ -1,0 +1,39 @@
+"""Work that Ctrl-C must not cut short: Numba fills its tables as it goes, and they would stay incomplete."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from numba.cuda.core.compiler_lock import global_compiler_lock
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A Ctrl-C takes effect at the end of the block, and a second one at once."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pending: list[Any] = []
+
+    def note(*details: Any) -> None:
+        pending.append(details)
+        if len(pending) > 1:
+            pending.clear()
+            signal.default_int_handler(*details)
+
+    try:
+        signal.signal(signal.SIGINT, note)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pending:
+            handler(*pending[0])
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    with uninterrupted(), global_compiler_lock:
+        yield
