@@ -43,6 +43,11 @@ def using(backend: str | None = None, arch: str | None = None) -> Iterator[None]
         _chosen.reset(token)
 
 
+def chosen() -> tuple[str | None, str | None]:
+    """The arguments for a `using` that repeats the present choice, as in another process."""
+    return _chosen.get()
+
+
 @cache
 def _detected_backend() -> tuple[str, str]:
     problem = driver.problem()

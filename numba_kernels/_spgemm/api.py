@@ -53,7 +53,7 @@ def masked_spgemm(
     left = source_of("a", a)
     right = left if b is a else source_of("b", b)
     pattern = left if mask is a else right if mask is b else source_of("mask", mask)
-    _check_shapes(left.shape, right.shape, pattern.shape, bool(transpose_b))
+    check_shapes(left.shape, right.shape, pattern.shape, bool(transpose_b))
     if not isinstance(empty, str) or empty not in ("init", "drop"):
         raise ValueError(f"empty is {empty!r}; expected 'init' or 'drop'")
     ring, dtype = resolve(semiring, np.promote_types(left.values.dtype, right.values.dtype))
@@ -74,7 +74,7 @@ def masked_spgemm(
         )
 
 
-def _check_shapes(a: tuple[int, int], b: tuple[int, int], mask: tuple[int, int], transpose_b: bool) -> None:
+def check_shapes(a: tuple[int, int], b: tuple[int, int], mask: tuple[int, int], transpose_b: bool) -> None:
     inner, cols = b[::-1] if transpose_b else b
     if inner != a[1]:
         axis = "columns, with transpose_b=True" if transpose_b else "rows"

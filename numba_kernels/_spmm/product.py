@@ -29,7 +29,7 @@ def multiply(
         raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
     stored, dense, target = view("a.values", values), view("b", b), None if out is None else view("out", out)
     listing = pattern.by_columns if transposed else pattern
-    shape = _result_shape(listing.facts.shape, dense.shape, trans_b)
+    shape = result_shape(listing.facts.shape, dense.shape, trans_b)
     if dense.dtype in FLOAT8:
         raise TypeError(f"b is {dense.dtype}; expected a wider type, since spmm has no float8")
     product = check_product(stored.dtype, dense.dtype, shape, alpha, beta, target, out_dtype, precision)
@@ -50,7 +50,7 @@ def multiply(
         return result.deliver()
 
 
-def _result_shape(a: tuple[int, int], b: tuple[int, ...], trans_b: str) -> tuple[int, ...]:
+def result_shape(a: tuple[int, int], b: tuple[int, ...], trans_b: str) -> tuple[int, ...]:
     check_lengths(b=b)
     if len(b) not in (1, 2):
         raise ValueError(f"b has shape {b}; expected a vector or a matrix")
