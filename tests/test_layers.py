@@ -22,6 +22,8 @@ LAYERS = [
     ["_spmm", "_graph"],
     ["testing", "_torch"],
     ["__init__", "torch"],
+    ["_dask"],
+    ["dask"],
     ["__main__"],
 ]
 HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
