@@ -71,9 +71,12 @@ class Graph:
     def compute(self, results: Sequence[TaskRef]) -> list[Any]:
         if self._client.asynchronous:
             raise RuntimeError("the current Dask client is asynchronous; expected one that can wait")
+        layers, keys = self._layers(), [result.key for result in results]
+        if self._arrays:  # as their own `compute` would, which fuses the steps that make a chunk
+            layers = dask.array.optimize(layers, keys)
         # Dask's warning advises scattering the blocks, which is avoided on purpose.
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": 2**62}):
-            return list(self._client.get(self._layers(), [result.key for result in results]))
+            return list(self._client.get(layers, keys))
 
     def array(self, blocks: Sequence[TaskRef], grid: Sequence[Spans], meta: Any) -> dask.array.Array:
         """`blocks` are in row-major order, and `meta` is an empty one."""
