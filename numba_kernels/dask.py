@@ -5,7 +5,7 @@ try:
     import distributed  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        f"numba_kernels.dask needs dask and distributed ({error}); pip install 'numba-kernels[dask]'"
+        f"numba_kernels.dask needs dask and distributed ({error}); install the extra dask"
     ) from error
 
 from ._dask import attention, masked_spgemm, spmm, triangle_count

@@ -254,9 +254,12 @@ def test_device_calls_neither_wait_nor_visit_the_host(torch, monkeypatch, name):
     torch.cuda.synchronize()
 
     def calls():
-        for _ in range(15):
+        for turn in range(15):
             x = nk.matmul(eye, late)
-            x = x if name == "numba" else x * 1  # the library's own kernel, on its own stream
+            if (
+                turn == 14 and name != "numba"
+            ):  # only once, since JAX limits how many of its own may be queued
+                x = abs(x)  # the library's own kernel, on its own stream
             results = nk.matmul(x, x), nk.attention(x, x, x), blocked @ x, nk.sddmm(blocked, x, x).values
         return results
 

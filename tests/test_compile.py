@@ -134,7 +134,9 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_90", attention(bfloat16, 256, 256), "m64n256k16"),
         (
             "sm_90",
-            attention(bfloat16, 256, 64, softcap=9, dropout=0.1, seed=0, mask=lambda b, h, i, j: i > j),
+            attention(
+                bfloat16, 256, 64, softcap=9, dropout=0.1, seed=np.array(0), mask=lambda b, h, i, j: i > j
+            ),
             "wgmma",
         ),
         ("sm_90", attention_backward(bfloat16, 256), "m64n48k16"),

@@ -14,5 +14,8 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_runs(name, tmp_path):
+    for optional in re.findall(r"^(?:import|from) (torch|transformers|distributed)\b", EXAMPLES[name], re.M):
+        pytest.importorskip(optional)
     (tmp_path / "example.py").write_text(EXAMPLES[name])
-    assert "nk" in runpy.run_path(str(tmp_path / "example.py"))
+    found = runpy.run_path(str(tmp_path / "example.py")).values()
+    assert any("numba_kernels" in str(getattr(x, "__module__", getattr(x, "__name__", ""))) for x in found)

@@ -13,7 +13,7 @@ from .._runtime import Tensor, in_parallel
 from . import sequences
 from .functions import Function, tile_loop
 from .request import Settings
-from .scoring import position_hash, seed_words
+from .scoring import position_hash, seed_words, spread_seed
 
 _QUERIES, _KEYS = 128, 512  # a tile of scores that stays in the cache
 
@@ -124,7 +124,9 @@ class _Sequence:
             np.array(axis, np.uint32)
             for axis in ([self.batch], range(self.heads.start, self.heads.stop), rows, cols)
         )
-        bits = position_hash(seed_words(self.arrays.get("seed", self.settings.seed)), *np.ix_(*axes))[0]
+        bits = position_hash(
+            spread_seed(seed_words(self.arrays.get("seed", self.settings.seed))), *np.ix_(*axes)
+        )[0]
         return self.grouped((bits >= self.settings.threshold) * self.dtype.type(self.settings.kept_scale))
 
 

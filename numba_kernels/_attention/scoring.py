@@ -63,11 +63,17 @@ def _mix(bits: Any) -> Any:
 
 
 @device_function
+def spread_seed(words: Any) -> Any:
+    """From a seed's two uint32 to two that have nothing in common with its neighbours'."""
+    first = _mix(words[0] + 0x1E3779B9)
+    return _mix(words[1] ^ first), first
+
+
+@device_function
 def position_hash(seed: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
     """For uint32 numbers, or on the CPU arrays of them. Only the last `_mix` is done for each element."""
-    of_seed = _mix(seed[0] + 0x1E3779B9)  # so that neighbouring seeds have nothing in common
-    of_head = _mix(_mix(_mix(seed[1] ^ of_seed) + batch) + head)
-    return _mix(_mix(of_head ^ _mix(query)) + _mix(_mix(key + of_seed) + of_head))
+    of_head = _mix(_mix(seed[0] + batch) + head)
+    return _mix(_mix(of_head ^ _mix(query)) + _mix(_mix(key + seed[1]) + of_head))
 
 
 def seed_words(seed: Any) -> np.ndarray:
@@ -83,6 +89,7 @@ def apply_dropout(values: RegisterArray, seen: Visibility, row: Any, col: Any) -
     """Zero the dropped ones among a warp's values at (row, col), and scale the others up."""
     if seen.options.dropout:
         rules, (down, across) = seen.rules, ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
+        seed = spread_seed(rules.seed)
         for i in static_range(values.shape[0]):
             for j in static_range(values.shape[1]):
                 for n in static_range(4):
@@ -90,6 +97,6 @@ def apply_dropout(values: RegisterArray, seen: Visibility, row: Any, col: Any) -
                         row + down + 16 * i + n // 2 * 8, col + across + 8 * j + n % 2
                     )
                     bits = position_hash(
-                        rules.seed, np.uint32(seen.batch), np.uint32(head), np.uint32(query), np.uint32(key)
+                        seed, np.uint32(seen.batch), np.uint32(head), np.uint32(query), np.uint32(key)
                     )
                     values[i, j, n] = values[i, j, n] * rules.kept_scale if bits >= rules.threshold else 0

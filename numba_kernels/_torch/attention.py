@@ -52,11 +52,12 @@ def attention(
         raise ValueError(f"causal is {causal!r}; expected False, True or 'top_left'")
     if window is not None and not (isinstance(window, tuple | list) and len(window) == 2):
         raise TypeError(f"window is {window!r}; expected (left, right), each an integer or None")
-    bias, bias_id, biased_by = _source("bias", bias, bias_args)
-    mask, mask_id, masked_by = _source("mask", mask, mask_args)
+    # `bias` and `mask` keep their values, since a handle does not keep a function alive.
+    added, bias_id, biased_by = _source("bias", bias, bias_args)
+    keeps, mask_id, masked_by = _source("mask", mask, mask_args)
     slopes = _constant("alibi_slopes", alibi_slopes)
     lengths = _constant("q_lengths", q_lengths), _constant("kv_lengths", kv_lengths)
-    arrays = q, k, v, bias, mask, slopes, *lengths, _seed(seed, q) if dropout else None
+    arrays = q, k, v, added, keeps, slopes, *lengths, _seed(seed, q) if dropout else None
     band = causal if isinstance(causal, str) else "bottom_right" if causal else ""
     options = band, scale, *(window or (None, None)), softcap, dropout, precision
     out, lse = _forward(*arrays, biased_by, masked_by, bias_id, mask_id, *options)
