@@ -171,3 +171,20 @@ def test_ends_named_in_other_columns_are_not_passed_over(read, rows):
         read(text)
     assert read(text, columns=("source", "target")).shape == read(text, columns=(1, 2)).shape == (3, 3)
     assert read(text, header=True).shape == (4, 4)
+
+
+@pytest.mark.parametrize("directed", [False, True])
+def test_many_ids_with_repeated_edges(read, directed):
+    rng = np.random.default_rng(0)
+    ends = rng.choice(rng.integers(-(10**12), 10**12, 9000), (30_000, 2))
+    ends = np.r_[ends, rng.permuted(ends[:3000], axis=1)].tolist()
+    text = "".join(f"{u},{v},{line}\n" for line, (u, v) in enumerate(ends, 1))
+    graph, labels = read(text, weight=2, directed=directed, return_labels=True)
+    expected = {}
+    for line, (u, v) in enumerate(ends, 1):
+        for edge in [(u, v), (v, u)][: 1 if directed else 2]:
+            expected.setdefault(edge, line)
+    rows, cols = graph.tocoo().coords
+    assert list(zip(zip(labels[rows], labels[cols], strict=True), graph.data, strict=True)) == sorted(
+        expected.items()
+    )

@@ -11,6 +11,7 @@ from .headings import WAY_OUT, Heading, heading_of, is_number, lines_of, split
 
 _INTEGER = re.compile(r"[+-]?[0-9]+(\.0*)?")  # spreadsheets and pandas write 7 as 7.0
 _LARGE = 2**18  # bytes, from which the compiled loops are worth loading
+_FIRST_BITS = 12  # of the hash table of ids, which doubles when it is half full
 _RARE = 0.05  # of the lines: text in so few is taken for damage
 
 
@@ -126,13 +127,21 @@ def _numbered(ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         occurs = np.zeros(highest + 1, bool)
         occurs[ends] = True
         return np.flatnonzero(occurs), (np.cumsum(occurs, dtype=np.int32) - 1).take(ends)
-    labels = np.sort(ends, axis=None)
-    labels = labels[np.r_[True, labels[1:] != labels[:-1]]]
-    bits, vertices = (2 * len(labels)).bit_length(), np.empty(ends.shape, np.int32)
-    table, count = np.zeros(2 << bits, np.int64), np.zeros(1, np.int64)
-    for ids in (labels, ends):
-        native(_number_loop, (), ids, table, bits, count, vertices)(0, ids.size)
-    return labels, vertices
+    ids, vertices, done = ends.ravel(), np.empty(ends.size, np.int32), 0
+    labels, bits, count = ids[:0], 0, np.zeros(1, np.int64)
+    while done < len(ids):  # a round for each size of the table
+        bits = max(bits + 1, _FIRST_BITS)
+        table, count[0] = np.zeros(2 << bits, np.int64), 0
+        native(_number_loop, (), labels, table, bits, count, np.empty(len(labels), np.int32))(0, len(labels))
+        number = native(_number_loop, (), ids, table, bits, count, vertices)
+        while done < len(ids) and count[0] < 2**bits // 2:
+            number(done, done := min(done + 2**bits // 4, len(ids)))
+        used = table.reshape(-1, 2)[table[1::2] > 0]
+        labels = np.empty(len(used), np.int64)
+        labels[used[:, 1] - 1] = used[:, 0]
+    order, ranks = np.argsort(labels), np.empty(len(labels), np.int32)
+    ranks[order] = np.arange(len(labels))
+    return labels[order], ranks.take(vertices).reshape(ends.shape)
 
 
 def _read_any(data: bytes, heading: Heading, positions: list[int], guesses: bool) -> tuple[np.ndarray, Any]:

@@ -18,6 +18,7 @@ import scipy.sparse
 from .._runtime import memory_of
 from .._runtime.products import MAX_LENGTH
 from .edge_lists import read_edges
+from .host_sorting import sort_on_host
 
 _BANNER = re.compile(rb"\s*%{1,2}\s*matrixmarket\b", re.IGNORECASE)
 _BYTES_PER_ROW = 24  # at the peak, even if it is empty
@@ -168,22 +169,21 @@ def _matrix_edges(data: bytes, fields: list[int | str]) -> tuple[Any, ...]:
 def _adjacency(
     count: int, directed: bool, ends: np.ndarray, values: np.ndarray | None
 ) -> scipy.sparse.csr_array:
-    """A key is `row << 32 | column`. An edge's mirror comes right after it, so both keep the same value."""
-    halves = np.empty((len(ends), 1 if directed else 2, 2), "<i4")
-    halves[:, 0, 1], halves[:, 0, 0] = ends.T
-    if not directed:
-        halves[:, 1] = ends
-    keys = halves.view("<i8").ravel()
+    """A key is a row's bits and then a column's. An edge's mirror comes next, so both keep the same value."""
+    bits, sides = max(count - 1, 0).bit_length(), 1 if directed else 2
+    keys = np.left_shift(ends[:, :sides], bits, dtype=np.int64)
+    for side in range(sides):
+        keys[:, side] |= ends[:, 1 - side]
+    keys, origins = sort_on_host(keys.ravel(), 2 * bits, values is not None)
+    keys = keys[is_first := np.r_[True, keys[1:] != keys[:-1]][: len(keys)]]
     if values is None:
-        keys.sort()
-        keys = keys[np.r_[True, keys[1:] != keys[:-1]][: len(keys)]]
         values = np.ones(len(keys))
     else:
-        keys, first = np.unique(keys, return_index=True)
-        values = values[first // halves.shape[1]].astype(np.result_type(values, np.float64))
-    starts = np.searchsorted(keys, np.arange(count + 1) << 32).astype(
+        values = values[origins[is_first] // sides].astype(np.result_type(values, np.float64))
+    starts = np.searchsorted(keys, np.arange(count + 1) << bits).astype(
         np.int32 if len(keys) < 2**31 else np.int64
     )
+    keys &= 2**bits - 1
     graph = scipy.sparse.csr_array((values, keys.astype(np.int32), starts), shape=(count, count))
     graph.has_canonical_format = True
     return graph
