@@ -9,8 +9,6 @@ from .._compiler import BlobArgument
 from . import driver
 from .tensor import Shape, Tensor
 
-_PROMOTION = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-
 
 def suits_tensor_map(tensor: Tensor) -> bool:
     """Rows must be contiguous and aligned, and go forwards. Only batch axes may be broadcast."""
@@ -67,7 +65,7 @@ def _encode(
             [cu.cuuint32_t(1)] * 4,
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{cols * itemsize}B"),
-            _PROMOTION,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
     )
