@@ -254,11 +254,9 @@ def test_device_calls_neither_wait_nor_visit_the_host(torch, monkeypatch, name):
     torch.cuda.synchronize()
 
     def calls():
-        for turn in range(15):
+        for _ in range(2 if name == "jax" else 15):  # with JAX, only about 30 calls can be queued
             x = nk.matmul(eye, late)
-            if (
-                turn == 14 and name != "numba"
-            ):  # only once, since JAX limits how many of its own may be queued
+            if name != "numba":
                 x = abs(x)  # the library's own kernel, on its own stream
             results = nk.matmul(x, x), nk.attention(x, x, x), blocked @ x, nk.sddmm(blocked, x, x).values
         return results

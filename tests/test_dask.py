@@ -137,7 +137,7 @@ def test_is_optional_and_names_its_extra():
     )
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert error.splitlines()[-1].startswith("ImportError")
-    assert "numba-kernels[dask]" in error.splitlines()[-1]
+    assert "install the extra dask" in error.splitlines()[-1]
 
 
 def test_needs_a_client():
