@@ -6,8 +6,9 @@ import numpy as np
 import scipy.sparse
 
 from .._compiler import native
-from .._runtime import Call, Tensor, core_count, in_parallel, progress
+from .._runtime import Call, Tensor, in_parallel, progress
 from .._sparse.canonical import Entries
+from .._sparse.host_sorting import sort_on_host
 from .._sparse.rows import Rows, rows_of_scipy, tensors_of
 
 _GRAIN = 2**17  # entries that pay for a thread
@@ -46,19 +47,6 @@ def _compress_loop() -> Any:
     return loop
 
 
-def _sort(keys: np.ndarray) -> None:
-    """Halved at the median until each core has a part."""
-    parts = [keys]
-
-    def halve(i: int, _: int) -> None:
-        parts[i].partition(len(parts[i]) // 2)
-
-    while len(parts) < core_count() and len(parts[0]) > _GRAIN:
-        in_parallel("partition_cpu", len(parts), halve)
-        parts = [half for part in parts for half in (part[: len(part) // 2], part[len(part) // 2 :])]
-    in_parallel("sort_cpu", len(parts), lambda i, _: parts[i].sort())
-
-
 def orient(entries: Entries, count: int) -> tuple[Rows, Tensor]:
     major, minor, compressed = entries.major.numpy(), entries.minor.numpy(), entries.layout.compressed
     degrees = np.diff(major).astype(np.int64) if compressed else np.bincount(major, minlength=count)
@@ -66,9 +54,9 @@ def orient(entries: Entries, count: int) -> tuple[Rows, Tensor]:
     labels = np.argsort(~np.minimum(degrees, 2**16 - 1).astype(np.uint16), kind="stable").astype(np.int32)
     ranks = np.empty(count, np.int32)
     ranks[labels] = np.arange(count)
-    bits = 16 if count <= 2**16 else 32
+    bits = max(count - 1, 0).bit_length()
     keys, rows = (
-        np.empty(len(minor), np.uint32 if bits == 16 else np.int64),
+        np.empty(len(minor), np.uint32 if bits <= 16 else np.int64),
         count if compressed else len(minor),
     )
     in_parallel(
@@ -77,7 +65,7 @@ def orient(entries: Entries, count: int) -> tuple[Rows, Tensor]:
         native(_key_loop, (compressed,), major, minor, ranks, keys, bits),
         rows * _GRAIN // (len(keys) + 1) + 1,
     )
-    _sort(keys)
+    keys, _ = sort_on_host(keys, 2 * bits, with_origins=False)
     starts, columns = np.zeros(count + 1, np.int32), np.empty(len(keys), np.int32)
     native(_compress_loop, (), keys, starts, columns, bits)(0, len(keys))
     np.maximum.accumulate(starts, out=starts)

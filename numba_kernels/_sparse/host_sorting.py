@@ -9,7 +9,8 @@ from .._runtime import in_parallel
 
 _BITS = 9  # of a digit
 _DIGITS = 2**_BITS
-_MANY = 2**15  # keys, from which the compiled loop is worth loading
+_MANY = 2**13  # keys, from which the compiled loop is worth loading
+_GRAIN = 2**17  # keys that pay for a thread
 
 
 def _deal_loop(carries: bool) -> Any:
@@ -44,19 +45,20 @@ def _deal_loop(carries: bool) -> Any:
 
 
 def sort_on_host(keys: np.ndarray, bits: int, with_origins: bool) -> tuple[np.ndarray, np.ndarray]:
-    """int64 keys below `2 ** bits`, which are overwritten, in order; and if asked, where each was."""
+    """Keys below `2 ** bits`, which are overwritten, in order; and if asked, where each was."""
     if len(keys) < _MANY:
-        order = np.argsort(keys, kind="stable")
-        return keys[order], order
+        return np.sort(keys), np.argsort(keys if with_origins else keys[:0], kind="stable")
     origins = np.arange(len(keys) * with_origins)
     spare_keys, spare_origins, bounds = np.empty_like(keys), np.empty_like(origins), np.array([0, len(keys)])
-    # The top digit goes first, which leaves segments that fit the cache and that threads can share out.
-    top = max(bits - _BITS, 0)
-    for turn, shift in enumerate([top, *range(0, top, _BITS)]):
+    # Of many keys the top digit goes first, which leaves segments that fit the cache and can be shared out.
+    splits = len(keys) > _GRAIN
+    top = max(bits - _BITS, 0) if splits else bits
+    for turn, shift in enumerate([top] * splits + [*range(0, top, _BITS)]):
         places = np.empty((len(bounds) - 1) * _DIGITS, np.int64)
         arrays = keys, spare_keys, origins, spare_origins
         deal = native(_deal_loop, (with_origins,), bounds, places, shift, *arrays)
-        in_parallel("deal_digits_cpu", len(bounds) - 1, deal)
+        in_parallel("deal_digits_cpu", len(bounds) - 1, deal, _DIGITS * _GRAIN // len(keys) + 1)
         spare_keys, keys, spare_origins, origins = arrays
-        bounds = bounds if turn else np.r_[0, places]
+        if splits and turn == 0:
+            bounds = np.r_[0, places]
     return keys, origins
