@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -10,6 +11,7 @@ import numba_kernels as nk
 from numba_kernels._runtime import driver, shortcuts
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
+gc.set_threshold(100_000)  # at the default, collecting takes a quarter of the simulator's time
 settings.register_profile(
     "seeded",
     derandomize=True,
