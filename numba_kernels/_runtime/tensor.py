@@ -22,7 +22,7 @@ def packed_strides(shape: Shape, itemsize: int) -> Shape:
 class Tensor(PointerArgument):
     """A view that keeps its memory alive. As a kernel argument it becomes a pointer to its first element."""
 
-    __slots__ = ("device", "library", "name", "owner", "readonly", "shape", "stream", "strides")
+    __slots__ = ("_array", "device", "library", "name", "owner", "readonly", "shape", "stream", "strides")
 
     def __init__(
         self,
@@ -41,17 +41,22 @@ class Tensor(PointerArgument):
         self.library: Any = None  # set for a caller's array, as is the name
         self.name = "an array"
         self.stream: int | None = None  # where its library orders work on it
+        self._array: np.ndarray | None = None  # what `of` was given
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Tensor":
         address, readonly = array.__array_interface__["data"]
-        return cls(address, array.shape, array.strides, array.dtype, None, array, readonly)
+        tensor = cls(address, array.shape, array.strides, array.dtype, None, array, readonly)
+        tensor._array = array
+        return tensor
 
     def numpy(self) -> np.ndarray:
         """The same memory, which must be on the host."""
         assert self.device is None
         if not self.size:
             return np.empty(self.shape, self.dtype)
+        if self._array is not None and not self.readonly:  # the general way shows in small calls
+            return self._array.view(np.ndarray)
         interface: dict[str, Any] = {
             "data": (self.address, self.readonly),
             "shape": self.shape,
