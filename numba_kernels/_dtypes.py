@@ -1,6 +1,7 @@
 """The element types, and how they combine."""
 
 import numbers
+import operator
 from typing import Any
 
 import ml_dtypes
@@ -53,6 +54,17 @@ def number(name: str, value: Any) -> Any:
     if not isinstance(value, numbers.Complex):
         raise TypeError(f"{name} is {value!r}; expected a number")
     return value
+
+
+def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
+    """The caller's argument `name` as a Python integer."""
+    try:
+        found = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; expected an integer") from None
+    if found < least or (most is not None and found > most):
+        raise ValueError(f"{name} is {found}; expected {least} {'or more' if most is None else f'to {most}'}")
+    return found
 
 
 def widened(dtype: np.dtype) -> np.dtype:

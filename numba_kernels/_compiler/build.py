@@ -69,9 +69,8 @@ def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:
         values.append(value)
         c_types.append(None)
         return BlobArgument, None
-    if isinstance(
-        value, ArrayArgument
-    ):  # Numba's fields: two owners, the size, an element's, the data, the axes
+    if isinstance(value, ArrayArgument):
+        # Numba's fields: two owners, the size, an element's, the data, the axes.
         tensor = value.tensor
         before, after = (0, 0, tensor.size, tensor.dtype.itemsize), (*tensor.shape, *tensor.strides)
         flatten((*map(np.int64, before), tensor, *map(np.int64, after)), values, c_types)

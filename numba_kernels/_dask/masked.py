@@ -16,7 +16,7 @@ from .._runtime import Call, using
 from .._sparse.csr import deliver_rows, source_of
 from .._sparse.rows import rows_of_scipy
 from .._sparse.semiring import Semiring, element, resolve
-from .._spgemm.api import check_shapes
+from .._spgemm.api import check_empty, check_shapes
 from .._spgemm.plan import plan_of
 from . import blocks
 from .graph import Graph
@@ -102,8 +102,7 @@ def masked_spgemm(
 
 
 def _rules_of(semiring: Any, select: Any, init: Any, empty: Any, factors: np.dtype, mask: np.dtype) -> _Rules:
-    if not isinstance(empty, str) or empty not in ("init", "drop"):
-        raise ValueError(f"empty is {empty!r}; expected 'init' or 'drop'")
+    check_empty(empty)
     ring, dtype = resolve(semiring, factors)
     identity = element("identity", ring.identity, dtype)
     init = identity if init is None else element("init", init, dtype)

@@ -2,9 +2,10 @@
 
 import itertools
 import math
-import operator
 from collections.abc import Iterable
 from typing import Any
+
+from .._dtypes import integer
 
 Spans = list[range]  # one after the other, from 0; an axis of length 0 has one empty span
 _ENTRIES = 2**22  # of an in-memory sparse operand, in an average block
@@ -16,9 +17,7 @@ def positive(name: str, value: Any) -> int | None:
         return None
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} is {value!r}; expected an integer, or None")
-    if (number := operator.index(value)) < 1:
-        raise ValueError(f"{name} is {number}; expected 1 or more")
-    return number
+    return integer(name, value, 1)
 
 
 def between(cuts: Iterable[int], length: int) -> Spans:

@@ -54,8 +54,7 @@ def masked_spgemm(
     right = left if b is a else source_of("b", b)
     pattern = left if mask is a else right if mask is b else source_of("mask", mask)
     check_shapes(left.shape, right.shape, pattern.shape, bool(transpose_b))
-    if not isinstance(empty, str) or empty not in ("init", "drop"):
-        raise ValueError(f"empty is {empty!r}; expected 'init' or 'drop'")
+    check_empty(empty)
     ring, dtype = resolve(semiring, np.promote_types(left.values.dtype, right.values.dtype))
     identity = element("identity", ring.identity, dtype)
     init = identity if init is None else element("init", init, dtype)
@@ -72,6 +71,11 @@ def masked_spgemm(
         return deliver_rows(
             call, keep_only(call, result, found) if plan.drops else result, pattern.shape, like
         )
+
+
+def check_empty(empty: Any) -> None:
+    if not isinstance(empty, str) or empty not in ("init", "drop"):
+        raise ValueError(f"empty is {empty!r}; expected 'init' or 'drop'")
 
 
 def check_shapes(a: tuple[int, int], b: tuple[int, int], mask: tuple[int, int], transpose_b: bool) -> None:

@@ -1,6 +1,5 @@
 """The Blocked-ELL container."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,6 @@ from .pattern import Pattern
 from .product import multiply
 
 _CELLS = 128  # the most along each side of the picture
-
-
-def checked_integer(name: str, value: Any, least: int) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} is {value!r}; expected an integer") from None
-    if number < least:
-        raise ValueError(f"{name} is {number}; expected {least} or more")
-    return number
 
 
 def _checked_columns(columns: np.ndarray, index_base: int, block_cols: int) -> np.ndarray:
@@ -60,14 +49,14 @@ class BlockedEll:
 
     def __init__(self, values: Any, columns: Any, shape: Any, block_size: int, index_base: int = 0) -> None:
         size, base = (
-            checked_integer("block_size", block_size, 1),
-            checked_integer("index_base", index_base, 0),
+            _dtypes.integer("block_size", block_size, 1),
+            _dtypes.integer("index_base", index_base, 0),
         )
         if base > 1:
             raise ValueError(f"index_base is {index_base}; expected 0 or 1")
         if not isinstance(shape, tuple | list) or len(shape) != 2:
             raise ValueError(f"shape is {shape!r}; expected (rows, cols)")
-        shape = checked_integer("shape[0]", shape[0], 0), checked_integer("shape[1]", shape[1], 0)
+        shape = _dtypes.integer("shape[0]", shape[0], 0), _dtypes.integer("shape[1]", shape[1], 0)
         stored, indices = view("values", values, detached=True), view("columns", columns)
         check_lengths(a=shape, values=stored.shape, block=(size,))
         block_rows, block_cols = (-(-length // size) for length in shape)
@@ -93,7 +82,7 @@ class BlockedEll:
     @classmethod
     def from_scipy(cls, matrix: Any, block_size: int) -> "BlockedEll":
         """The blocks of a sparse matrix that hold a stored entry."""
-        size = checked_integer("block_size", block_size, 1)
+        size = _dtypes.integer("block_size", block_size, 1)
         check_lengths(block=(size,))
         if scipy.sparse.issparse(matrix) and matrix.format == "bsr" and matrix.blocksize == (size, size):
             return cls(*conversions.from_blocks(matrix), matrix.shape, size)
@@ -103,7 +92,7 @@ class BlockedEll:
     @classmethod
     def from_dense(cls, array: Any, block_size: int) -> "BlockedEll":
         """The blocks of a dense matrix that hold a non-zero, in the array's library and on its device."""
-        size, dense = checked_integer("block_size", block_size, 1), view("array", array)
+        size, dense = _dtypes.integer("block_size", block_size, 1), view("array", array)
         if dense.ndim != 2:
             raise ValueError(f"array has shape {dense.shape}; expected a matrix")
         check_lengths(array=dense.shape, block=(size,))

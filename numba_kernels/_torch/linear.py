@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._dtypes import integer
 from .._spmm import BlockedEll
-from .._spmm.container import checked_integer
 from .operands import prepared
 from .patterns import checked_pattern, pattern_of
 from .spmm import product
@@ -36,9 +36,9 @@ class BlockSparseLinear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_features = checked_integer("in_features", in_features, 1)
-        self.out_features = checked_integer("out_features", out_features, 1)
-        self.block_size = size = checked_integer("block_size", block_size, 1)
+        self.in_features = integer("in_features", in_features, 1)
+        self.out_features = integer("out_features", out_features, 1)
+        self.block_size = size = integer("block_size", block_size, 1)
         if not 0 < density <= 1:
             raise ValueError(f"density is {density}; expected more than 0 and at most 1")
         block_rows, block_cols = -(-out_features // size), -(-in_features // size)

@@ -1,7 +1,6 @@
 """A launcher for what Numba's lacks: large shared memory, tensor maps and clusters."""
 
 import numbers
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ArrayArgument, is_static
+from .._dtypes import integer
 from .._runtime import Call, Result, Tensor, suits_tensor_map, using, view
 from .._runtime.settings import current_backend
 from ..layout import Swizzled
@@ -44,7 +44,7 @@ def tiled(array: Any, layout: Swizzled, cluster: int = 1) -> Any:
     """
     if not isinstance(layout, Swizzled):
         raise TypeError(f"layout is {layout!r}; expected a layout.Swizzled")
-    if _count("cluster", cluster, 8) and (layout.lines > 256 * cluster or layout.lines % (8 * cluster)):
+    if integer("cluster", cluster, 1, 8) and (layout.lines > 256 * cluster or layout.lines % (8 * cluster)):
         raise ValueError(
             f"the tile has {layout.lines} lines; expected a multiple of {8 * cluster}, up to {256 * cluster}"
         )
@@ -77,19 +77,9 @@ def schedule(shape: tuple[int, int], k: int, rows: int, cols: int, cluster: int 
     """An argument of `launch`: the `rows` x `cols` tiles of a result, in an order that suits the cache."""
     names = "shape[0]", "shape[1]", "k", "rows", "cols", "cluster"
     m, n, *others = (
-        _count(*pair, 2**31 - 2**16) for pair in zip(names, (*shape, k, rows, cols, cluster), strict=True)
+        integer(*pair, 1, 2**31 - 2**16) for pair in zip(names, (*shape, k, rows, cols, cluster), strict=True)
     )
     return schedule_of((1, 1, m, n), *others)
-
-
-def _count(name: str, value: Any, most: int, least: int = 1) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} is {value!r}; expected an integer") from None
-    if not least <= number <= most:
-        raise ValueError(f"{name} is {number}; expected {least} to {most}")
-    return number
 
 
 def launch(
@@ -115,8 +105,8 @@ def launch(
     """
     if not hasattr(kernel, "py_func"):
         raise TypeError(f"kernel is {kernel!r}; expected a @cuda.jit function")
-    blocks, threads = _count("blocks", blocks, 2**31 - 1), _count("threads", threads, 1024)
-    if blocks % _count("cluster", cluster, 8):
+    blocks, threads = integer("blocks", blocks, 1, 2**31 - 1), integer("threads", threads, 1, 1024)
+    if blocks % integer("cluster", cluster, 1, 8):
         raise ValueError(f"blocks is {blocks}; expected a multiple of the cluster, {cluster}")
     given = [arg if _is_plain(arg) or isinstance(arg, _Wrapped) else _Wrapped(arg, _as_array) for arg in args]
     arrays = {
@@ -126,7 +116,7 @@ def launch(
     }
     tensors = [tensor for _, tensor in arrays.values()]
     with using("cuda" if current_backend() == "cuda" else "sim"), Call(stream, *tensors) as call:
-        _count("shared_bytes", shared_bytes, call.arch.shared_bytes, 0)
+        integer("shared_bytes", shared_bytes, 0, call.arch.shared_bytes)
         if cluster > 1 and not call.arch.has_wgmma:
             raise ValueError(f"cluster is {cluster}; on {call.arch.name}, expected 1")
         here = {key: call.input(tensor) for key, (_, tensor) in arrays.items()}
