@@ -50,8 +50,8 @@ class Library:
     def mark_written(self, array: Any) -> None:
         """Tell the library that its array was changed in place."""
 
-    def check_gradient(self, array: Any) -> None:
-        """Refuse an array whose gradient a call would lose."""
+    def check_transforms(self, array: Any) -> None:
+        """Refuse an array whose derivative a call would lose, or whose library is recording operations."""
 
     def from_device(self, array: Any, stream: int) -> Any:
         """The result, given the array from `empty`, now written."""
@@ -90,11 +90,33 @@ class _Torch(Library):
             torch._C, "_cuda_getCurrentRawStream", lambda n: torch.cuda.current_stream(n).cuda_stream
         )
 
-    def check_gradient(self, array: Any) -> None:
-        if array.requires_grad and sys.modules["torch"].is_grad_enabled():
+    def may_be_transformed(self) -> bool:
+        """Whether forward-mode differentiation, `torch.func`, a tracer or a dispatch mode is at work."""
+        torch = sys.modules["torch"]
+        return bool(
+            torch.autograd.forward_ad._current_level >= 0
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._is_tracing()
+            or torch._C._len_torch_dispatch_stack()
+        )
+
+    def check_transforms(self, array: Any) -> None:
+        torch = sys.modules["torch"]
+        if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 "it requires a gradient, which this call would lose; "
                 "use numba_kernels.torch, which has autograd, or pass tensor.detach()"
+            )
+        if not self.may_be_transformed():
+            return
+        if torch._C._functorch.is_functorch_wrapped_tensor(array):
+            raise ValueError("it is inside a transform of torch.func, for which this call has no rule")
+        if torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
+            raise ValueError("it has a forward-mode tangent, which this call would lose")
+        if torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+            raise ValueError(
+                "it is being traced, and the trace would take this call's result for a constant; "
+                "use numba_kernels.torch, whose operators can be traced"
             )
 
     def mark_written(self, array: Any) -> None:
@@ -196,7 +218,7 @@ def view(name: str, array: Any, detached: bool = False) -> Tensor:
     library = library_of(array)
     try:
         if not detached:
-            library.check_gradient(array)
+            library.check_transforms(array)
         tensor = library.view(array)
     except (TypeError, ValueError, BufferError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError

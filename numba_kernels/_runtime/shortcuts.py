@@ -69,7 +69,7 @@ def with_shortcuts(function: Callable[_P, Any]) -> Callable[_P, Any]:
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> Any:
         torch: Any = sys.modules.get("torch")
-        if not (_TENSORS or _meet(torch)):
+        if not (_TENSORS or _meet(torch)) or TORCH.may_be_transformed():
             return function(*args, **kwargs)
         parts: list[Any] = [function, choice(), *kwargs]
         addresses = []

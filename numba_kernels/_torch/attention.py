@@ -10,7 +10,7 @@ from .. import _attention
 from .._attention.mask_plan import MaskPlan
 from .._compiler import foreign_function
 from .._runtime import handles
-from .operands import prepared
+from .operands import prepared, refuse_derivatives, refuse_tangents
 
 _compiled_in: list[Any] = []  # functions that compiled code may ask for at any time
 _OPTIONS = (
@@ -52,6 +52,8 @@ def attention(
         raise ValueError(f"causal is {causal!r}; expected False, True or 'top_left'")
     if window is not None and not (isinstance(window, tuple | list) and len(window) == 2):
         raise TypeError(f"window is {window!r}; expected (left, right), each an integer or None")
+    refuse_derivatives(scale=scale, softcap=softcap, dropout=dropout)
+    refuse_tangents(bias=bias)
     # `bias` and `mask` keep their values, since a handle does not keep a function alive.
     added, bias_id, biased_by = _source("bias", bias, bias_args)
     keeps, mask_id, masked_by = _source("mask", mask, mask_args)
@@ -65,8 +67,7 @@ def attention(
 
 
 def _constant(name: str, value: Any) -> Tensor | None:
-    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} requires a gradient; expected none, since only q, k, v and bias get one")
+    refuse_derivatives(**{name: value})
     if value is None or isinstance(value, Tensor):
         return value
     return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
@@ -180,6 +181,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 
 def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
+    refuse_tangents(dout=dout, dlse=dlse)
     out, lse, *saved = ctx.saved_tensors
     arrays, args = saved[: len(_ARRAYS)], saved[len(_ARRAYS) :]
     lists = args[: ctx.split], args[ctx.split :]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.types import Number
 
 from .. import _gemm
-from .operands import gradient_for, prepared, product_type
+from .operands import gradient_for, prepared, product_type, refuse_tangents
 
 _HALF_ROOT_2, _BELL_HEIGHT = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 
@@ -80,6 +80,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad=grad)
     a, b, bias = ctx.saved_tensors
     if ctx.epilogue in _SLOPES:
         raise NotImplementedError("matmul has no second derivative through an epilogue; apply it apart")

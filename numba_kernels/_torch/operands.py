@@ -18,12 +18,59 @@ def prepared(**tensors: Any) -> list[Tensor]:
         if tensor.device != first.device:
             found = f"{first_name} is on {first.device} and {name} on {tensor.device}"
             raise ValueError(f"{found}; expected them on one device")
+    refuse_tangents(**tensors)
     place = first.device.type
     if place not in ("cpu", "cuda") or not torch.is_autocast_enabled(place):
         return list(tensors.values())
     dtype = torch.get_autocast_dtype(place)
     eligible = (torch.float16, torch.bfloat16, torch.float32)
     return [tensor.to(dtype) if tensor.dtype in eligible else tensor for tensor in tensors.values()]
+
+
+class _NoTangent(torch.autograd.Function):
+    """PyTorch calls `jvp` exactly where a tensor has a tangent, however its transforms are nested."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(name: str, tensor: Tensor) -> Tensor:
+        return torch.zeros(())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[str, Tensor], output: Tensor) -> None:
+        ctx.operand = inputs[0]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Tensor:
+        raise NotImplementedError(
+            f"{ctx.operand} has a tangent, but numba_kernels has no forward-mode derivatives "
+            "(jvp, jacfwd, forward_ad); use backward or torch.autograd.grad"
+        )
+
+
+def refuse_tangents(**operands: Any) -> None:
+    """A custom operator has no forward-mode rule, and PyTorch would take its result's tangent for zero."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        _probe(operands)
+
+
+@torch.compiler.disable  # which would leave out a function whose result is not used
+def _probe(operands: dict[str, Any]) -> None:
+    for name, operand in operands.items():
+        if isinstance(operand, Tensor):
+            _NoTangent.apply(name, operand)
+
+
+def refuse_derivatives(**options: Any) -> None:
+    """For options that get no gradient. One may be a tensor, or a list that holds some."""
+    for name, value in options.items():
+        if isinstance(value, tuple | list):
+            refuse_derivatives(**{f"{name}[{n}]": item for n, item in enumerate(value)})
+        elif isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient; expected none, since only q, k, v and bias get one"
+            )
+    refuse_tangents(**options)
 
 
 def _kind(value: Any) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _spmm
 from .._spmm import BlockedEll
 from .._spmm.product import multiply
-from .operands import gradient_for, prepared, product_type
+from .operands import gradient_for, prepared, product_type, refuse_tangents
 from .patterns import SCHEMA, pattern_of
 
 
@@ -91,6 +91,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad=grad)
     (values, b), (transposed, by_columns, alpha, _, precision) = ctx.saved_tensors, ctx.options
     alpha = alpha.conjugate() if isinstance(alpha, complex) else alpha
     dvalues = db = None
@@ -105,6 +106,7 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _sampled_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad=grad)
     x, y = ctx.saved_tensors
     dx = product(grad, y.conj(), False, False, 1, None, "ieee", *ctx.described)
     dy = product(grad, x.conj(), True, False, 1, None, "ieee", *ctx.described)
