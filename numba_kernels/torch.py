@@ -8,7 +8,8 @@ except ModuleNotFoundError as error:
     ) from error
 
 from ._torch.attention import attention
-from ._torch.drop_in import register_with_transformers, scaled_dot_product_attention
+from ._torch.drop_in import scaled_dot_product_attention
+from ._torch.hugging_face import register_with_transformers
 from ._torch.linear import BlockSparseLinear
 from ._torch.matmul import matmul
 from ._torch.spmm import spmm

@@ -1,10 +1,6 @@
-"""`scaled_dot_product_attention` beside PyTorch's, alone and inside Hugging Face models."""
-
-import copy
+"""`scaled_dot_product_attention` beside PyTorch's."""
 
 import pytest
-
-import numba_kernels as nk
 
 torch = pytest.importorskip("torch")
 from torch.nn.attention import SDPBackend, bias, sdpa_kernel  # noqa: E402
@@ -93,82 +89,3 @@ def test_heads_that_differ_need_enable_gqa():
     q, k = torch.ones(4, 2, 8), torch.ones(2, 2, 8)
     with pytest.raises(ValueError, match="enable_gqa"):
         nkt.scaled_dot_product_attention(q, k, k)
-
-
-@pytest.fixture
-def transformers():
-    return pytest.importorskip("transformers")
-
-
-def logits_of(model, implementation, tokens, padded, make_cache=lambda: None):
-    """Of the real tokens: a prompt, then three more at once, then one at a time, through the cache."""
-    model.set_attn_implementation(implementation)
-    keeps = torch.ones_like(tokens)
-    keeps[0, : 3 * padded] = 0
-    positions, cache, logits, length = (keeps.cumsum(1) - 1).clamp(0), make_cache(), [], tokens.shape[1]
-    with torch.no_grad(), nk.trace() as trace:
-        for start, stop in [
-            (0, length - 5),
-            (length - 5, length - 2),
-            (length - 2, length - 1),
-            (length - 1, length),
-        ]:
-            step = {"attention_mask": keeps[:, :stop], "position_ids": positions[:, start:stop]}
-            out = model(tokens[:, start:stop], past_key_values=cache, use_cache=True, **step)
-            cache = out.past_key_values
-            logits.append(out.logits)
-    assert bool(trace.launches) == (implementation == "numba_kernels")
-    return torch.cat(logits, 1)[keeps.bool()]
-
-
-def assert_within_rounding(model, tokens, padded, **options):
-    """No further from float64 than twice what "sdpa" is."""
-    exact = logits_of(copy.deepcopy(model).double(), "sdpa", tokens, padded, **options)
-    ours, theirs = (
-        (logits_of(model, name, tokens, padded, **options) - exact).abs().max()
-        for name in (nkt.register_with_transformers(), "sdpa")
-    )
-    assert ours <= 2 * theirs
-
-
-def test_real_gpt2(transformers):
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-        tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    except OSError as error:
-        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
-    ids = tokenizer(
-        "A kernel that anyone can read is a kernel that anyone can mend, and so it gets better. " * 2
-    ).input_ids
-    with nk.using("cpu"):
-        assert_within_rounding(model, torch.tensor(ids[:32]).reshape(2, 16), padded=True)
-
-
-@pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("static", [False, True])
-def test_a_small_llama(transformers, device, padded, static):
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=99, num_hidden_layers=2, initializer_range=0.1, **sizes)
-    model = transformers.LlamaForCausalLM(config).to(device, torch.float16).eval()
-    cache = {"make_cache": lambda: transformers.StaticCache(config, max_cache_len=48)} if static else {}
-    assert_within_rounding(model, torch.randint(99, (2, 40), device=device), padded, **cache)
-
-
-@pytest.mark.parametrize("family", ["Gemma2", "T5", "Bert"])
-def test_softcap_position_bias_and_encoders(transformers, family):
-    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 99}
-    sizes |= (
-        {"head_dim": 8, "num_key_value_heads": 1, "sliding_window": 4, "attn_logit_softcapping": 0.01}
-        if family == "Gemma2"
-        else {}
-    )
-    torch.manual_seed(0)
-    tokens, keeps = torch.randint(99, (2, 9)), torch.arange(9) < torch.tensor([[9], [6]])
-    results, more = [], {"decoder_input_ids": tokens} if family == "T5" else {}
-    for name in ("eager", nkt.register_with_transformers()):
-        torch.manual_seed(0)
-        config = getattr(transformers, f"{family}Config")(attn_implementation=name, **sizes)
-        with nk.using("cpu"), nk.trace() as trace:
-            results.append(transformers.AutoModel.from_config(config).eval()(tokens, keeps, **more)[0][keeps])
-    assert trace.launches
-    assert_close(*results)

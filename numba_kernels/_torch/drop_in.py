@@ -1,4 +1,4 @@
-"""Attention under other libraries' signatures: PyTorch's, and that of Hugging Face transformers."""
+"""Attention under PyTorch's own signature."""
 
 import math
 from typing import Any
@@ -51,7 +51,7 @@ def scaled_dot_product_attention(
     if attn_mask is not None and len(batch) > 1 and attn_mask.ndim > 3:
         attn_mask = _with_one_batch_axis(attn_mask, batch)
 
-    out = _of_any_width(q, k, v, *_mask_and_bias(attn_mask), causal, scale, dropout_p)
+    out = of_any_width(q, k, v, *mask_and_bias(attn_mask), causal, scale, dropout_p)
     return out.reshape((*batch, *out.shape[1:])[-axes:])
 
 
@@ -77,11 +77,11 @@ def _with_one_batch_axis(tensor: Tensor, batch: list[int]) -> Tensor:
     return tensor.expand(*batch, -1, -1, -1).flatten(0, -4)
 
 
-def _mask_and_bias(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+def mask_and_bias(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     return (mask, None) if mask is None or mask.dtype == torch.bool else (None, mask)
 
 
-def _of_any_width(
+def of_any_width(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, causal: Any, scale: float | None, dropout: float
 ) -> Tensor:
     """Past the kernels' width, the rest of q and k becomes a bias, and v goes in pieces."""
@@ -95,47 +95,3 @@ def _of_any_width(
     if v.shape[-1] <= MAX_DIM:
         return attention(q, k, v, **options)
     return torch.cat([attention(q, k, piece, **options) for piece in v.split(MAX_DIM, -1)], -1)
-
-
-def register_with_transformers(name: str = "numba_kernels") -> str:
-    """Make `attn_implementation=name` choose these kernels in Hugging Face transformers. Returns the name."""
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    AttentionInterface.register(name, _for_transformers)
-    # Without a mask function of this name, padding would be ignored.
-    AttentionMaskInterface.register(name, AttentionMaskInterface()["sdpa"])
-    return name
-
-
-def _for_transformers(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    dropout: float = 0.0,
-    scaling: float | None = None,
-    is_causal: bool | None = None,
-    position_bias: Tensor | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **unused: Any,
-) -> tuple[Tensor, None]:
-    if s_aux is not None:
-        raise ValueError("the model has attention sinks; expected none, or another attn_implementation")
-    # No mask comes where causality says it all. Then either one query sees a whole cache, or the first query
-    # is at the first key and any further keys are unused slots.
-    causal: bool | str = False
-    if attention_mask is None and query.shape[2] > 1:
-        causal = (
-            "top_left" if (getattr(module, "is_causal", True) if is_causal is None else is_causal) else False
-        )
-    mask, bias = _mask_and_bias(None if attention_mask is None else attention_mask[..., : key.shape[2]])
-    if position_bias is not None:
-        bias = position_bias if bias is None else position_bias + bias
-    if softcap:
-        options = {"causal": causal, "scale": scaling, "softcap": softcap, "dropout": dropout}
-        out = attention(query, key, value, mask=mask, bias=bias, **options)  # type: ignore[arg-type]
-    else:
-        out = _of_any_width(query, key, value, mask, bias, causal, scaling, dropout)
-    return out.transpose(1, 2).contiguous(), None
