@@ -10,7 +10,7 @@ from numba import cuda
 from support import bfloat16, require_compiler
 
 import numba_kernels as nk
-from numba_kernels._compiler import build, flatten
+from numba_kernels._compiler import build, flatten, frozen_kernel
 from numba_kernels._runtime import ARCHITECTURES, Call
 from numba_kernels._spmm import routes
 
@@ -24,7 +24,9 @@ def compiled(monkeypatch):
         found, launch_on_simulator = {}, Call._launch
 
         def launch(call, kernel, args, blocks, shape, shared_bytes):
-            binary = build(kernel, flatten(args, [], []), shape, call.arch.number, call.arch.number)
+            binary = build(
+                frozen_kernel(kernel), flatten(args, [], []), shape, call.arch.number, call.arch.number
+            )
             assert binary.cubin.startswith(b"\x7fELF")
             assert shared_bytes <= call.arch.shared_bytes
             assert binary.local_bytes == 0 and ".local" not in binary.ptx, kernel.__name__

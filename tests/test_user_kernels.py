@@ -11,7 +11,7 @@ from support import bfloat16, needs_hopper, require_compiler
 import numba_kernels as nk
 from numba_kernels import device as dv
 from numba_kernels import testing
-from numba_kernels._compiler import build_plainly
+from numba_kernels._compiler import build_plainly, freeze
 from numba_kernels.layout import Padded, Swizzled
 
 
@@ -201,7 +201,7 @@ def test_mistakes_fail_at_compile_time_and_on_the_simulator(function, message):
         nk.simulate(cuda.jit(function))[1, 32](x)
     require_compiler()
     with pytest.raises(TypingError, match=message):
-        build_plainly(function, (x,), 80)
+        build_plainly(freeze(function), (x,), 80)
 
 
 def test_the_simulator_checks_places_and_blocks():

@@ -19,33 +19,44 @@ _HEADS = {
     "CAUSAL_LM": "AutoModelForCausalLM",
 }
 # A field of a configuration is cut down to the size that stands before its name.
-_SIZES = {
-    name: size
-    for size, names in {
-        VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input "
-        "entity_vocab_size ngram_vocab_size_base encoder_hash_byte_group_vocab unpadded_vocab_size",
-        64: "hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim "
-        "intermediate_size ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim n_inner hidden_dim ffn_hidden_size dff "
-        "intermediate_size_mlp dense_intermediate_size pooler_hidden_size lru_width input_embedding_size "
-        "output_embedding_size cross_attention_hidden_size out_hidden_size d_inner mamba_d_ssm",
-        32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank "
-        "expert_ffn_hidden_size moe_shared_expert_intermediate_size o_lora_rank",
-        16: "head_dim d_kv d_head kv_channels v_head_dim kv_lora_rank index_head_dim global_head_dim qk_head_dim "
-        "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input mamba_d_state swa_head_dim "
-        "ssm_state_size mamba_head_dim mamba_d_head",
-        8: "qk_rope_head_dim qk_nope_head_dim rotary_dim num_experts num_local_experts n_routed_experts "
-        "moe_num_experts mamba_n_heads mamba_num_heads mamba_chunk_size chunk_size zero_expert_num",
-        4: "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads index_n_heads index_num_heads "
-        "decoder_attention_heads num_key_value_heads linear_num_key_heads linear_num_value_heads "
-        "swa_num_attention_heads swa_num_key_value_heads num_hidden_layers n_layer n_layers num_layers "
-        "sliding_window attention_chunk_size local_attention window_size index_topk",
-        2: "encoder_layers decoder_layers num_decoder_layers num_encoder_layers depth num_experts_per_tok "
-        "moe_topk moe_k top_k_experts",
-        1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
-        0: "num_kv_shared_layers",
-    }.items()
-    for name in names.split()
+_FIELDS = {
+    VOCABULARY: """
+        vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input
+        entity_vocab_size ngram_vocab_size_base encoder_hash_byte_group_vocab unpadded_vocab_size
+    """,
+    64: """
+        hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim
+        intermediate_size ffn_dim d_ff encoder_ffn_dim decoder_ffn_dim n_inner hidden_dim ffn_hidden_size
+        dff intermediate_size_mlp dense_intermediate_size pooler_hidden_size lru_width input_embedding_size
+        output_embedding_size cross_attention_hidden_size out_hidden_size d_inner mamba_d_ssm
+    """,
+    32: """
+        moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank
+        expert_ffn_hidden_size moe_shared_expert_intermediate_size o_lora_rank
+    """,
+    16: """
+        head_dim d_kv d_head kv_channels v_head_dim kv_lora_rank index_head_dim global_head_dim qk_head_dim
+        linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input mamba_d_state swa_head_dim
+        ssm_state_size mamba_head_dim mamba_d_head
+    """,
+    8: """
+        qk_rope_head_dim qk_nope_head_dim rotary_dim num_experts num_local_experts n_routed_experts
+        moe_num_experts mamba_n_heads mamba_num_heads mamba_chunk_size chunk_size zero_expert_num
+    """,
+    4: """
+        num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads index_n_heads
+        index_num_heads decoder_attention_heads num_key_value_heads linear_num_key_heads
+        linear_num_value_heads swa_num_attention_heads swa_num_key_value_heads num_hidden_layers n_layer
+        n_layers num_layers sliding_window attention_chunk_size local_attention window_size index_topk
+    """,
+    2: """
+        encoder_layers decoder_layers num_decoder_layers num_encoder_layers depth num_experts_per_tok
+        moe_topk moe_k top_k_experts
+    """,
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    0: "num_kv_shared_layers",
 }
+_SIZES = {name: size for size, names in _FIELDS.items() for name in names.split()}
 _NEEDED = "head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "vocab_size"
 _PARTICULAR: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1]},
@@ -97,7 +108,7 @@ def _shrunk(fields: dict[str, Any], kept: str) -> dict[str, Any]:
             changes[name] = min(value, _SIZES[name])
         elif type(value) is int and name.endswith("token_id") and value >= VOCABULARY:
             changes[name] = VOCABULARY - 1 - value % 50
-        elif isinstance(value, list) and len(value) == layers > 4 and not re.search(kept, "num_layers"):
+        elif isinstance(value, list) and 4 < len(value) == layers and not re.search(kept, "num_layers"):
             others = [kind for kind in value if kind not in value[:3]]  # so that each kind of layer is there
             changes[name] = value[:3] + (others or value[3:])[:1]
     if "qk_rope_head_dim" in changes and "head_dim" in changes:

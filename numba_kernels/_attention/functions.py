@@ -1,6 +1,5 @@
 """Masks and biases on the host: functions of (batch, head, i, j, *args). An array becomes one too."""
 
-import dis
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -41,15 +40,6 @@ class Function:
         return [found[0].broadcast_to(shape)] if self.is_array else found
 
 
-def _uses(function: Any, position: int) -> bool:
-    code = function.__code__
-    if position >= code.co_argcount:
-        return True
-    name = code.co_varnames[position]
-    steps = dis.get_instructions(code)
-    return any(name in (step.argval if isinstance(step.argval, tuple) else (step.argval,)) for step in steps)
-
-
 def _argument(name: str, value: Any, dtype: np.dtype, tensors: dict[str, Tensor]) -> Any:
     if isinstance(value, bool | np.bool_):
         return np.bool_(value)
@@ -80,7 +70,7 @@ def function_of(
     if callable(given):
         values = tuple(_argument(f"{name}_args[{n}]", arg, dtype, tensors) for n, arg in enumerate(args))
         compiled = UserFunction(name, given, (None,) * (4 + len(values)), result)
-        varies = _uses(compiled.function, 0), _uses(compiled.function, 1)
+        varies = compiled.reads(0), compiled.reads(1)
         return Function(compiled, values, False, varies, tuple(map(type, values)))
     if shape is None:
         raise TypeError(f"{name} is a {type(given).__name__}; for packed sequences, expected a function")

@@ -1,18 +1,41 @@
-"""Everything that touches llvmlite or Numba's internals. docs/architecture.md describes the dialect."""
+"""Everything that touches llvmlite or Numba's internals. docs/architecture.md describes the dialect.
 
-from . import numpy_compat  # isort: skip  (must precede anything that makes numba-cuda compile)
-from . import ufuncs
-from .assembly import Asm, compute_capability, instruction, special_register
-from .build import Binary, BlockShape, build, build_plainly, flatten, toolchain_versions
+Only `gpu` needs numba-cuda, which macOS lacks.
+"""
+
+from importlib.util import find_spec
+
 from .cache import cache_folder
-from .elements import convert
-from .functions import foreign_function, gpu_math, rebind
+from .freezing import freeze, frozen_kernel
+from .functions import foreign_function, rebind
 from .host_loops import around, native
 from .interrupts import uninterrupted
-from .loops import rolled_range, static_range
-from .pointers import ArrayArgument, BlobArgument, PointerArgument, declare_pointer_functions
-from .registers import declare_register_functions, register_shape
-from .routines import device_function
-from .structs import is_static, static, struct
+from .language import (
+    Asm,
+    Reservation,
+    checked,
+    convert,
+    declaration_of,
+    declared,
+    device_function,
+    instruction,
+    is_static,
+    reserving,
+    rolled_range,
+    special_register,
+    static,
+    static_range,
+    struct,
+)
+from .launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerArgument, flatten
+from .plain_arithmetic import as_element, gpu_math
+from .plain_kernels import with_numba_arithmetic
+from .registers import RegisterArray, make_array, register_array
+from .toolchain import toolchain_versions
 from .user_functions import UserFunction
-from .user_kernels import Reservation, checked, matrix_parts, reserving
+
+if find_spec("numba_cuda"):
+    from .gpu import build, build_plainly
+else:
+    from .toolchain import refuse_to_build as build  # type: ignore[assignment]
+    from .toolchain import refuse_to_build as build_plainly  # type: ignore[assignment]

@@ -19,8 +19,9 @@ from typing import Any
 
 import llvmlite
 import numba
-import numba_cuda
 import numpy as np
+
+from .freezing import IN_THIS_PROCESS
 
 Entry = tuple[dict[str, Any], bytes]
 
@@ -31,18 +32,37 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "numba_kernels"
 
 
+def _sources() -> list[tuple[str, int]]:
+    """Our own files, each with the time of its last change."""
+    found = []
+    for folder, _, names in os.walk(Path(__file__).parents[1]):
+        paths = [os.path.join(folder, name) for name in names if name.endswith(".py")]
+        found += [(path, os.stat(path).st_mtime_ns) for path in paths]
+    return sorted(found)
+
+
+_AS_IMPORTED = _sources()
+
+
 @cache
 def _environment() -> str:
     """Our own source, since a kernel inlines much of it, and the versions of what compiles it."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    versions = [module.__version__ for module in (llvmlite, numba, numba_cuda, np)]
+    for path, _ in _AS_IMPORTED:
+        digest.update(Path(path).read_bytes())
+    modules = llvmlite, numba, sys.modules.get("numba_cuda"), np
+    versions = [module and module.__version__ for module in modules]
     return repr((digest.hexdigest(), sys.version_info[:2], versions))
 
 
 def cached(name: str, key: Any, make: Callable[[], Entry]) -> Entry:
-    """The entry for `key`: read from disk, or else made and stored."""
+    """The entry for `key`: read from disk, or else made and stored.
+
+    Nothing is stored that speaks of this process's addresses. Nor is anything after an edit to the library,
+    since the source on disk may then not be the one that is running.
+    """
+    if IN_THIS_PROCESS in repr(key) or _sources() != _AS_IMPORTED:
+        return make()
     digest = hashlib.sha256(repr((_environment(), key)).encode()).digest()
     path = cache_folder() / f"{name}-{digest.hex()[:32]}.bin"
     with contextlib.suppress(OSError):
@@ -51,6 +71,8 @@ def cached(name: str, key: Any, make: Callable[[], Entry]) -> Entry:
             header, _, code = stored[32:].partition(b"\n")
             return json.loads(header), code
     facts, code = make()
+    if facts.get("has_addresses"):
+        return facts, code
     body = json.dumps(facts).encode() + b"\n" + code
     with contextlib.suppress(OSError):
         _write(path, hashlib.sha256(digest + body).digest() + body)

@@ -1,23 +1,31 @@
-"""Python functions as data: what they capture, a copy with other captures, and a fingerprint."""
+"""Python functions as data: what they capture, and copies that capture something else."""
 
 import dis
-import hashlib
 import inspect
-import math
 from collections.abc import Callable, Iterator
 from functools import cache
-from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
-import numpy as np
+import numba
+from numba.core.typing import signature
 
-_PACKAGE = __name__.partition(".")[0]
+from .language import declaration_of
 
-# For `math` on the simulator: Python's raises errors where a GPU's gives an infinity or NaN.
-_FROM_NUMPY = (
-    "acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 pow sin sinh sqrt tan tanh"
-)
-gpu_math = SimpleNamespace(**{**vars(math), **{name: getattr(np, name) for name in _FROM_NUMPY.split()}})
+PACKAGE = __name__.partition(".")[0]
+# What these hold is settled by their versions, which are in the key of every compiled kernel.
+_LIBRARIES = PACKAGE, "builtins", "cmath", "math", "ml_dtypes", "numba", "numpy", "operator", "_operator"
+
+
+class Jitted(NamedTuple):
+    """How a function was decorated. A copy has this as `_jitted`, in place of Numba's compiled code."""
+
+    options: dict[str, Any]
+    signatures: tuple[Any, ...]  # if they were spelled out
+
+
+def is_of_a_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
 
 
 def _all_code(code: CodeType) -> Iterator[CodeType]:
@@ -28,87 +36,123 @@ def _all_code(code: CodeType) -> Iterator[CodeType]:
 
 
 @cache
-def _names(code: CodeType, opname: str) -> list[str]:
-    parts = _all_code(code)
-    return sorted(
-        {step.argval for part in parts for step in dis.get_instructions(part) if step.opname == opname}
-    )
+def _names(code: CodeType, *opnames: str) -> list[str]:
+    steps = (step for part in _all_code(code) for step in dis.get_instructions(part))
+    return sorted({step.argval for step in steps if step.opname in opnames})
 
 
-def _captures(function: Any) -> tuple[dict[str, Any], list[Any]]:
-    """The globals that a function reads, and the values in its closure."""
-    scope = function.__globals__
-    used = {name: scope[name] for name in _names(function.__code__, "LOAD_GLOBAL") if name in scope}
-    return used, [cell.cell_contents for cell in function.__closure__ or ()]
+def globals_of(function: Any) -> dict[str, Any]:
+    """Those that it reads, built-in names included."""
+    scopes = function.__globals__, function.__builtins__
+    names = _names(function.__code__, "LOAD_GLOBAL")
+    return {name: scope[name] for name in names for scope in scopes[::-1] if name in scope}
 
 
 def foreign_function(value: Any) -> Any:
     """The Python function behind `value`, jitted or not, if it is a user's own; else None."""
     function = getattr(value, "py_func", value) if callable(value) else None
-    if not inspect.isfunction(function) or hasattr(function, "_builtin"):
+    if not inspect.isfunction(function) or declaration_of(function):
         return None
     return None if (function.__module__ or "").partition(".")[0] in ("numba", "numpy") else function
+
+
+def _jitted(value: Any) -> Jitted | None:
+    if inspect.isfunction(value):
+        return vars(value).get("_jitted")
+    if not hasattr(value, "targetoptions"):
+        return None
+    # A GPU kernel has only the types of its arguments here.
+    compiled = {} if value._can_compile else value.overloads
+    signatures = [
+        signature(getattr(x.signature, "return_type", numba.void), *kinds) for kinds, x in compiled.items()
+    ]
+    return Jitted(dict(value.targetoptions), tuple(signatures))
+
+
+def _without_keyword_only(function: Any) -> tuple[CodeType, tuple[Any, ...]]:
+    """Its code and defaults. Numba mistakes keyword-only parameters, so they become ordinary ones."""
+    code, defaults, named = function.__code__, function.__defaults__ or (), function.__kwdefaults__ or {}
+    if not code.co_kwonlyargcount or code.co_flags & inspect.CO_VARARGS:
+        return code, defaults
+    count = code.co_argcount + code.co_kwonlyargcount
+    names = code.co_varnames[code.co_argcount : count]
+    return code.replace(co_argcount=count, co_kwonlyargcount=0), (*defaults, *map(named.get, names))
+
+
+class Copier:
+    """Copies a function, and those that it reaches: directly, in tuples, or through the user's modules.
+
+    A copy captures `replace(value)` in place of any other value, and is itself replaced by `wrap(copy)`.
+    """
+
+    def __init__(self, replace: Callable[[Any], Any], wrap: Callable[[Any], Any]) -> None:
+        self.replace, self.wrap = replace, wrap
+        self.attributes: set[str] = set()  # all that any of the functions reads, of whatever object
+        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._fewest_attributes = -1  # that a snapshot has looked for
+
+    def copy(self, function: Any) -> Any:
+        while True:
+            self._copies, self._fewest_attributes = {}, -1
+            made = self.carry(function)
+            # A function that was met late may read more of a module that an earlier one hands it.
+            if self._fewest_attributes in (-1, len(self.attributes)):
+                return made
+
+    def carry(self, value: Any) -> Any:
+        if id(value) in self._copies:
+            return self._copies[id(value)][1]
+        if foreign_function(value):
+            return self._function(value)
+        if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_fields")):
+            return tuple.__new__(type(value), map(self.carry, value))
+        if isinstance(value, ModuleType) and not is_of_a_library(value.__name__):
+            return self.snapshot(value)
+        return self.replace(value)
+
+    def remember(self, value: Any, copy: Any) -> Any:
+        self._copies[id(value)] = value, copy  # holding the value keeps its id from being used again
+        return copy
+
+    def read(self, value: Any) -> Iterator[tuple[str, Any]]:
+        """The attributes of `value` that the functions may read."""
+        if self._fewest_attributes < 0:
+            self._fewest_attributes = len(self.attributes)
+        for name in sorted(self.attributes):
+            try:
+                yield name, getattr(value, name)
+            except Exception:  # most of the names are for other objects, and a property may raise anything
+                continue
+
+    def snapshot(self, value: Any) -> ModuleType:
+        """Numba reads a module's attributes at compile time, so a module can stand for any object."""
+        name = value.__name__ if isinstance(value, ModuleType | type) else type(value).__name__
+        made = self.remember(value, ModuleType(f"<{name.strip('<>')}>"))
+        vars(made).update({name: self.carry(item) for name, item in list(self.read(value))})
+        return made
+
+    def _function(self, value: Any) -> Any:
+        function = foreign_function(value)
+        self.attributes.update(_names(function.__code__, "LOAD_ATTR", "LOAD_METHOD"))
+        code, defaults = _without_keyword_only(function)
+        scope = {"__builtins__": function.__builtins__, "__name__": function.__module__}
+        cells = tuple(CellType() for _ in function.__closure__ or ())
+        copy: Any = FunctionType(code, scope, function.__name__, defaults, cells)
+        copy.__qualname__, copy._jitted = function.__qualname__, _jitted(value)
+        copy.__defaults__ = tuple(map(self.carry, defaults)) or None
+        if code.co_kwonlyargcount:
+            copy.__kwdefaults__ = {name: self.carry(x) for name, x in (function.__kwdefaults__ or {}).items()}
+        wrapped = self.remember(value, self.wrap(copy))
+        scope.update({name: self.carry(item) for name, item in globals_of(function).items()})
+        for cell, old in zip(cells, function.__closure__ or (), strict=True):
+            cell.cell_contents = self.carry(old.cell_contents)
+        return wrapped
 
 
 def rebind(
     function: Any,
     replace: Callable[[Any], Any] = lambda value: value,
     wrap: Callable[[Any], Any] = lambda copy: copy,
-    extra_globals: dict[str, Any] | None = None,
-    copies: dict[Any, Any] | None = None,
 ) -> Any:
-    """`wrap` of a copy of `function` that captures `replace(value)` for each value it captures now.
-
-    The functions it calls are copied in the same way.
-    """
-    copies = {} if copies is None else copies
-    if function not in copies:
-        scope = {
-            "__builtins__": function.__builtins__,
-            "__name__": function.__module__,
-            **(extra_globals or {}),
-        }
-        cells = tuple(CellType() for _ in function.__closure__ or ())
-        copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-        copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
-        copies[function] = wrap(copy)
-
-        def carry(value: Any) -> Any:
-            helper = foreign_function(value)
-            return rebind(helper, replace, wrap, extra_globals, copies) if helper else replace(value)
-
-        used, closure = _captures(function)
-        scope.update({name: carry(value) for name, value in used.items()})
-        for cell, value in zip(cells, closure, strict=True):
-            cell.cell_contents = carry(value)
-    return copies[function]
-
-
-def _describe(value: Any, attributes: list[str], seen: set[int]) -> Any:
-    """Nested plain data that changes whenever code that reads `value` would compile differently."""
-    if isinstance(value, np.ndarray):
-        return str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).hexdigest()
-    if isinstance(value, tuple):
-        return type(value).__name__, [_describe(item, attributes, seen) for item in value]
-    if isinstance(value, frozenset):
-        return sorted(map(repr, value))
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_argcount, value.co_names, _describe(value.co_consts, [], seen)
-    if isinstance(value, ModuleType):
-        if id(value) in seen or value.__name__.partition(".")[0] in (_PACKAGE, "math", "numba", "numpy"):
-            return value.__name__
-        read = [name for name in attributes if name in vars(value)]
-        return [(name, _describe(vars(value)[name], attributes, seen | {id(value)})) for name in read]
-    if (function := foreign_function(value)) and id(function) not in seen:
-        used, closure = _captures(function)
-        parts = (function.__code__, function.__defaults__, tuple(used.items()), tuple(closure))
-        read = _names(function.__code__, "LOAD_ATTR") + _names(function.__code__, "LOAD_METHOD")
-        return _describe(parts, read, seen | {id(function)})
-    if inspect.isfunction(value):
-        return value.__module__, value.__qualname__
-    return repr(value)
-
-
-def fingerprint(function: Any) -> str:
-    """A hash of a function's code and of every value it captures, as they are now."""
-    return hashlib.sha256(repr(_describe(function, [], set())).encode()).hexdigest()[:32]
+    """See `Copier`."""
+    return Copier(replace, wrap).copy(function)

@@ -8,14 +8,14 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 import numpy as np
+from numba.core.codegen import get_host_cpu_features
 from numba.core.registry import cpu_target
 
 from .._dtypes import bool_, uint8
 from .cache import Entry, cached
-from .elements import check_storable
 from .functions import rebind
 from .interrupts import compiling
-from .user_functions import UserFunction
+from .user_functions import UserFunction, check_storable
 
 
 def native(
@@ -65,7 +65,7 @@ def _around(make_loop: Any, user: UserFunction, kinds: tuple[Any, ...]) -> Any:
 
 @cache
 def _load(make_loop: Any, constants: tuple[Any, ...], dtypes: tuple[Any, ...]) -> tuple[Any, Any]:
-    host = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    host = llvm.get_host_cpu_name(), get_host_cpu_features()
 
     def machine() -> Any:
         return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
@@ -77,9 +77,9 @@ def _load(make_loop: Any, constants: tuple[Any, ...], dtypes: tuple[Any, ...]) -
         kinds = [numba.int64 if d is None else numba.types.CPointer(numba.from_dtype(d)) for d in dtypes]
         typed = numba.void(numba.int64, numba.int64, *kinds)
         compiled = numba.cfunc(typed, error_model="numpy")(make_loop(*ready))
-        return {"entry": compiled.native_name}, machine().emit_object(
-            llvm.parse_assembly(compiled.inspect_llvm())
-        )
+        # Numba refers to a large captured array by its address.
+        facts = {"entry": compiled.native_name, "has_addresses": compiled._library.has_dynamic_globals}
+        return facts, machine().emit_object(llvm.parse_assembly(compiled.inspect_llvm()))
 
     with compiling():
         facts, code = cached(make_loop.__name__, (make_loop.__module__, constants, dtypes, host), make)

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from numba.cuda.core.compiler_lock import global_compiler_lock
+try:
+    from numba.cuda.core.compiler_lock import global_compiler_lock  # it takes Numba's own too
+except ImportError:
+    from numba.core.compiler_lock import global_compiler_lock
 
 
 @contextmanager

@@ -35,13 +35,12 @@ def band_of(queries: int, keys: int, shift: int, left: int | None, right: int | 
     return Band(queries, keys, window, shift)
 
 
-def _around(function: Any, own: str, count: int, body: str, **captured: Any) -> Callable[..., Any]:
+def _around(function: Any, code: Any, own: str, count: int, body: str, **captured: Any) -> Callable[..., Any]:
     """A function of `(batch, head, i, j, *own, *args)`, made from text because kernels take no `*args`."""
     args = "".join(f", arg{n}" for n in range(count))
     text = f"lambda batch, head, i, j, {own}{args}: {body.format(args=args)}"
     made = eval(text, {"__name__": __name__, "function": function, **captured})
-    code = function.__code__  # an error is to name the caller's function and its line
-    made.__code__ = made.__code__.replace(
+    made.__code__ = made.__code__.replace(  # an error is to name the caller's function and its line
         co_name=code.co_name, co_filename=code.co_filename, co_firstlineno=code.co_firstlineno
     )
     return made
@@ -53,7 +52,9 @@ def at_corner(function: Function) -> Callable[..., Any]:
     batch = "batch + batch0" if function.varies[0] else "batch0"
     head = "head + head0" if function.varies[1] else "head0"
     body = f"function({batch}, {head}, i + i0, j + j0{{args}})"
-    return _around(function.compiled.function, "batch0, head0, i0, j0", len(function.args), body)
+    return _around(
+        function.compiled.function, function.compiled.code, "batch0, head0, i0, j0", len(function.args), body
+    )
 
 
 def no_bias(batch: Any, head: Any, i: Any, j: Any) -> int:
@@ -72,4 +73,4 @@ def with_alibi(bias: Callable[..., Any], count: int, dtype: np.dtype) -> Callabl
     The built-in ALiBi measures from the call's own diagonal, which for a chunk is the wrong one.
     """
     body = "number(function(batch, head, i, j{args})) - slopes[batch, head] * number(abs(i + shift - j))"
-    return _around(bias, "slopes, shift", count, body, number=dtype.type)
+    return _around(bias, bias.__code__, "slopes, shift", count, body, number=dtype.type)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._compiler import BlockShape, build, flatten
+from .._compiler import BlockShape, build, flatten, frozen_kernel
 from . import driver, simulation
 from .copy_kernel import RUN, TILE, copy_rows_launch, fill_zeros, strided_copy, tiled_copy_launch
 from .libraries import NUMPY, Library, stream_handle
@@ -275,13 +275,11 @@ class Call:
         grid, block = (blocks, 1, 1), (shape.threads, 1, 1)
         values: list[Any] = []
         c_types: list[Any] = []
-        key = (kernel, flatten(args, values, c_types), shape, self.arch.number)
+        key = (frozen_kernel(kernel), flatten(args, values, c_types), shape, self.arch.number)
         target = self.arch.number if self.backend == "sim" else self.gpu.number
         compile = partial(build, *key[:3], min(self.arch.number, target), target)
         if self.backend == "sim":
-            simulation.run(
-                kernel, args, grid, block, shared_bytes, self.arch, np.int32, compile, shape.cluster
-            )
+            simulation.run(kernel, args, grid, block, shared_bytes, self.arch, False, compile, shape.cluster)
             return
         if (function := self.gpu.functions.get(key)) is None:
             function = self.gpu.functions[key] = self.gpu.load(compile())

@@ -7,16 +7,20 @@ from collections import deque
 from functools import cache
 from typing import Any, NamedTuple
 
-from cuda.bindings import driver as cu
-
 from .._compiler import Binary, toolchain_versions
 from . import architectures
+
+try:
+    from cuda.bindings import driver as cu
+except ImportError:  # macOS has no CUDA packages
+    cu = None
 
 _POOL_KEEPS = 1 / 16  # of the GPU's memory: freed scratch memory that is held for reuse
 FORKED = (
     "this process was forked after its parent had started CUDA, and so cannot use the GPU. Start it with "
     "multiprocessing.get_context('spawn'), or keep to host arrays and nk.using('cpu')"
 )
+_NO_PACKAGES = "the CUDA packages are not installed"
 _started_in: int | None = None  # the process that started CUDA
 
 
@@ -29,6 +33,8 @@ def _start() -> Any:
     global _started_in
     if is_forked():
         raise RuntimeError(FORKED)
+    if cu is None:
+        raise RuntimeError(_NO_PACKAGES)
     (status,) = cu.cuInit(0)
     if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # the parent started it through another library
         _started_in = os.getppid()
@@ -62,7 +68,8 @@ def problem() -> Problem | None:
     except (OSError, RuntimeError):
         if is_forked():
             return Problem(FORKED, True)
-        return Problem("no NVIDIA driver was found", bool(glob.glob("/dev/nvidia[0-9]*")))
+        cause = _NO_PACKAGES if cu is None else "no NVIDIA driver was found"
+        return Problem(cause, bool(glob.glob("/dev/nvidia[0-9]*")))
     if status in (cu.CUresult.CUDA_ERROR_NO_DEVICE, cu.CUresult.CUDA_ERROR_STUB_LIBRARY):
         return Problem("the NVIDIA driver sees no GPU", False)
     try:

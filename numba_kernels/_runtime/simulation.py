@@ -4,12 +4,13 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import _simulator, ptx
-from .._compiler import ArrayArgument, Binary, build_plainly, foreign_function
+from .._compiler import ArrayArgument, Binary, build_plainly, declaration_of, foreign_function, freeze
 from . import tracing
 from .architectures import Architecture
 from .settings import current_architecture
@@ -25,7 +26,7 @@ def as_kernel_sees(value: Any) -> Any:
         return value.tensor.numpy()
     if isinstance(value, tuple):
         return tuple(map(as_kernel_sees, value))
-    if hasattr(type(value), "_builtin"):  # a struct
+    if declaration_of(type(value)):  # a struct
         return type(value)(
             *(as_kernel_sees(getattr(value, field.name)) for field in dataclasses.fields(value))
         )
@@ -39,7 +40,7 @@ def run(
     block: Any,
     shared_bytes: int,
     arch: Architecture,
-    index: Any,
+    is_plain: bool,
     compile: Callable[[], Binary],
     cluster: int = 1,
 ) -> None:
@@ -49,7 +50,7 @@ def run(
         )
     function = foreign_function(kernel)
     seen = _simulator.run(
-        function, as_kernel_sees(args), grid, block, shared_bytes, arch.number, index, cluster
+        kernel, as_kernel_sees(args), grid, block, shared_bytes, arch.number, is_plain, cluster
     )
     counts = seen.instructions, seen.bank_conflicts.total(), dict(seen.bank_conflicts)
     tracing.record(
@@ -89,17 +90,9 @@ class _Simulated:
 
         def launch(*args: Any) -> None:
             checked = tuple(_argument(position, value) for position, value in enumerate(args))
-            arch, function = current_architecture(), foreign_function(self._kernel)
-            run(
-                function,
-                checked,
-                grid,
-                block,
-                shared_bytes,
-                arch,
-                int,
-                lambda: build_plainly(function, checked, arch.number),
-            )
+            arch = current_architecture()
+            compile = partial(build_plainly, freeze(self._kernel), checked, arch.number)
+            run(self._kernel, checked, grid, block, shared_bytes, arch, True, compile)
 
         return launch
 

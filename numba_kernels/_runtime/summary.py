@@ -28,11 +28,12 @@ class Info(dict[str, str]):
 def info() -> Info:
     """Versions, the device, the default backend and why, and the cache folder."""
     facts = Info({"numba_kernels": __version__, "python": platform.python_version()})
-    facts.update({name: metadata.version(name) for name in ("numpy", "scipy", "numba", "numba-cuda")})
+    for name in ("numpy", "scipy", "numba", "numba-cuda"):
+        facts[name] = next((found.version for found in metadata.distributions(name=name)), "not installed")
     try:
         facts["toolchain"] = ", ".join(f"{name} {version}" for name, version in toolchain_versions().items())
-    except RuntimeError:
-        facts["toolchain"] = "not installed"
+    except RuntimeError as error:
+        facts["toolchain"] = str(error)
     facts["device"] = "none" if driver.problem() else driver.device(driver.current_ordinal()).describe()
     facts["backend"], facts["reason"] = default_backend()
     facts["cache"] = str(cache_folder())

@@ -3,10 +3,9 @@
 from functools import lru_cache
 from typing import Any
 
-from cuda.bindings import driver as cu
-
 from .._compiler import BlobArgument
 from . import driver
+from .driver import cu
 from .tensor import Shape, Tensor
 
 

@@ -1,7 +1,6 @@
 """A launch on the simulator."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +9,7 @@ import numba
 import numpy as np
 from numba import cuda as real_cuda
 
-from .._compiler import gpu_math, rebind
+from .._compiler import foreign_function, gpu_math, rebind, with_numba_arithmetic
 from .numba_api import cuda
 from .threads import Cluster, Dim3, Launch, Statistics
 
@@ -26,25 +25,34 @@ def _simulated(value: Any) -> Any:
     return next((fake for name, fake in vars(cuda).items() if value is getattr(real_cuda, name)), value)
 
 
-def _positions(size: tuple[int, int, int], index: Callable[[int], Any]) -> list[Dim3]:
-    return [Dim3(index(x), index(y), index(z)) for z, y, x in np.ndindex(size[::-1])]
+def _positions(size: tuple[int, int, int]) -> list[Dim3]:
+    return [Dim3(*map(np.int32, index[::-1])) for index in np.ndindex(size[::-1])]
 
 
 def run(
-    function: Any,
+    kernel: Any,
     args: tuple[Any, ...],
     grid: tuple[int, int, int],
     block: tuple[int, int, int],
     shared_bytes: int,
     arch: int,
-    index: Callable[[int], Any],
+    is_plain: bool,
     cluster: int,
 ) -> Statistics:
-    """Run `function(*args)` in every thread. `index` is the type of `threadIdx.x` and its kin."""
-    body, blocks = partial(rebind(function, _simulated), *args), _positions(grid, index)
-    sizes = Dim3(*map(index, grid)), Dim3(*map(index, block))
-    launch = Launch(sizes[0], sizes[1], _positions(block, index), shared_bytes, arch, body, Statistics())
-    with np.errstate(all="ignore"):  # a GPU does not warn either
+    """Run `kernel(*args)` in every thread.
+
+    A plain kernel has Numba's arithmetic. Any other has NumPy's, except in helpers that Numba compiles.
+    """
+
+    def wrap(copy: Any) -> Any:
+        is_jitted_helper = copy._jitted and copy.__code__ is not foreign_function(kernel).__code__
+        return with_numba_arithmetic(copy) if is_plain or is_jitted_helper else copy
+
+    body, blocks = partial(rebind(kernel, _simulated, wrap), *args), _positions(grid)
+    sizes = Dim3(*map(np.int32, grid)), Dim3(*map(np.int32, block))
+    launch = Launch(sizes[0], sizes[1], _positions(block), shared_bytes, arch, body, Statistics())
+    # A GPU does not warn either, and prints bare numbers.
+    with np.errstate(all="ignore"), np.printoptions(legacy="1.25"):
         for first in range(0, len(blocks), cluster):
             Cluster(blocks[first : first + cluster], launch).run()
     return launch.statistics

@@ -7,8 +7,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numba import cuda as real_cuda
 
 from .. import _dtypes
+from .._compiler import as_element
 from ..ptx import current_thread
 from ..ptx.threads import count_votes, exchange
 from .threads import FULL_MASK
@@ -40,6 +42,21 @@ class SharedArray:
             self[index][position] = value[position] if hasattr(value, "shape") and value.shape else value
 
 
+def _giving(sample: Callable[..., Any]) -> Callable[[Any], Any]:
+    """Says, with no effect on the threads, what type a function gives. Merged variables need to know."""
+
+    def mark(function: Any) -> Any:
+        function.sample_result = sample
+        return function
+
+    return mark
+
+
+def _sample_array(shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
+    return np.ones((1,) * np.size(shape), _dtypes.parse(dtype))
+
+
+@_giving(_sample_array)
 def _shared_array(shape: Any, dtype: Any, alignment: int | None = None) -> SharedArray:
     shared, dtype = current_thread().block.shared, _dtypes.parse(dtype)
     count = math.prod(shape) if isinstance(shape, tuple) else shape
@@ -49,6 +66,7 @@ def _shared_array(shape: Any, dtype: Any, alignment: int | None = None) -> Share
     return SharedArray(start + np.arange(count).reshape(shape) * dtype.itemsize, dtype)
 
 
+@_giving(_sample_array)
 def _local_array(shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
     array = np.empty(shape, _dtypes.parse(dtype))
     array.view(np.uint8)[...] = 0xFF
@@ -56,6 +74,7 @@ def _local_array(shape: Any, dtype: Any, alignment: int | None = None) -> np.nda
 
 
 def _atomic(combine: Callable[..., Any]) -> Callable[..., Any]:
+    @_giving(lambda array, *_: array.dtype.type(1))
     def update(array: Any, index: Any, *values: Any) -> Any:
         thread = current_thread()
         thread.give_way()
@@ -64,13 +83,14 @@ def _atomic(combine: Callable[..., Any]) -> Callable[..., Any]:
         else:
             thread.issue("atom.global")
         old = array[index]
-        array[index] = combine(old, *values)
+        array[index] = combine(old, *(array.dtype.type(as_element(value, array.dtype)) for value in values))
         return old
 
     return update
 
 
 def _shuffle(source_of: Callable[[int, int], int]) -> Callable[..., Any]:
+    @_giving(lambda mask, value, other: value)
     def shuffle(mask: Any, value: Any, other: Any) -> Any:
         thread = current_thread()
         source = source_of(thread.lane, int(other))
@@ -79,8 +99,19 @@ def _shuffle(source_of: Callable[[int, int], int]) -> Callable[..., Any]:
     return shuffle
 
 
-def _ballot(mask: Any, vote: Any) -> int:
-    return int(current_thread().together("vote.sync", count_votes, vote, int(mask) & FULL_MASK)) & FULL_MASK
+def _ballot(mask: Any, vote: Any) -> Any:
+    return current_thread().together("vote.sync", count_votes, vote, int(mask) & FULL_MASK)
+
+
+def _count_bits(bits: Any) -> Any:
+    dtype = np.asarray(bits).dtype
+    return dtype.type((int(bits) % (1 << 8 * dtype.itemsize)).bit_count())
+
+
+def _multiply_add(*factors: Any) -> Any:
+    dtype = np.result_type(np.float32, *map(np.asarray, factors))
+    a, b, c = map(dtype.type, factors)
+    return dtype.type(np.longdouble(a) * b + c)
 
 
 def _first(ndim: int, values: Any) -> Any:
@@ -88,12 +119,14 @@ def _first(ndim: int, values: Any) -> Any:
     return values[0] if ndim == 1 else values
 
 
+@_giving(lambda ndim: _first(ndim, (1, 1, 1)))
 def _grid(ndim: int) -> Any:
     thread = current_thread()
     axes = zip(thread.block.index, thread.block.size, thread.index, strict=True)
     return _first(ndim, (int(block) * int(size) + int(index) for block, size, index in axes))
 
 
+@_giving(lambda ndim: _first(ndim, (1, 1, 1)))
 def _gridsize(ndim: int) -> Any:
     block = current_thread().block
     return _first(
@@ -111,10 +144,12 @@ class _Coordinates:
 
 class _Cuda(SimpleNamespace):
     @property
-    def laneid(self) -> int:
-        return int(current_thread().lane)
+    def laneid(self) -> Any:
+        return np.int32(current_thread().lane)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(real_cuda, name):
+            raise AttributeError(f"numba.cuda has no attribute {name!r}")
         raise NotImplementedError(f"the simulator has no cuda.{name}")
 
 
@@ -125,7 +160,7 @@ cuda = _Cuda(
     gridDim=_Coordinates("block.grid"),
     grid=_grid,
     gridsize=_gridsize,
-    warpsize=32,
+    warpsize=np.int32(32),
     shared=SimpleNamespace(array=_shared_array),
     local=SimpleNamespace(array=_local_array),
     const=SimpleNamespace(array_like=lambda array: array),
@@ -140,9 +175,9 @@ cuda = _Cuda(
     ballot_sync=_ballot,
     any_sync=lambda mask, vote: _ballot(mask, vote) != 0,
     all_sync=lambda mask, vote: _ballot(mask, not vote) == 0,
-    popc=lambda bits: (int(bits) % (1 << 8 * np.asarray(bits).itemsize)).bit_count(),
-    ffs=lambda bits: (int(bits) & -int(bits)).bit_length(),
-    fma=lambda a, b, c: np.result_type(a, b, c).type(np.longdouble(a) * b + c),
+    popc=_count_bits,
+    ffs=lambda bits: np.uint32((int(bits) & -int(bits)).bit_length()),
+    fma=_multiply_add,
     selp=lambda condition, a, b: a if condition else b,
     atomic=SimpleNamespace(
         add=_atomic(operator.add),

@@ -11,14 +11,13 @@ from .lazy_mask import LazyMask
 
 # Models hand their own arguments on to every layer. Eager attention ignores these, and so do we: they are
 # for other parts of the model, or the mask already holds what they say.
-_NOT_FOR_ATTENTION = frozenset(
-    """
+_OF_THE_MODEL = """
     input_ids inputs_embeds token_type_ids mm_token_type_ids position_ids cache_position use_cache labels
     shift_labels num_items_in_batch logits_to_keep return_dict output_hidden_states output_router_logits
     encoder_hidden_states encoder_attention_mask pixel_values image_sizes image_grid_thw video_grid_thw
     interpolate_pos_encoding rope_deltas deterministic seq_idx max_length_q max_length_k
-    """.split()
-)
+"""
+_NOT_FOR_ATTENTION = frozenset(_OF_THE_MODEL.split())
 _MEANINGS = {
     "s_aux": "attention sinks",
     "sinks": "attention sinks",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes, ptx
-from .._compiler import checked, convert, device_function, matrix_parts, static_range
+from .._compiler import checked, convert, declared, device_function, static_range
 from .._runtime import Tensor, as_kernel_sees
 from ..ptx import RegisterArray
 from . import _fragments
@@ -18,7 +18,7 @@ from ._matrix import Matrix, matrix_of
 from ._tiles import SharedTile, fetch_chunk
 
 
-@matrix_parts
+@declared("matrix_parts")
 def _parts(array: np.ndarray) -> tuple[Any, ...]:
     matrix = as_kernel_sees(matrix_of(Tensor.of(array)))
     return matrix.data, matrix.rows, matrix.cols, matrix.row_stride, matrix.col_stride

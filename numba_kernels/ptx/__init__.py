@@ -3,6 +3,7 @@
 The simulator runs the bodies, and tests hold them to the hardware. Not part of the public interface.
 """
 
+from .._compiler import RegisterArray, make_array, register_array
 from .barriers import (
     cluster_rank,
     launch_dependents,
@@ -31,7 +32,6 @@ from .memory import (
     store_vector,
     store_vector_if,
 )
-from .registers import RegisterArray, make_array, register_array
 from .tensor_copies import (
     commit_stores,
     fence_async,

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._compiler import Asm, instruction
-from .registers import RegisterArray
+from .._compiler import Asm, RegisterArray, instruction
 from .threads import current_thread
 
 

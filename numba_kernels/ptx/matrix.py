@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._compiler import Asm, instruction
+from .._compiler import Asm, RegisterArray, instruction
 from ..layout import mma_fragment
 from .memory import Pointer
-from .registers import RegisterArray
 from .threads import current_thread
 
 
@@ -102,8 +101,10 @@ def as_factor(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float64)
 
 
-def as_sum(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return (values.astype(np.int64) if dtype.kind == "i" else values).astype(dtype)
+def as_sum(values: np.ndarray, dtype: np.dtype, is_short: bool) -> np.ndarray:
+    """A short sum keeps 13 bits of mantissa: that of float8 by `mma.sync` on sm_89, and by `wgmma`."""
+    sums = (values.astype(np.int64) if dtype.kind == "i" else values).astype(dtype)
+    return (sums.view(np.uint32) & np.uint32(0xFFFFFC00)).view(dtype) if is_short else sums
 
 
 @cache
@@ -142,7 +143,9 @@ def _mma_meaning(lanes: dict[int, Any]) -> None:
         ]
         for i, name in enumerate("cab")
     )
-    by_lane = as_sum(as_factor(a) @ as_factor(b) + c, c.dtype).ravel()[positions(shape, "c", dtype)[1]]
+    is_short = dtype in _dtypes.FLOAT8 and current_thread().block.arch == 89
+    sums = as_sum(as_factor(a) @ as_factor(b) + c, c.dtype, is_short)
+    by_lane = sums.ravel()[positions(shape, "c", dtype)[1]]
     for lane, values in enumerate(by_lane.reshape(32, *lanes[0][0].shape)):
         lanes[lane][0].data[...] = values
 

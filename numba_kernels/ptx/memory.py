@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._compiler import Asm, declare_pointer_functions, instruction
-from .registers import RegisterArray
+from .._compiler import Asm, RegisterArray, declared, instruction
 from .threads import current_thread
 
 
@@ -39,12 +38,10 @@ class Pointer:
         return self.memory.access(self.address, nbytes, operation)
 
 
+@declared("shared_memory", constants=("dtype",))
 def shared_memory(dtype: np.dtype, byte_offset: Any) -> Pointer:
     """A pointer into the block's dynamic shared memory."""
     return Pointer(current_thread().block.shared, int(byte_offset), dtype)
-
-
-declare_pointer_functions(shared_memory)
 
 
 def _vector_type(registers: Any, pointer: Any) -> str:

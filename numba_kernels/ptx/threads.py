@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from greenlet import getcurrent
 
-from .._compiler import Asm, compute_capability, device_function, instruction, special_register
+from .._compiler import Asm, declared, device_function, instruction, special_register
 
 
 class SimulationError(RuntimeError):
@@ -49,7 +49,7 @@ def thread_index() -> Any:
     return np.int64(block_id()) * block_size() + thread_id()
 
 
-@compute_capability
+@declared("compute_capability")
 def capability() -> int:
     """75 for sm_75, and so on. A constant in compiled code."""
     return int(current_thread().block.arch)

@@ -17,10 +17,9 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._compiler import Asm, instruction
+from .._compiler import Asm, RegisterArray, instruction
 from .matrix import TYPE_NAMES, as_factor, as_sum, positions, types_match
 from .memory import Pointer
-from .registers import RegisterArray
 from .tensor_copies import swizzle
 from .threads import SimulationError, current_thread
 
@@ -83,7 +82,9 @@ def _multiply_meaning(lanes: dict[int, Any]) -> None:
     if key not in products.sums and not products.fenced:
         raise SimulationError("wgmma takes over registers with no wgmma.fence before it")
     before = products.sums[key] if key in products.sums else np.array(registers)
-    total = products.sums[key] = as_sum(by_lane + before if accumulate else by_lane, acc.dtype)
+    total = products.sums[key] = as_sum(
+        by_lane + before if accumulate else by_lane, acc.dtype, b[0] in _dtypes.FLOAT8
+    )
     for values in registers:
         values.view(np.int32)[...] = -1
 

@@ -9,7 +9,7 @@ from numba.cuda.core.imputils import RefType, iternext_impl
 from numba.cuda.datamodel import models
 from numba.cuda.extending import lower_builtin, register_model
 
-from .callables import Emit, builtin, i32
+from .callables import Emit, i32, makes_rule
 
 
 class _Steps(types.SimpleIteratorType):
@@ -94,16 +94,4 @@ def _rule(unrolling: str, *given: Any) -> tuple[Any, Emit]:
     return _Range(unrolling), emit
 
 
-@builtin(partial(_rule, "full"))
-def static_range(*bounds: int) -> range:
-    """`range`, unrolled at compile time, so that a register array indexed by it stays in registers.
-
-    The bounds must be constants, or come from an enclosing `static_range`.
-    """
-    return range(*bounds)
-
-
-@builtin(partial(_rule, "disable"))
-def rolled_range(*bounds: int) -> range:
-    """An int32 `range` that is never unrolled, for a loop whose copies would only cost registers."""
-    return range(*bounds)
+makes_rule("loop")(lambda unrolling: partial(_rule, unrolling))

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.cuda import types
 from numba.cuda.np.numpy_support import from_dtype
 
-from .. import _dtypes
-from .callables import Emit, builtin, f32, i16, i32
+from ... import _dtypes
+from ..user_functions import check_storable
+from .callables import Emit, f32, i16, i32, is_rule
 from .values import value_of
 
 
@@ -56,13 +56,8 @@ def to_storage(context: Any, builder: Any, dtype: np.dtype, value: Any, kind: An
     return context.data_model_manager[from_dtype(dtype)].as_data(builder, value)
 
 
-def check_storable(kind: Any, dtype: np.dtype) -> None:
-    complex_to_real = isinstance(kind, types.Complex) and dtype.kind not in "cb"
-    if not isinstance(kind, types.Number | types.Boolean) or complex_to_real:
-        raise TypeError(f"a value of type {kind} cannot become {dtype}")
-
-
-def _convert_rule(given: Any, target: Any) -> tuple[Any, Emit]:
+@is_rule("convert")
+def _convert(given: Any, target: Any) -> tuple[Any, Emit]:
     dtype = _dtypes.parse(value_of(target, "dtype"))
     check_storable(given, dtype)
 
@@ -70,10 +65,3 @@ def _convert_rule(given: Any, target: Any) -> tuple[Any, Emit]:
         return from_storage(context, builder, dtype, to_storage(context, builder, dtype, value, given))
 
     return register_type(dtype), emit
-
-
-@builtin(_convert_rule, constants=("dtype",))
-def convert(value: Any, dtype: np.dtype) -> Any:
-    """`value` as it would read back from an array of `dtype`."""
-    value = dtype.type(value)
-    return np.float32(value) if dtype in _dtypes.NARROW_FLOATS else value

@@ -5,7 +5,6 @@ shared memory. `ptx.Pointer` is their meaning in Python.
 """
 
 import operator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,34 +15,14 @@ from numba.cuda.extending import lower_builtin, register_model
 from numba.cuda.typing import signature
 from numba.cuda.typing.templates import AbstractTemplate, infer_global
 
-from .. import _dtypes
-from .callables import Emit, builtin, i8, i32, i64
-from .elements import check_storable, from_storage, register_type, storage_type, to_storage
+from ... import _dtypes
+from ..user_functions import check_storable
+from .callables import Emit, i8, i32, i64, is_rule
+from .elements import from_storage, register_type, storage_type, to_storage
 from .structs import Struct, declare_attributes, method_of
 from .values import Named, Static, value_of
 
 _GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
-
-
-@dataclass(slots=True)
-class PointerArgument:
-    """A device address on its way into a kernel."""
-
-    address: int
-    dtype: np.dtype
-
-
-@dataclass(slots=True)
-class ArrayArgument:
-    """A tensor that a user's kernel sees as a Numba array."""
-
-    tensor: Any
-
-
-class BlobArgument:
-    """128 bytes that a kernel takes by value and sees as a pointer."""
-
-    __slots__ = ()
 
 
 BLOB = ir.ArrayType(i8, 128).as_pointer()
@@ -142,6 +121,7 @@ def _set_struct_item(context: Any, builder: Any, typed: Any, values: Any) -> Any
     return _struct_item("__setitem__", *typed.args)[1](context, builder, *values)
 
 
+@is_rule("shared_memory")
 def _shared_memory(dtype: Any, byte_offset: Any) -> tuple[Any, Emit]:
     def emit(context: Any, builder: Any, _: Any, offset: Any) -> Any:
         start = builder.module.globals.get("shared_memory")
@@ -153,8 +133,3 @@ def _shared_memory(dtype: Any, byte_offset: Any) -> tuple[Any, Emit]:
         )
 
     return PointerType(_dtypes.parse(value_of(dtype, "dtype")), "shared"), emit
-
-
-def declare_pointer_functions(shared_memory: Any) -> None:
-    """Give the Python meaning of `shared_memory(dtype, byte_offset)` its compiled form."""
-    builtin(_shared_memory, constants=("dtype",))(shared_memory)

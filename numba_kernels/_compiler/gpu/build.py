@@ -1,84 +1,32 @@
 """From a `cuda.jit` kernel and its arguments to a cubin, for any architecture and with no GPU."""
 
-import ctypes
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from cuda.bindings import nvjitlink, nvvm
+from cuda.bindings import nvjitlink
+from numba import cuda
 from numba.cuda import compiler, dispatcher, types
 from numba.cuda.np.numpy_support import from_dtype
 from numba.cuda.typing.typeof import typeof
 
-from .cache import Entry, cached
+from ..cache import Entry, cached
+from ..freezing import Frozen
+from ..functions import rebind
+from ..interrupts import compiling
+from ..language import device_function
+from ..launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerArgument
+from ..toolchain import toolchain_versions
 from .callables import i32
-from .functions import fingerprint
-from .interrupts import compiling
 from .pipeline import compile_function
-from .pointers import BLOB, ArrayArgument, BlobArgument, PointerArgument, PointerType
-from .structs import Struct, is_static
+from .pointers import BLOB, PointerType
+from .structs import Struct
 from .values import Static
-
-# For each NumPy scalar type: Python's, C's, and what `flatten` returns.
-_SCALARS = {
-    dtype.type: (type(dtype.type(0).item()), np.ctypeslib.as_ctypes_type(dtype), (np.generic, dtype))
-    for dtype in map(np.dtype, "?bBhHiIlLqQfd")
-}
-
-
-@dataclass(frozen=True)
-class Binary:
-    entry: str
-    ptx: str
-    registers: int
-    local_bytes: int  # per thread: arrays that did not stay in registers, and spills
-    spill_bytes: int
-    cubin: bytes
-
-
-class BlockShape(NamedTuple):
-    threads: int
-    blocks_per_sm: int = 1  # how many must fit on a multiprocessor, which limits the registers
-    cluster: int = 1  # consecutive blocks that run together, and can reach each other's shared memory
-    overlaps: bool = False  # it may start before the kernel before it has finished, and waits for that itself
-
-
-def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:
-    """Append the kernel parameters that carry `value`, and return a hashable stand-in for its type.
-
-    Pointers and blobs are appended as they are, for the launcher to fill in.
-    """
-    if scalar := _SCALARS.get(type(value)):
-        values.append(scalar[0](value))
-        c_types.append(scalar[1])
-        return scalar[2]
-    if isinstance(value, np.complexfloating):
-        flatten((value.real, value.imag), values, c_types)
-        return np.generic, value.dtype
-    if isinstance(value, PointerArgument):
-        values.append(value)
-        c_types.append(ctypes.c_void_p)
-        return PointerArgument, value.dtype
-    if isinstance(value, BlobArgument):
-        values.append(value)
-        c_types.append(None)
-        return BlobArgument, None
-    if isinstance(value, ArrayArgument):
-        # Numba's fields: two owners, the size, an element's, the data, the axes.
-        tensor = value.tensor
-        before, after = (0, 0, tensor.size, tensor.dtype.itemsize), (*tensor.shape, *tensor.strides)
-        flatten((*map(np.int64, before), tensor, *map(np.int64, after)), values, c_types)
-        return ArrayArgument, (tensor.dtype, tensor.ndim)
-    if is_static(value):
-        return Static, value
-    items = value if isinstance(value, tuple) else [getattr(value, name) for name in value.__slots__]
-    return type(value), tuple([flatten(item, values, c_types) for item in items])
 
 
 def _numba_type(key: Any) -> Any:
@@ -91,18 +39,18 @@ def _numba_type(key: Any) -> Any:
         return types.Array(from_dtype(detail[0]), detail[1], "A")
     if kind is np.generic:
         return from_dtype(detail)
-    if kind is Static:
+    if kind == "static":
         return Static(detail)
     items = tuple(map(_numba_type, detail))
     return types.Tuple(items) if kind is tuple else Struct(kind, items)
 
 
-def build(kernel: Any, key: Any, shape: BlockShape, source_arch: int, target_arch: int) -> Binary:
+def build(kernel: Frozen, key: Any, shape: BlockShape, source_arch: int, target_arch: int) -> Binary:
     """Compile for arguments whose `flatten` gave `key`.
 
     The PTX uses the instructions of `source_arch`; the cubin runs on `target_arch`, which may be newer.
     """
-    kinds = tuple(_numba_type(key))
+    kinds, name = tuple(_numba_type(key)), kernel.function.__name__
 
     def make() -> Entry:
         entry, library = _lower(kernel, kinds, shape)
@@ -115,11 +63,11 @@ def build(kernel: Any, key: Any, shape: BlockShape, source_arch: int, target_arc
             code = library.get_ltoir(cc=cc) if whole_program else ptx.encode()
         cubin, report = _assemble(code, f"sm_{target_arch}{suffix}", whole_program)
         if loss := re.search(r"Potential Performance Loss: (.*)", report):
-            warnings.warn(f"{kernel.__name__}: {loss[1]}", RuntimeWarning, stacklevel=1)
+            warnings.warn(f"{name}: {loss[1]}", RuntimeWarning, stacklevel=1)
         return {"entry": entry, "ptx": ptx, **_resources(report)}, cubin
 
-    identity = (fingerprint(kernel), list(map(str, kinds)), shape, source_arch, target_arch)
-    facts, cubin = cached(kernel.__name__, (identity, toolchain_versions()), make)
+    identity = (kernel.key, list(map(str, kinds)), shape, source_arch, target_arch)
+    facts, cubin = cached(name, (identity, toolchain_versions()), make)
     return Binary(**facts, cubin=cubin)
 
 
@@ -128,11 +76,12 @@ def _resources(report: str) -> dict[str, Any]:
     return {name: int(re.findall(rf"(\d+) {what}", report)[0]) for name, what in words.items()}
 
 
-def build_plainly(function: Any, examples: tuple[Any, ...], arch: int) -> Binary:
+def build_plainly(kernel: Frozen, examples: tuple[Any, ...], arch: int) -> Binary:
     """Compile as Numba's own launcher would, for arguments like these. The result is only to be looked at."""
     toolchain_versions()
     suffix = "a" if arch == 90 else ""
     with compiling(), _no_device_needed():
+        function = _with_new_helpers(kernel, lambda helper: helper)
         try:
             ptx, _ = compiler.compile_ptx(
                 function, tuple(map(typeof, examples)), cc=(*divmod(arch, 10), suffix)
@@ -147,21 +96,32 @@ def build_plainly(function: Any, examples: tuple[Any, ...], arch: int) -> Binary
     return Binary(function.__name__, ptx, **_resources(report), cubin=cubin)
 
 
-@cache
-def toolchain_versions() -> dict[str, str]:
-    """Raises RuntimeError where the CUDA compiler is not installed."""
-    try:
-        return {"NVVM": "{}.{}".format(*nvvm.version()), "nvJitLink": "{}.{}".format(*nvjitlink.version())}
-    except RuntimeError as error:
-        raise RuntimeError(
-            "the CUDA compiler (NVVM and nvJitLink) is missing; install the extra cu12 or cu13"
-        ) from error
+def _with_new_helpers(kernel: Frozen, if_plain: Callable[[Any], Any]) -> Any:
+    """Numba keeps what it has compiled of a jitted helper, with the globals that it saw then."""
+    signed: list[tuple[Any, Any]] = []
+
+    def wrap(copy: Any) -> Any:
+        if copy.__code__ is kernel.function.__code__:
+            return copy
+        if not copy._jitted:
+            return if_plain(copy)
+        options = {name: copy._jitted.options.get(name) or False for name in ("fastmath", "forceinline")}
+        helper = cuda.jit(device=True, inline=copy._jitted.options.get("inline", "never"), **options)(copy)
+        signed.extend((helper, signature) for signature in copy._jitted.signatures)
+        return helper
+
+    function = rebind(kernel.function, wrap=wrap)
+    for helper, signature in reversed(signed):  # callees first
+        helper.compile_device(signature.args, signature.return_type)
+    for helper, _ in signed:
+        helper.disable_compile()
+    return function
 
 
 @cache
-def _lower(kernel: Any, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[str, Any]:
+def _lower(kernel: Frozen, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[str, Any]:
     with compiling(), _no_device_needed():
-        result = compile_function(kernel.py_func, kinds, inline=False)
+        result = compile_function(_with_new_helpers(kernel, device_function), kinds, inline=False)
         entry = result.fndesc.llvm_func_name
         function = result.library.get_function(entry)
         compiler.kernel_fixup(function, debug=False)

@@ -9,9 +9,11 @@ from numba.cuda import types
 from numba.cuda.core import ir, ir_utils
 from numba.cuda.core.rewrites import Rewrite, register_rewrite
 
-from .values import STATIC_CLASSES, Frozen, Static
+from ..language import declaration_of, is_static
+from .values import Frozen, Static
 
 _DATA = (int, float, complex, str, tuple, frozenset, np.generic, np.dtype)
+_CONTAINERS = (tuple, list, dict, str, np.ndarray, np.void)
 _PURE = (min, max, len, abs, bool, int, float, np.dtype)
 
 
@@ -48,7 +50,7 @@ class _Evaluator:
     def data(self, node: Any) -> Any:
         """A known value to compute with. `cuda.threadIdx.x` and its kin only stand for one."""
         value = self.known(node)
-        if value is None or isinstance(value, _DATA) or type(value) in STATIC_CLASSES:
+        if value is None or isinstance(value, _DATA) or is_static(value):
             return value
         raise _Unknown
 
@@ -89,7 +91,9 @@ class _Evaluator:
             return tuple(map(self.data, node.items))
         if node.op in ("getitem", "static_getitem"):
             index = self.known(node.index) if node.op == "getitem" else node.index
-            return operator.getitem(self.known(node.value), index)
+            if not isinstance(owner := self.known(node.value), _CONTAINERS) and not is_static(owner):
+                raise _Unknown  # what it holds is not in the cache's key
+            return operator.getitem(owner, index)
         if node.op == "exhaust_iter":
             return self.known(node.value)
         if node.op == "call" and not node.kws and not node.vararg:
@@ -106,7 +110,7 @@ class _Evaluator:
 
 def _as_global(value: Any) -> Any:
     """`value` in a form that Numba can type, or `_Unknown` if the expression is better left as it is."""
-    if isinstance(value, np.dtype) or type(value) in STATIC_CLASSES:
+    if isinstance(value, np.dtype) or is_static(value):
         return value if callable(value) else Frozen(value)
     if value is None or isinstance(value, int | float | str | np.number):
         return value
@@ -158,20 +162,21 @@ class _FreezeArguments(Rewrite):
                     function = self.evaluator.known(call.func)
                 except _Unknown:
                     continue
-                if inspect.isfunction(function) and vars(function).get("_constants"):
+                if (declaration := declaration_of(function)) and declaration.constants:
                     self.calls.append((statement, function))
         return bool(self.calls)
 
     def apply(self) -> Any:
         for statement, function in self.calls:
             call, names = statement.value, list(inspect.signature(function).parameters)
+            constants = function._declaration.constants
             self.done.add(id(call))
             call.args = [
-                self.freeze(statement, variable) if name in function._constants else variable
+                self.freeze(statement, variable) if name in constants else variable
                 for name, variable in zip(names + [""] * len(call.args), call.args, strict=False)
             ]
             call.kws = [
-                (name, self.freeze(statement, variable) if name in function._constants else variable)
+                (name, self.freeze(statement, variable) if name in constants else variable)
                 for name, variable in call.kws
             ]
         return self.block

@@ -9,8 +9,6 @@ from numba.cuda.core.imputils import lower_constant
 from numba.cuda.datamodel import models
 from numba.cuda.extending import register_model
 
-STATIC_CLASSES: set[type] = set()
-
 
 class Named(types.Type):
     """A type whose name says everything about it, and is too long to be part of a symbol."""

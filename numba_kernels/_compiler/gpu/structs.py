@@ -3,20 +3,19 @@
 import dataclasses
 import inspect
 from functools import cache
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any
 
 import numpy as np
 from numba.cuda import cgutils, types
 from numba.cuda.datamodel import models
-from numba.cuda.extending import infer_getattr, lower_getattr_generic, register_model, typeof_impl
+from numba.cuda.extending import infer_getattr, lower_getattr_generic, register_model
 from numba.cuda.typing.templates import AttributeTemplate
 
+from ..language import is_static
 from .arithmetic import settled
-from .callables import Builtin, Emit, Method, builtin
+from .callables import Builtin, Emit, Method, Rule, makes_rule, type_of_callable
 from .routines import compiling_rule
-from .values import STATIC_CLASSES, Named, Static
-
-T = TypeVar("T")
+from .values import Named, Static
 
 
 @cache
@@ -27,17 +26,6 @@ def _method(function: Any) -> Builtin:
 def method_of(owner: type, name: str, this: Any) -> Method | None:
     function = getattr(owner, name, None)
     return Method(_method(function), this) if inspect.isfunction(function) else None
-
-
-def static(cls: type[T]) -> type[T]:
-    """Make instances of a frozen dataclass compile-time values. Their `repr` must tell them apart."""
-    STATIC_CLASSES.add(cls)
-    typeof_impl.register(cls)(lambda value, purpose: Static(value))
-    return cls
-
-
-def is_static(value: Any) -> bool:
-    return type(value) in STATIC_CLASSES
 
 
 def constant_type(value: Any) -> Any:
@@ -78,7 +66,7 @@ def _static_attribute(this: Static, name: str) -> Any:
         return None
     value = getattr(this.value, name)
     if is_static(value) and callable(value):
-        return value._numba_type_
+        return type_of_callable(value)
     return method_of(type(this.value), name, this) or constant_type(value)
 
 
@@ -110,11 +98,8 @@ declare_attributes(Static, _static_attribute)
 declare_attributes(Struct, _struct_attribute)
 
 
-@dataclass_transform()
-def struct(cls: type[T]) -> type[T]:
-    """A dataclass that kernels can take, build and call methods on. Its fields are never reassigned."""
-    cls = dataclasses.dataclass(slots=True)(cls)
-
+@makes_rule("struct")
+def _constructor(cls: type) -> Rule:
     def construct(*given: Any) -> tuple[Any, Emit]:
         kind = Struct(cls, tuple(map(settled, given)))
 
@@ -124,4 +109,4 @@ def struct(cls: type[T]) -> type[T]:
 
         return kind, emit
 
-    return builtin(construct)(cls)
+    return construct

@@ -17,6 +17,7 @@ from numba.cuda.np.numpy_support import as_dtype, from_dtype
 from numba.cuda.typing import signature
 
 from .callables import f64
+from .constant_arrays import constant_array
 
 _NAMES = ("add", "sub", "mul", "floordiv", "mod", "truediv", "lshift", "rshift", "and_", "or_", "xor")
 _ARITHMETIC = {getattr(operator, name) for name in _NAMES} | {
@@ -127,6 +128,10 @@ class NumPyTyping:
 
 class NumPyLower(lowering.CUDALower):
     """Emits an operator at the width it was typed with, where Numba would look it up again."""
+
+    def init(self) -> None:
+        super().init()
+        self.context.make_constant_array = functools.partial(constant_array, self.context)
 
     def lower_binop(self, result_type: Any, expr: Any, op: Any) -> Any:
         typed = self.fndesc.calltypes[expr]

@@ -1,15 +1,14 @@
 """Single PTX instructions as functions, through inline assembly."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
 from string import Template
 from typing import Any
 
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
-from .callables import Emit, F, builtin, i8, i32
+from ..language import Asm
+from .callables import Emit, Rule, i8, i32, is_rule, makes_rule
 from .pointers import PointerType
 from .registers import RegisterArrayType
 from .values import Static
@@ -18,42 +17,19 @@ _SCALARS = {"r": types.int32, "n": types.int32, "l": types.int64, "f": types.flo
 _LETTERS = {"i32": "r", "i64": "l", "float": "f", "double": "d"}
 
 
-@dataclass(frozen=True)
-class Asm:
-    """PTX text in which `$name` stands for the parameter of that name, and `$result` for the result.
+@makes_rule("instruction")
+def _instruction(function: Any, describe: Any) -> Rule:
+    names = list(inspect.signature(function).parameters)
 
-    `operands` has one word for each parameter. A number is "r" (int32), "l" (int64), "f" (float32),
-    "d" (float64) or "n" (a constant); a pointer is "p"; "-" is not passed. A register array is "in", "out",
-    "inout" or "bits" (an input in untyped registers), and becomes the list of its registers.
-    """
+    def rule(*given: Any) -> tuple[Any, Emit]:
+        known = [kind.value if isinstance(kind, Static) else kind for kind in given]
+        asm = describe if isinstance(describe, Asm) else describe(*known)
+        parameters = list(zip(names, asm.operands.split(), given, strict=True))
+        for parameter in parameters:
+            _check(*parameter)
+        return _SCALARS.get(asm.result, types.none), lambda *args: _emit(asm, parameters, *args)
 
-    text: str
-    operands: str = ""
-    result: str = ""
-    pure: bool = False  # depends on its operands alone, so the compiler may move, merge or drop it
-
-
-def instruction(describe: Asm | Callable[..., Asm]) -> Callable[[F], F]:
-    """Compile calls of the decorated function to `describe`; its body is the meaning in Python.
-
-    Where the text depends on the operands, `describe` is a function. It gets static values as they are,
-    and for the rest a type: pointers have `dtype` and `space`, register arrays `dtype`, `size` and `nbytes`.
-    """
-
-    def declare(function: F) -> F:
-        names = list(inspect.signature(function).parameters)
-
-        def rule(*given: Any) -> tuple[Any, Emit]:
-            known = [kind.value if isinstance(kind, Static) else kind for kind in given]
-            asm = describe if isinstance(describe, Asm) else describe(*known)
-            parameters = list(zip(names, asm.operands.split(), given, strict=True))
-            for parameter in parameters:
-                _check(*parameter)
-            return _SCALARS.get(asm.result, types.none), lambda *args: _emit(asm, parameters, *args)
-
-        return builtin(rule)(function)
-
-    return declare
+    return rule
 
 
 def _check(name: str, role: str, kind: Any) -> None:
@@ -119,19 +95,19 @@ def _nvvm_call(builder: Any, name: str, *operands: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 
-def special_register(name: str) -> Callable[[F], F]:
-    """Compile calls to a read of `%name`. LLVM knows these registers' ranges, which assembly would hide."""
-    return builtin(
-        lambda: (types.int32, lambda _, builder: _nvvm_call(builder, f"llvm.nvvm.read.ptx.sreg.{name}"))
-    )
+@makes_rule("special_register")
+def _special_register(name: str) -> Rule:
+    return lambda: (types.int32, lambda _, builder: _nvvm_call(builder, f"llvm.nvvm.read.ptx.sreg.{name}"))
 
 
-def _emit_capability(context: Any, builder: Any) -> Any:
-    question = context.insert_string_const_addrspace(builder, "__CUDA_ARCH")
-    return builder.sdiv(
-        _nvvm_call(builder, "__nvvm_reflect", builder.bitcast(question, i8.as_pointer())), i32(10)
-    )
+@is_rule("compute_capability")
+def _compute_capability() -> tuple[Any, Emit]:
+    """NVVM answers before it optimises, so a branch on the answer is free and may hold any instruction."""
 
+    def emit(context: Any, builder: Any) -> Any:
+        question = builder.bitcast(
+            context.insert_string_const_addrspace(builder, "__CUDA_ARCH"), i8.as_pointer()
+        )
+        return builder.sdiv(_nvvm_call(builder, "__nvvm_reflect", question), i32(10))
 
-# NVVM answers before it optimises, so a branch on the answer costs nothing and may hold any instruction.
-compute_capability = builtin(lambda: (types.int32, _emit_capability))
+    return types.int32, emit

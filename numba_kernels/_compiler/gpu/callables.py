@@ -5,7 +5,8 @@ The Python function stays an ordinary one. Its body is what the simulator runs.
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
 from llvmlite import ir
 from numba.cuda import types
@@ -17,16 +18,15 @@ from numba.cuda.extending import register_model
 from numba.cuda.typing import signature
 from numba.cuda.typing.typeof import typeof_impl
 
-F = TypeVar("F", bound=Callable[..., Any])
+from ..language import F, declaration_of, is_static
+from ..user_functions import UserFunctionError
+from .values import Static
+
 Emit = Callable[..., Any]  # (context, builder, *values) -> value, or None for no result
 Rule = Callable[..., tuple[Any, Emit]]  # (*argument types) -> result type, emit
 
 i8, i16, i32, i64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 f32, f64 = ir.FloatType(), ir.DoubleType()
-
-
-class UserFunctionError(TypeError):
-    """A caller's function does not compile. Passes through Numba, which would bury it in a traceback."""
 
 
 class Builtin(types.Callable, types.Dummy):
@@ -47,6 +47,9 @@ class Builtin(types.Callable, types.Dummy):
             bound = parameters.bind(*args, **kws)
         except TypeError as error:
             raise TypingError(f"{self.name}: {error}") from None
+        last = max((n for n, name in enumerate(parameters.parameters) if name in bound.arguments), default=0)
+        for skipped in list(parameters.parameters.values())[:last]:
+            bound.arguments.setdefault(skipped.name, types.Omitted(skipped.default))
         if bound.args not in self.typed:
             try:
                 result, emit = self.rule(*bound.args)
@@ -63,7 +66,7 @@ class Builtin(types.Callable, types.Dummy):
             self.typed[bound.args] = signature(result, *bound.args)
         typed = self.typed[bound.args]
         if kws:  # Numba needs the names to put keyword arguments in order
-            given = [parameters.parameters[name] for name in bound.arguments]
+            given = list(parameters.parameters.values())[: last + 1]
             return typed.replace(pysig=parameters.replace(parameters=given))
         return typed
 
@@ -102,23 +105,43 @@ register_model(Builtin)(models.OpaqueModel)
 register_model(Method)(lambda manager, method: manager.lookup(method.receiver))
 lower_constant(Builtin)(lambda context, builder, kind, value: context.get_dummy_value())
 
-_type_of_class = typeof_impl.dispatch(type)
+_RULES: dict[str, Callable[..., Rule]] = {}
 
 
-@typeof_impl.register(type(lambda: None))
+def makes_rule(name: str) -> Callable[[F], F]:
+    """The decorated function gets the details of a `declared(name, ...)`, and gives its rule."""
+    return lambda make: _RULES.setdefault(name, make)  # type: ignore[return-value]
+
+
+def is_rule(name: str) -> Callable[[F], F]:
+    """The decorated function is the rule of a `declared(name)`."""
+
+    def register(rule: F) -> F:
+        _RULES[name] = lambda: rule
+        return rule
+
+    return register
+
+
+@cache
+def builtin_of(function: Any) -> Builtin:
+    name, details, _ = function._declaration
+    return Builtin(function, _RULES[name](*details))
+
+
+_type_of_class, _type_of_object = typeof_impl.dispatch(type), typeof_impl.dispatch(object)
+
+
+@typeof_impl.register(object)
 @typeof_impl.register(type)
-def _type_of_builtin(value: Any, purpose: Any) -> Any:
-    if "_builtin" in vars(value):
-        return value._builtin
-    return (_type_of_class if isinstance(value, type) else typeof_impl.dispatch(object))(value, purpose)
+def _type_of(value: Any, purpose: Any) -> Any:
+    if declaration_of(value):
+        return builtin_of(value)
+    if is_static(value):
+        return type_of_callable(value) if callable(value) else Static(value)
+    return (_type_of_class if isinstance(value, type) else _type_of_object)(value, purpose)
 
 
-def builtin(rule: Rule, constants: tuple[str, ...] = ()) -> Callable[[F], F]:
-    """Make a function callable in kernels. The parameters in `constants` are evaluated at compile time."""
-
-    def declare(function: Any) -> Any:
-        function._builtin = Builtin(function, rule)
-        function._constants = constants
-        return function
-
-    return declare
+def type_of_callable(static: Any) -> Builtin:
+    """For a compile-time value that a kernel calls: a user's function."""
+    return builtin_of(static.declared)

@@ -6,11 +6,15 @@ from typing import Any
 
 from numba.cuda import types
 
+from ..language import Declaration
+from ..user_functions import check_storable
 from .arithmetic import settled
-from .callables import Emit, F, Rule, builtin
+from .callables import Emit, Rule, makes_rule
+from .elements import register_type
 from .pipeline import compile_function
 
 
+@makes_rule("device_function")
 def compiling_rule(function: Any) -> Rule:
     """The rule of a builtin whose own Python body is compiled."""
     compiled = cache(lambda kinds: compile_function(function, kinds, inline=True))
@@ -36,9 +40,20 @@ def compiling_rule(function: Any) -> Rule:
     return rule
 
 
-def device_function(function: F) -> F:
-    """Like `cuda.jit(device=True)`, but always inlined, in our dialect, and still callable from Python.
+@makes_rule("user_function")
+def _user_function(user: Any, declaration: Declaration) -> Rule:
+    """The result is converted to the type that the kernel wants, and an error names the function."""
+    compiled = compiling_rule(*declaration.details)
 
-    It must not return a register array that it made itself: that storage ends with the call.
-    """
-    return builtin(compiling_rule(function))(function)
+    def rule(*given: Any) -> tuple[Any, Emit]:
+        try:
+            returned, emit = compiled(*given)
+            check_storable(returned, user.result)
+        except Exception as error:
+            raise user.blame(error) from None
+        result = register_type(user.result)
+        return result, lambda context, builder, *values: context.cast(
+            builder, emit(context, builder, *values), returned, result
+        )
+
+    return rule
