@@ -1,5 +1,8 @@
 """Other libraries' arrays, and streams."""
 
+import os
+import subprocess
+import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -54,6 +57,66 @@ def test_results_are_of_the_first_arguments_library(backend, convert):
         assert type(result) is type(a)
         assert getattr(result, "device", None) == getattr(a, "device", None)
         np.testing.assert_array_equal(back(result), expected)
+
+
+class Producer:
+    """An array of some other library, known only by DLPack."""
+
+    def __init__(self, array):
+        self.array, self.__dlpack_device__ = array, array.__dlpack_device__
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+
+class OlderProducer(Producer):
+    def __dlpack__(self, stream=None):
+        return self.array.__dlpack__()
+
+
+@pytest.mark.parametrize("array", [Producer(np.broadcast_to(A, A.shape)), OlderProducer(A)])
+def test_read_only_and_older_dlpack_producers(backend, array):
+    np.testing.assert_array_equal(nk.matmul(array, A.T), A @ A.T)
+    with pytest.raises(ValueError, match="out is read-only"):
+        nk.matmul(A, A.T, out=Producer(np.broadcast_to(np.zeros((4, 4)), (4, 4))))
+
+
+@pytest.mark.parametrize("transform", ["jit", "grad", "vmap"])
+def test_a_jax_tracer_is_told_what_to_use(transform):
+    jax = pytest.importorskip("jax")
+    with pytest.raises(TypeError, match=r"a .* is traced by jax.jit.*outside them.*pure_callback"):
+        getattr(jax, transform)(lambda x: nk.matmul(x, A.T).sum())(A)
+
+
+def test_jax_does_not_round_a_result_in_silence(backend):
+    jax = pytest.importorskip("jax")
+    a = jax.numpy.asarray(A)
+    for call in (
+        lambda: nk.matmul(a, a.T, out_dtype=np.float64),
+        lambda: nk.matmul(a, A.T.astype(float)),
+        lambda: nk.attention(a, A.astype(float), a),
+        lambda: nk.spmm(nk.BlockedEll.from_dense(A.T, 2), a, out_dtype=np.float64),
+    ):
+        with nk.trace() as trace, pytest.raises(TypeError, match=r"result is float64.*jax_enable_x64"):
+            call()
+        assert not [launch for launch in trace.launches if launch.kernel.startswith(("gemm", "att", "spmm"))]
+        with jax.enable_x64():
+            assert call().dtype == np.float64
+
+
+def test_a_jax_result_stays_on_its_device():
+    pytest.importorskip("jax")
+    program = """
+import jax, numpy as np, numba_kernels as nk
+jax.config.update("jax_num_cpu_devices", 2)
+x = jax.device_put(np.ones((4, 4), np.float32), second := jax.devices("cpu")[1])
+blocks = nk.BlockedEll.from_dense(x, 2)
+results = nk.matmul(x, x), *nk.attention(x, x, x, return_lse=True), blocks.values, blocks.T.values, blocks @ x
+assert all(result.device == second for result in results)
+"""
+    subprocess.run(
+        [sys.executable, "-c", program], check=True, env=os.environ | {"NUMBA_KERNELS_BACKEND": "cpu"}
+    )
 
 
 def test_blocks_stay_in_their_library(backend, convert):

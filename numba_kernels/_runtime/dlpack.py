@@ -11,6 +11,7 @@ from .tensor import Tensor
 
 _HOST_DEVICES, _CUDA_DEVICES = (1, 3), (2, 13)  # plain and pinned; plain and managed
 _LEGACY_STREAM = 1
+_READ_ONLY, _COPIED = 1, 2
 _KINDS = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
 _KINDS |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
 
@@ -30,13 +31,29 @@ class _DLTensor(ctypes.Structure):
     )
 
 
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
-def _contents(capsule: Any) -> _DLTensor:
-    return _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+def _contents(capsule: Any) -> tuple[_DLTensor, int]:
+    """The tensor, and its flags."""
+    address = _capsule_pointer(capsule, name := _capsule_name(capsule))
+    if name == b"dltensor":
+        return _DLTensor.from_address(address), 0
+    versioned = _Versioned.from_address(address)
+    return versioned.tensor, versioned.flags
 
 
 def read(array: Any) -> Tensor:
@@ -45,15 +62,21 @@ def read(array: Any) -> Tensor:
     if device_type not in _HOST_DEVICES + _CUDA_DEVICES:
         raise TypeError(f"it is on DLPack device type {device_type}; expected the host or a CUDA GPU")
     on_gpu = device_type in _CUDA_DEVICES
-    capsule = array.__dlpack__(stream=_LEGACY_STREAM) if on_gpu else array.__dlpack__()
-    found = _contents(capsule)
+    options = {"stream": _LEGACY_STREAM} if on_gpu else {}
+    try:
+        capsule = array.__dlpack__(**options, max_version=(1, 0))  # only this version can say "read-only"
+    except TypeError:  # the protocol's way to tell that the producer is older
+        capsule = array.__dlpack__(**options)
+    found, flags = _contents(capsule)
+    if found.lanes != 1:
+        raise TypeError(f"its elements are vectors of {found.lanes}; expected single numbers")
     dtype = _dtypes.parse(_KINDS.get(found.code, f"DLPack type {found.code}").format(found.bits))
     shape = tuple(found.shape[: found.ndim])
     strides = tuple(step * dtype.itemsize for step in found.strides[: found.ndim]) if found.strides else None
     tensor = Tensor(
         (found.data or 0) + found.byte_offset, shape, strides, dtype, ordinal if on_gpu else None, capsule
     )
-    tensor.stream = 0 if on_gpu else None
+    tensor.stream, tensor.readonly = 0 if on_gpu else None, bool(flags & (_READ_ONLY | _COPIED))
     return tensor
 
 
@@ -76,7 +99,7 @@ class Export:
         capsule = (
             Tensor(tensor.address, tensor.shape, tensor.strides, stand_in, None, tensor).numpy().__dlpack__()
         )
-        made = _contents(capsule)
+        made, _flags = _contents(capsule)
         made.data, (made.device_type, made.device_id) = tensor.address, self.__dlpack_device__()
         made.code = next(code for code, name in _KINDS.items() if name.format(made.bits) == tensor.dtype.name)
         return capsule

@@ -47,6 +47,9 @@ class Library:
         interface = {"shape": shape, "typestr": dtype, "data": (buffer.address, False), "version": 3}
         return cuda.from_cuda_array_interface(interface | {"stream": stream or None}, buffer, sync=False)
 
+    def check_result_type(self, dtype: np.dtype) -> None:
+        """Refuse a type that the library would silently change."""
+
     def mark_written(self, array: Any) -> None:
         """Tell the library that its array was changed in place."""
 
@@ -184,33 +187,45 @@ class _CuPy(Library):
 
 
 class _Jax(Library):
+    """There is one for each array, since JAX may have several devices on the host too."""
+
     def view(self, array: Any) -> Tensor:
+        if isinstance(array, sys.modules["jax"].core.Tracer):
+            raise TypeError(
+                "it is traced by jax.jit, grad or vmap, and so has no values yet; "
+                "call this outside them, or through jax.pure_callback"
+            )
         tensor = dlpack.read(array)
-        tensor.readonly = True
+        tensor.readonly, self._device = True, next(iter(array.devices()))
         return tensor
+
+    def check_result_type(self, dtype: np.dtype) -> None:
+        if (narrower := sys.modules["jax"].dtypes.canonicalize_dtype(dtype)) != dtype:
+            raise TypeError(
+                f"the result is {dtype}, which JAX would round to {narrower}; "
+                f'expected {narrower} operands and out_dtype, or jax.config.update("jax_enable_x64", True)'
+            )
 
     def from_device(self, array: Any, stream: int) -> Any:
         if not array.size:
-            return sys.modules["jax"].numpy.empty(array.shape, array.dtype)
+            return sys.modules["jax"].numpy.empty(array.shape, array.dtype, device=self._device)
         return sys.modules["jax"].dlpack.from_dlpack(dlpack.Export(NUMPY.view(array), stream))
 
     def from_host(self, array: np.ndarray) -> Any:
-        jax = sys.modules["jax"]
-        return jax.device_put(array, jax.devices("cpu")[0])
+        self.check_result_type(array.dtype)
+        return sys.modules["jax"].device_put(array, self._device)
 
 
-NUMPY, TORCH, CUPY, _JAX = Library(), _Torch(), _CuPy(), _Jax()
+NUMPY, TORCH, CUPY = Library(), _Torch(), _CuPy()
 
 
 def library_of(array: Any) -> Library:
-    for module, name, library in (
-        ("torch", "Tensor", TORCH),
-        ("cupy", "ndarray", CUPY),
-        ("jax", "Array", _JAX),
-    ):
-        if isinstance(array, getattr(sys.modules.get(module), name, ())):
-            return library
-    return NUMPY
+    def is_a(module: str, name: str) -> bool:
+        return isinstance(array, getattr(sys.modules.get(module), name, ()))
+
+    if is_a("torch", "Tensor"):
+        return TORCH
+    return CUPY if is_a("cupy", "ndarray") else _Jax() if is_a("jax", "Array") else NUMPY
 
 
 def view(name: str, array: Any, detached: bool = False) -> Tensor:

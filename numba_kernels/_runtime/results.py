@@ -38,6 +38,8 @@ class Result:
         keep_old: bool = False,
     ) -> None:
         self.call, self.is_new = call, target is None
+        if target is None:
+            call.library.check_result_type(dtype)
         if target is None and call.result_on_device:
             out = call.library.empty(shape, dtype, call.gpu.ordinal, call.stream, call.stream_owner)
             target = view("out", out)
