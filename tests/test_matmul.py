@@ -1,3 +1,5 @@
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from support import ARCHS, archs, bfloat16, kernels_of, layouts, name_of, needs_
 
 import numba_kernels as nk
 from numba_kernels._gemm import hopper_plan, plan
-from numba_kernels._runtime import Call
+from numba_kernels._runtime import ARCHITECTURES, Call
 from numba_kernels.testing import (
     assert_guards_intact,
     assert_product,
@@ -180,9 +182,16 @@ def test_float8(backend, rng, arch, types):
     np.testing.assert_array_equal(result, a.astype(float) @ b.astype(float))
 
 
-def test_a_long_float8_sum_keeps_its_small_terms(fast_backend):
-    a = np.full((256, 2**16), 0.875, ml_dtypes.float8_e4m3fn)
-    assert (nk.matmul(a, a.T, out_dtype=np.float32) == 0.875**2 * 2**16).all()
+@pytest.mark.parametrize("arch", ["sm_89", None])
+def test_a_long_float8_sum_keeps_its_small_terms(backend, monkeypatch, arch):
+    """The first term is so large that 13 bits have no room for the sum of 32 others."""
+    for name in ("sm_89", "sm_90"):  # with one multiprocessor, k is not split
+        monkeypatch.setitem(ARCHITECTURES, name, dataclasses.replace(ARCHITECTURES[name], multiprocessors=1))
+    rows, k = (16, 512) if backend == "sim" else (2048, 2**14)
+    a = np.full((rows, k), 0.125, ml_dtypes.float8_e4m3fn)
+    a[:, :128], a[:, 0] = 0, 128
+    with nk.using(arch=arch):
+        assert (nk.matmul(a, a.T, out_dtype=np.float32) == 128**2 + (k - 128) / 64).all()
 
 
 EPILOGUES = {

@@ -45,7 +45,8 @@ def mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     m16n8k32  16 and 8 of float8          float32  sm_89
     ========  ==========================  =======  ======
 
-    tf32 uses the upper 19 bits of each float32, and ignores the rest.
+    tf32 uses the upper 19 bits of each float32, and ignores the rest. The tensor cores of sm_89 keep only 13
+    bits of a sum of float8 products, so there each product starts from 0 and is added to `acc` in float32.
     """
     if a.dtype == _dtypes.float16 and a.size == 8 and b.size == 4 and ptx.capability() < 80:
         for half in static_range(2):  # m16n8k16 is two m16n8k8, side by side
@@ -53,6 +54,11 @@ def mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     elif a.dtype == _dtypes.float64 and a.size == 4 and b.size == 2 and ptx.capability() < 90:
         for part in static_range(4):  # m16n8k8 is four m8n8k4
             ptx.mma_sync(acc.reshape(2, 2)[part % 2], a.reshape(4, 1)[part], b.reshape(2, 1)[part // 2])
+    elif a.dtype in _dtypes.FLOAT8 and ptx.capability() == 89:
+        product = ptx.register_array(4, acc.dtype)
+        ptx.mma_sync(product, a, b)
+        for i in static_range(4):
+            acc.reshape(4)[i] += product[i]
     else:
         ptx.mma_sync(acc, a, b)
 

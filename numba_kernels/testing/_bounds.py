@@ -61,15 +61,16 @@ def product_reference(
     unit = roundoff(accumulator)
     if a.dtype.kind in "iub" and b.dtype.kind in "iub":
         unit = 0 if result.kind == "i" else roundoff(np.float32)
+    # The tensor cores cut a sum of float8 products to 13 bits, up to four times before adding it in float32.
+    cut = 4 * 2**-13 if a.dtype in _dtypes.FLOAT8 and b.dtype in _dtypes.FLOAT8 else 0
     a, b = (round_to_tf32(x) if tf32 else wide(x) for x in (a, b))
     rule = f"...{'i' * (a.ndim > 1)}k,...k{'j' * (b.ndim > 1)}->...{'i' * (a.ndim > 1)}{'j' * (b.ndim > 1)}"
     added = beta * wide(old) if beta else 0
     expected = alpha * np.einsum(rule, a, b, optimize=True) + added
     size = abs(alpha) * np.einsum(rule, abs(a), abs(b), optimize=True) + abs(added)
     smallest = 2**-24 if result == np.float16 else 0
-    return expected, 2 * (np.sqrt(a.shape[-1]) + 2) * unit * size + roundoff(result) * abs(
-        expected
-    ) + smallest
+    summing = 2 * (np.sqrt(a.shape[-1]) + 2) * unit + cut
+    return expected, summing * size + roundoff(result) * abs(expected) + smallest
 
 
 def assert_product(
