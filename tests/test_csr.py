@@ -13,7 +13,6 @@ import numba_kernels as nk
 from numba_kernels._runtime import Call, Tensor
 from numba_kernels._sparse.canonical import by_kernels
 from numba_kernels._sparse.csr import deliver_rows, source_of
-from numba_kernels._sparse.host_sorting import sort_on_host
 from numba_kernels._sparse.scans import prefix_sums, total
 from numba_kernels._sparse.sorting import sort
 from numba_kernels.testing import assert_same_sparse
@@ -94,14 +93,3 @@ def test_a_csr_shares_no_memory_with_its_callers(backend):
 def test_a_shape_past_32_bits_is_refused():
     with pytest.raises(ValueError, match="at most"):
         nk.Csr.from_scipy(sp.coo_array((2, 2**31)))
-
-
-@pytest.mark.parametrize("count", [0, 100, 2**13, 2**17, 2**17 + 1, 2**19])
-@pytest.mark.parametrize(("dtype", "bits"), [(np.uint32, 0), (np.uint32, 9), (np.uint32, 32), (np.int64, 62)])
-def test_sorting_on_the_host_is_stable(count, dtype, bits):
-    rng = np.random.default_rng(0)
-    keys = rng.choice(rng.integers(0, 2**bits, 5000, dtype), count)
-    found, origins = sort_on_host(keys.copy(), bits, with_origins=True)
-    np.testing.assert_array_equal(origins, np.argsort(keys, kind="stable"))
-    np.testing.assert_array_equal(found, keys[origins])
-    np.testing.assert_array_equal(sort_on_host(keys, bits, with_origins=False)[0], found)

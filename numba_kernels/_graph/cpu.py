@@ -8,7 +8,6 @@ import scipy.sparse
 from .._compiler import native
 from .._runtime import Call, Tensor, in_parallel, progress
 from .._sparse.canonical import Entries
-from .._sparse.host_sorting import sort_on_host
 from .._sparse.rows import Rows, rows_of_scipy, tensors_of
 
 _GRAIN = 2**17  # entries that pay for a thread
@@ -65,7 +64,7 @@ def orient(entries: Entries, count: int) -> tuple[Rows, Tensor]:
         native(_key_loop, (compressed,), major, minor, ranks, keys, bits),
         rows * _GRAIN // (len(keys) + 1) + 1,
     )
-    keys, _ = sort_on_host(keys, 2 * bits, with_origins=False)
+    keys.sort()
     starts, columns = np.zeros(count + 1, np.int32), np.empty(len(keys), np.int32)
     native(_compress_loop, (), keys, starts, columns, bits)(0, len(keys))
     np.maximum.accumulate(starts, out=starts)

@@ -1,17 +1,23 @@
 """The top of an edge list: its delimiter, and the rows that are no edges."""
 
 import csv
-import io
 import itertools
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
-_USUAL_NAME = re.compile(
+from .text import numbered_lines
+
+USUAL_NAME = re.compile(
     r"(source|src|target|tgt|dst|dest|destination|from|to)(.?node)?(.?id)?|(node|id|vertex).?[12ab]"
+)
+# These are a header only if they look like no vertex below them.
+_LIKELY_NAME = re.compile(
+    r"(u|v|v1|v2|head|tail|parent|child|start|end|origin|sender|receiver|recipient|follower|followee|followed"
+    r"|citing|cited|user|item|friend|left|right|subject|object|(source|target|from|to)[ _.-].+)(.?id)?"
 )
 _SAMPLE = 30  # rows from which all this is judged
 _MOST = 4  # rows above the edges
+MISSING = frozenset(["na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"])
 WAY_OUT = "remove it, or say header=True or header=False to take the file as it is"
 
 
@@ -19,14 +25,6 @@ class Heading(NamedTuple):
     delimiter: str | None  # None stands for any run of blanks
     names: list[str]
     lines: int  # to skip
-
-
-def lines_of(data: bytes) -> Iterator[tuple[int, str]]:
-    """The lines that hold data, with their numbers. A spreadsheet writes an empty row as bare delimiters."""
-    for number, raw in enumerate(io.BytesIO(data), 1):
-        line = raw.decode().rstrip("\r\n")
-        if (bare := line.strip()).strip(" \t,;") and bare[0] not in "#%" and not bare.startswith("//"):
-            yield number, line
 
 
 def split(number: int, line: str, delimiter: str | None) -> list[str]:
@@ -49,24 +47,26 @@ def is_number(field: str) -> bool:
 
 
 def _delimiter(lines: list[str]) -> str | None:
-    bare = [re.sub(r'"[^"]*"', "x", line).strip() for line in lines[min(len(lines) // 2, _MOST) :]]
+    bare = [re.sub(r'"[^"]*"|\{.*\}', "x", line).strip() for line in lines[min(len(lines) // 2, _MOST) :]]
     if all(is_number(field) for line in bare for field in line.split()):
         return None
-    # A mark that comes only after two numbers with blanks between them is part of a later field.
-    if all(len(fields := line.split()) > 2 and all(map(str.isdecimal, fields[:2])) for line in bare):
+    # A mark that comes only after two numbers, or in a third field of digits, is part of a later field.
+    if all(re.match(r"\d+\s+\d+\s|[^\s,;]+\s+[^\s,;]+\s+-?\d+(,\d+)?$", line) for line in bare):
         return "\t" if all("\t" in line for line in bare) and any(" " in line for line in bare) else None
-    return next((mark for mark in "\t;," if 2 * sum(mark in line for line in bare) > len(bare)), None)
+    # Bars are also common within labels, as in sp|P69905|HBA.
+    marks = "\t;,|" if any(sum("|" in word for word in line.split()) < 2 for line in bare) else "\t;,"
+    return next((mark for mark in marks if 2 * sum(mark in line for line in bare) > len(bare)), None)
 
 
-def heading_of(data: bytes, header: bool | str, fields: list[int | str]) -> Heading:
-    sample, skipped = list(itertools.islice(lines_of(data), _SAMPLE)), 0
+def heading_of(text: str, comments: tuple[str, ...], header: bool | str, fields: list[int | str]) -> Heading:
+    sample, skipped = list(itertools.islice(numbered_lines(text, comments), _SAMPLE)), 0
     if sample and (
         said := re.fullmatch(r'"?sep=(.)"?', sample[0][1].strip(" "), re.IGNORECASE)
     ):  # as Excel has it
         delimiter, skipped = None if said[1] == " " else said[1], sample.pop(0)[0]
     else:
         delimiter = _delimiter([line for _, line in sample])
-    rows = [(number, _without_empty_end(split(number, line, delimiter))) for number, line in sample]
+    rows = [(number, without_empty_end(split(number, line, delimiter))) for number, line in sample]
     named = {field for field in fields if isinstance(field, str)}
     if header is False or not rows:
         return Heading(delimiter, [], skipped)
@@ -74,7 +74,10 @@ def heading_of(data: bytes, header: bool | str, fields: list[int | str]) -> Head
     positions = [field for field in fields[:2] if isinstance(field, int)]
     for i, (number, row) in enumerate(rows[:_MOST]):
         ends = [row[p].lower() for p in positions if p < len(row)]
-        is_named = named <= set(row) if named else len(ends) == 2 and all(map(_USUAL_NAME.fullmatch, ends))
+        is_named = named <= set(row) if named else len(ends) == 2 and all(map(USUAL_NAME.fullmatch, ends))
+        if header == "auto" and not named and len(ends) == 2:
+            below = [field for _, other in rows[i + 1 :] if other != row for field in other]
+            is_named = _are_names(ends, {field.lower() for field in below}, is_named)
         if is_named and not any(_could_be_edge(above, row, positions) for _, above in rows[:i]):
             return Heading(delimiter, row, number)
     if header == "auto" and positions == [0, 1]:
@@ -91,17 +94,48 @@ def heading_of(data: bytes, header: bool | str, fields: list[int | str]) -> Head
         return Heading(delimiter, row, number)
     if count:
         return Heading(delimiter, full[0][1] if full else [], rows[count - 1][0])
+    if _is_text_above_weights(rows, positions):
+        return Heading(delimiter, rows[0][1], rows[0][0])
     return Heading(delimiter, [], _odd_first_row(rows, positions) or skipped)
+
+
+def _are_names(ends: list[str], below: set[str], are_usual: bool) -> bool:
+    """Whether a row's ends name their columns: protein1 and protein2 do, unless protein3 comes below."""
+    numbered = re.fullmatch(r"(\D{3,}?)[1a](\D*) \1[2b]\2", " ".join(ends))
+    if numbered and any(
+        re.fullmatch(rf"{re.escape(numbered[1])}(\d+|\w){re.escape(numbered[2])}", x) for x in below
+    ):
+        return False
+    are_letters = len(ends[0]) < 3 and any(re.fullmatch(r"[a-z]\d*", field) for field in below)
+    are_likely = bool(numbered) or (all(map(_LIKELY_NAME.fullmatch, ends)) and not are_letters)
+    has_numbers = any(map(is_number, below))  # then text above them says more
+    return are_usual or (are_likely and bool(below) and below.isdisjoint(ends) and not has_numbers)
+
+
+def _is_text_above_weights(rows: list[tuple[int, list[str]]], positions: list[int]) -> bool:
+    """Where the vertices have names, only another column can show a header: by a word above numbers."""
+    (_, first), below = rows[0], [row for _, row in rows[1:] if row != rows[0][1]]
+    if not below or any(row[p] in first for row in below for p in positions if p < len(row)):
+        return False
+    return any(
+        name.lower() not in MISSING
+        and not re.match(r"$|[-+.]?\d", name)
+        and not is_number(name)
+        and all(len(row) == len(first) and (is_number(row[p]) or re.match(r"\d", row[p])) for row in below)
+        for p, name in enumerate(first)
+        if p not in positions
+    )
 
 
 def _refuse_ends_elsewhere(number: int, row: list[str]) -> None:
     """Under "id,source,target", the first two columns would give a wrong graph and no error."""
-    if len(usual := tuple(field for field in row if _USUAL_NAME.fullmatch(field.lower()))) >= 2:
+    usual = tuple(field for field in row if USUAL_NAME.fullmatch(field.lower()))
+    if len(usual) >= 2 and usual[:2] != tuple(row[:2]):
         found = f"{_shown(row)} has the ends of an edge in other columns than the first two"
         raise ValueError(f"line {number}: {found}; say columns={usual[:2]}, or header=True to keep to those")
 
 
-def _without_empty_end(row: list[str]) -> list[str]:
+def without_empty_end(row: list[str]) -> list[str]:
     return row[: max((i + 1 for i, field in enumerate(row) if field), default=0)]
 
 
