@@ -27,3 +27,17 @@ def check_forward_and_backward(rng, q, k, v, planned=False, deterministic=False,
     ]
     found = dict(zip(("out", "lse", "dq", "dk", "dv", "dbias"), (out, lse, *gradients), strict=False))
     assert_attention(found, q, k, v, dout, wide(dlse), **options)
+
+
+def paged(rng, k, v, page_size, lengths):
+    """Shuffled pages, with NaN in every unused slot and nonsense in every unused entry of the table."""
+    batch, heads, keys, _ = k.shape
+    slots = -(-keys // page_size)
+    table = rng.permutation(batch * slots + 2)[: batch * slots].reshape(batch, slots)
+    caches = [np.full((batch * slots + 2, page_size, heads, x.shape[3]), np.nan, x.dtype) for x in (k, v)]
+    for entry, length in enumerate(lengths):
+        page, slot = np.divmod(np.arange(length), page_size)
+        for cache, x in zip(caches, (k, v), strict=True):
+            cache[table[entry, page], slot] = x[entry, :, :length].swapaxes(0, 1)
+        table[entry, -(-length // page_size) :] = -7
+    return *caches, table, lengths

@@ -12,13 +12,15 @@ from numba_kernels._runtime import driver, shortcuts
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
 gc.set_threshold(100_000)  # at the default, collecting takes a quarter of the simulator's time
+# On a GPU, each step of shrinking would compile kernels.
+_SHRINKS = not HAS_GPU and os.environ.get("NUMBA_KERNELS_TEST_SHRINKS") != "0"
 settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
     deadline=None,
     max_examples=int(os.environ.get("NUMBA_KERNELS_TEST_EXAMPLES", 12)),
-    phases=[Phase.generate] if HAS_GPU else list(Phase),  # each step of shrinking would compile kernels
+    phases=list(Phase) if _SHRINKS else [Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

@@ -1,12 +1,15 @@
 """What the tests share beyond `numba_kernels.testing`."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 from numba_kernels import testing
 from numba_kernels._compiler import toolchain_versions
-from numba_kernels._runtime import driver
+from numba_kernels._runtime import Call, driver
+from numba_kernels._spmm import routes
 from numba_kernels.testing._strategies import runnable_architectures
 
 bfloat16 = ml_dtypes.bfloat16
@@ -29,3 +32,17 @@ def name_of(value):
 
 def kernels_of(trace):
     return [launch.kernel for launch in trace.launches]
+
+
+def by_route(name):
+    return mock.patch.object(routes, "route_of", lambda *args: name)
+
+
+def multiprocessors(count):
+    start = Call.__init__
+
+    def replaced(call, *args):
+        start(call, *args)
+        call.multiprocessors = count
+
+    return mock.patch.object(Call, "__init__", replaced)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attention_support import uniform
+from attention_support import paged, uniform
 from hypothesis import given
 from hypothesis import strategies as st
 from support import bfloat16, kernels_of, name_of, rngs
@@ -60,20 +60,6 @@ def test_tokens_past_the_last_offset(backend, dtype):
     x = random_array(np.random.default_rng(0), (10, 1, 8), dtype)
     out, _, *gradients = packed_forward_and_backward(x, x, x, x, [0, 3, 8], [0, 3, 8])
     assert all(array[:8].all() and not array[8:].any() for array in (out, *gradients))
-
-
-def paged(rng, k, v, page_size, lengths):
-    """Shuffled pages, with NaN in every unused slot and nonsense in every unused entry of the table."""
-    batch, heads, keys, _ = k.shape
-    slots = -(-keys // page_size)
-    table = rng.permutation(batch * slots + 2)[: batch * slots].reshape(batch, slots)
-    caches = [np.full((batch * slots + 2, page_size, heads, x.shape[3]), np.nan, x.dtype) for x in (k, v)]
-    for entry, length in enumerate(lengths):
-        page, slot = np.divmod(np.arange(length), page_size)
-        for cache, x in zip(caches, (k, v), strict=True):
-            cache[table[entry, page], slot] = x[entry, :, :length].swapaxes(0, 1)
-        table[entry, -(-length // page_size) :] = -7
-    return *caches, table, lengths
 
 
 @pytest.mark.parametrize(

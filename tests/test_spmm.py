@@ -5,15 +5,11 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from support import archs, kernels_of, layouts, needs_hopper, rngs
+from support import archs, by_route, kernels_of, layouts, multiprocessors, needs_hopper, rngs
 
 import numba_kernels as nk
 from numba_kernels._spmm import launch, routes
 from numba_kernels.testing import assert_guards_intact, assert_product, laid_out, random_array, random_blocked
-
-
-def by_route(name):
-    return mock.patch.object(routes, "route_of", lambda *args: name)
 
 
 def check_random_product(data, rng, size, types, cols, precision="ieee", blocks=3, route=None):
@@ -142,16 +138,6 @@ def test_a_tile_leaves_whole_however_few_steps_follow_it(kernel_backend, size, o
         nk.spmm(a, b, beta=2, out=out)
     assert [one.grid[0] for one in trace.launches if one.kernel == "spmm_wgmma"] == [1]
     assert_product(out, values * np.kron(a.columns >= 0, np.ones((size, size), bool)), b, 1, 2, old)
-
-
-def multiprocessors(count):
-    start = nk._runtime.Call.__init__
-
-    def replaced(call, *args):
-        start(call, *args)
-        call.multiprocessors = count
-
-    return mock.patch.object(nk._runtime.Call, "__init__", replaced)
 
 
 @pytest.mark.parametrize(

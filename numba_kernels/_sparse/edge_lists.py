@@ -115,8 +115,8 @@ class _Body:
         may_repeat = self.guesses and named and {*named} <= {label.strip() for label in seen}
         if (may_repeat or not all(map(str.strip, seen))) and (fault := self._first_fault()):
             raise fault
-        labels, vertices = vertices_of(list(seen), np.concatenate(ends), self._error, self.guesses)
-        return labels, vertices, np.concatenate(values) if self.positions[2:] else None
+        found = vertices_of(list(seen), np.concatenate(ends), self._error, self.guesses)
+        return *found, np.concatenate(values) if self.positions[2:] else None
 
     def _columns(self, lines: list[str], has_quotes: bool) -> tuple[list[str], np.ndarray]:
         """Each line's two labels, one after the other, and the weights."""

@@ -79,7 +79,7 @@ def vertices_of(
             lambda x: " # " in x and x.partition(" # ")[0] in known, f"{{}} may end in a comment; {WAY_OUT}"
         )
 
-    values: list[Any] = list(map(_whole, names))
+    values: Any = list(map(_whole, names))
     if texts := [name for name, value in zip(names, values, strict=True) if value is None]:
         if all(map(_NUMBER.fullmatch, texts)):
             refuse_any(lambda name: _whole(name) is None, "a vertex is a fraction, in {}; see columns=")
@@ -106,7 +106,7 @@ def vertices_of(
 
 def _is_damage(texts: list[str], is_text: np.ndarray) -> bool:
     """Text among numbers would silently turn every label into a name. `is_text` is for each edge's ends."""
-    lines = is_text.any(1)
+    lines: Any = is_text.any(1)
     are_gaps = all(text.lower() in _NO_VERTEX or text.isdecimal() for text in texts)
     are_units = len(lines) > 2 and is_text[0].all() and lines.sum() == 1
     return bool(not lines.all() and (lines.mean() <= _RARE or are_gaps or are_units))

@@ -23,7 +23,7 @@ def read_matrix_market(text: str, comments: tuple[str, ...], needs_values: bool)
     """Values that are not needed are not read, and are 1."""
     banner: Any = BANNER.match(text)
     words, first = banner[1].lower().split()[:4], line_at(text, banner.end())
-    choices = ["matrix"], ["coordinate", "array"], _NUMBERS, _MIRRORS
+    choices: Any = ["matrix"], ["coordinate", "array"], _NUMBERS, _MIRRORS
     if len(words) < 4 or any(word not in known for word, known in zip(words, choices, strict=True)):
         expected = ", then ".join(" or ".join(known) for known in choices)
         raise ValueError(f"line {first}: the banner says {shown(banner[1])}; expected {expected}")
