@@ -54,7 +54,7 @@ def mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     elif a.dtype == _dtypes.float64 and a.size == 4 and b.size == 2 and ptx.capability() < 90:
         for part in static_range(4):  # m16n8k8 is four m8n8k4
             ptx.mma_sync(acc.reshape(2, 2)[part % 2], a.reshape(4, 1)[part], b.reshape(2, 1)[part // 2])
-    elif a.dtype in _dtypes.FLOAT8 and ptx.capability() == 89:
+    elif a.dtype.itemsize == 1 and acc.dtype == _dtypes.float32 and ptx.capability() == 89:
         product = ptx.register_array(4, acc.dtype)
         ptx.mma_sync(product, a, b)
         for i in static_range(4):
