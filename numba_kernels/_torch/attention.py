@@ -50,7 +50,7 @@ def attention(
     q, k, v = prepared(q=q, k=k, v=v)
     if not isinstance(causal, bool) and causal != "top_left":
         raise ValueError(f"causal is {causal!r}; expected False, True or 'top_left'")
-    if window is not None and not (isinstance(window, tuple | list) and len(window) == 2):
+    if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
         raise TypeError(f"window is {window!r}; expected (left, right), each an integer or None")
     refuse_derivatives(scale=scale, softcap=softcap, dropout=dropout)
     refuse_tangents(bias=bias)
@@ -75,7 +75,7 @@ def _constant(name: str, value: Any) -> Tensor | None:
 
 def _source(name: str, given: Any, args: Any) -> tuple[Tensor | None, int, list[Any]]:
     """A mask or a bias: its tensor, or its function's handle and arguments."""
-    if not isinstance(args, tuple | list):
+    if not isinstance(args, (tuple, list)):
         raise TypeError(f"{name}_args is a {type(args).__name__}; expected a tuple")
     tensors = [_constant(f"{name}_args[{n}]", arg) for n, arg in enumerate(args)]
     if isinstance(given, Tensor):

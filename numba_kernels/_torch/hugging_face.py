@@ -18,6 +18,7 @@ _OF_THE_MODEL = """
     interpolate_pos_encoding rope_deltas deterministic seq_idx max_length_q max_length_k
 """
 _NOT_FOR_ATTENTION = frozenset(_OF_THE_MODEL.split())
+_MISSES_USES = torch.__version__ < "2.11"  # there torch.compile does not show a mask's item assignments
 _MEANINGS = {
     "s_aux": "attention sinks",
     "sinks": "attention sinks",
@@ -129,7 +130,7 @@ def _attend(
 
 def _was_written(mask: LazyMask) -> bool:
     """torch.compile cannot count writes, so there any use of the mask is taken for one."""
-    return mask.is_built if torch.compiler.is_compiling() else mask._version > 0
+    return (mask.is_built or _MISSES_USES) if torch.compiler.is_compiling() else mask._version > 0
 
 
 def _is_causal_without_a_mask(module: Any, is_causal: bool | None, queries: int, keys: int) -> bool:

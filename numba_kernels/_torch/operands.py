@@ -64,7 +64,7 @@ def _probe(operands: dict[str, Any]) -> None:
 def refuse_derivatives(**options: Any) -> None:
     """For options that get no gradient. One may be a tensor, or a list that holds some."""
     for name, value in options.items():
-        if isinstance(value, tuple | list):
+        if isinstance(value, (tuple, list)):
             refuse_derivatives(**{f"{name}[{n}]": item for n, item in enumerate(value)})
         elif isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise ValueError(
