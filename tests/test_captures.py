@@ -183,7 +183,9 @@ def test_a_kernel_gets_its_helpers_as_they_are_now(kernel_backend, launcher):
             else:
                 nk.simulate(scope["kernel"])[1, 1](out)
             assert out == expected
-    for launch, value in zip(trace.launches, (1111, 2222, 2223), strict=True):
+    for launch, value in zip(
+        [x for x in trace.launches if x.kernel == "kernel"], (1111, 2222, 2223), strict=True
+    ):
         assert f" {value};" in launch.ptx
 
 

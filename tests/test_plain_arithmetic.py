@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numba import cuda
-from support import HAS_GPU, require_compiler
+from support import require_compiler
 
 import numba_kernels as nk
 
@@ -31,6 +31,7 @@ def inputs(rng):
     for name, dtype in TYPES.items():
         if np.dtype(dtype).kind in "iu":
             low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+            low += dtype == "int16"  # a GPU and a CPU differ on how minus the lowest overflows
             values = [
                 low,
                 high,
@@ -58,15 +59,8 @@ def combined(forms, *parts):
 
 
 # Left out is what Numba leaves undefined: shifts by 64 or more, and floats too large for an integer.
-OF_ANY = [
-    "({} + {})",
-    "({} - {})",
-    "({} * {})",
-    "({} // {})",
-    "({} % {})",
-    "({} if b[t] else {})",
-    "({} or {})",
-]
+SUMS_AND_CHOICES = ["({} + {})", "({} - {})", "({} / {})", "({} if b[t] else {})", "({} or {})"]
+PRODUCTS = ["({} * {})", "({} // {})", "({} % {})"]
 OF_BITS = ["({} & {})", "({} | {})", "({} ^ {})", "({} << ({} & 15))", "({} >> ({} & 15))"]
 CASTS = [f"np.{dtype}({{}})" for dtype in list(TYPES.values())[1:8]]
 simple = st.sampled_from([f"{name}[t]" for name in list(TYPES)[1:8]] + ["t", "3", "200", "2**31"])
@@ -83,7 +77,13 @@ leaves = (
     | combined(["min({}, {})", "max({}, {})", "({} < {})", "({} == {})"], integers | reals, integers | reals)
     | combined(["({} ** (i1[t] % 4))", "np.float32({})", "({} + b[t])"], simple)
 )
-expressions = st.recursive(leaves, lambda inner: combined([*OF_ANY, "({} / {})"], inner, inner), max_leaves=3)
+expressions = st.recursive(leaves, lambda x: combined(SUMS_AND_CHOICES + PRODUCTS, x, x), max_leaves=3)
+# A GPU fuses a product of floats with the sum after it, and its remainder of floats is not exact.
+same_on_a_gpu = st.recursive(
+    leaves.filter(lambda text: "** 2)" not in text) | combined(PRODUCTS, integers, integers),
+    lambda x: combined(SUMS_AND_CHOICES, x, x),
+    max_leaves=3,
+)
 
 
 def function_of(lines, first):
@@ -94,7 +94,7 @@ def function_of(lines, first):
     return scope["kernel"]
 
 
-def compare(lines, width, reference, rtol=0):
+def compare(lines, width, reference):
     arrays = inputs(np.random.default_rng(len(str(lines)))).values()
     found, expected = np.zeros((2, width, THREADS))
     kernel = cuda.jit(function_of(["t = cuda.threadIdx.x", *lines], "if True:"))
@@ -106,21 +106,26 @@ def compare(lines, width, reference, rtol=0):
         numba.njit(loop, error_model="numpy")(expected, *arrays)
     for row in range(width):
         line = next((line for line in lines if line.startswith(f"out[{row},")), lines)
-        np.testing.assert_allclose(found[row], expected[row], rtol, err_msg=str(line))
+        np.testing.assert_array_equal(found[row], expected[row], err_msg=str(line))
 
 
 references = pytest.mark.parametrize("reference", ["njit", pytest.param("gpu", marks=pytest.mark.gpu)])
 
 
-@references
-@settings(max_examples=4 if HAS_GPU else settings.default.max_examples)
+def rows_of(drawn):
+    return [f"out[{row}, t] = {text}" for row, text in enumerate(drawn)], len(drawn)
+
+
 @given(st.lists(expressions, min_size=12, max_size=12))
-def test_small_expressions(reference, drawn):
-    # A GPU fuses a product with the sum after it, and so rounds once where a CPU rounds twice.
-    drawn = [
-        text for text in drawn if reference == "njit" or not ("*" in text and ("f" in text or "." in text))
-    ]
-    compare([f"out[{row}, t] = {text}" for row, text in enumerate(drawn)], len(drawn), reference)
+def test_small_expressions_beside_njit(drawn):
+    compare(*rows_of(drawn), "njit")
+
+
+@pytest.mark.gpu
+@settings(max_examples=12)
+@given(st.lists(same_on_a_gpu, min_size=12, max_size=12))
+def test_small_expressions_beside_a_gpu(drawn):
+    compare(*rows_of(drawn), "gpu")
 
 
 @references
@@ -175,7 +180,9 @@ def test_a_signature_converts_arguments_and_results(run_kernel, signatures_need_
 
     x, out = np.ones(1, np.float32), np.zeros(3)
     if launcher == "ours":
-        nk.device.launch(kernel, 1, 1, x, out)
+        with nk.trace() as trace:
+            nk.device.launch(kernel, 1, 1, x, out)
+        assert trace.launches[0].registers
     else:
         run_kernel(kernel)[1, 1](x, out)
     assert out.tolist() == [44, float(np.float32(1 / 3)), 1 / 3]

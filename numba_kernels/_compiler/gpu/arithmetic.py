@@ -16,7 +16,7 @@ from numba.cuda.extending import register_model
 from numba.cuda.np.numpy_support import as_dtype, from_dtype
 from numba.cuda.typing import signature
 
-from .callables import f64
+from .callables import Builtin, f64
 from .constant_arrays import constant_array
 
 _NAMES = ("add", "sub", "mul", "floordiv", "mod", "truediv", "lshift", "rshift", "and_", "or_", "xor")
@@ -121,7 +121,7 @@ class NumPyTyping:
                 )
             if key is range:
                 args = operands
-        if not isinstance(function, types.Dummy) or isinstance(function, types.Function | types.NumberClass):
+        if not isinstance(function, Builtin):  # only our own functions know a Python float from a float64
             args = tuple(map(_ordinary, args))
         return self._context.resolve_function_type(function, args, kws)
 
