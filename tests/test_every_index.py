@@ -6,6 +6,7 @@ tiles are made small instead, and the GPU has two multiprocessors. `tools/plant_
 
 import dataclasses
 
+import networkx as nx
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -125,6 +126,7 @@ def test_attention_over_stretches_of_keys(launched, monkeypatch, rng):
 
 def test_attention_merged_from_many_parts(launched, rng):
     q, k, v = heads_of(rng, np.float32, 2, 40, group=1)
+    k[:, :, -2:] = q  # so that the largest sums come after the first batch of loads
     with nk.using("cpu"):
         parts = [nk.attention(q, k[:, :, n : n + 1], v[:, :, n : n + 1], return_lse=True) for n in range(40)]
     out, lse = nk.merge_attention(*map(list, zip(*parts, strict=True)))
@@ -197,6 +199,7 @@ def blocks_of(rng, size, block_rows, block_cols, dtype, kept=0.7):
         pytest.param("wgmma", "sm_90", np.float16, 64, (5, 9), 264, marks=needs_hopper),
         pytest.param("stream", "sm_90", np.float16, 8, (34, 90), 136, marks=needs_hopper),
         ("mma", "sm_80", np.float16, 72, (2, 4), 136),
+        ("mma", "sm_80", np.float16, 136, (2, 1), 8),
         ("teams", "sm_80", np.float32, 11, (3, 3), 136),
         ("teams", "sm_80", np.float32, 2, (2, 300), 1),
         ("general", "sm_80", np.float32, 35, (2, 2), 35),
@@ -213,7 +216,8 @@ def test_spmm_over_rows_and_strips(launched, rng, route, arch, dtype, size, bloc
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "blocks", "depth"), [(np.float16, 72, (2, 3), 136), (np.float32, 8, (2, 24), 72)]
+    ("dtype", "size", "blocks", "depth"),
+    [(np.float16, 72, (2, 3), 136), (np.float32, 8, (2, 24), 72), (np.float32, 35, (2, 2), 8)],
 )
 def test_sddmm_over_rows_and_strips(launched, rng, dtype, size, blocks, depth):
     dense, pattern = blocks_of(rng, size, *blocks, dtype)
@@ -232,3 +236,12 @@ def test_masked_tables_over_several_owners(launched, rng):
     found = nk.masked_spgemm(a, b, mask, transpose_b=True)
     np.testing.assert_array_equal(found.toarray(), (a @ b.T).toarray() * mask.toarray())
     assert "masked_hash" in launched()
+
+
+def test_truss_deletes_more_edges_than_there_are_warps(launched):
+    """Each of six tents stands on an edge of a clique, and lends it a triangle until its poles go."""
+    graph = nx.complete_graph(12)
+    graph.add_edges_from((12 + tent, 2 * tent + pole) for tent in range(6) for pole in (0, 1))
+    found = nk.k_truss(nx.to_scipy_sparse_array(graph, range(18)), 4).toarray()
+    np.testing.assert_array_equal(found, np.pad(10 - 10 * np.eye(12), (0, 6)))
+    assert "delete_edges" in launched()

@@ -21,7 +21,7 @@ _TESTS = {
     "_spmm": ("spmm or sddmm", "spmm blocked_ell"),
     "_spgemm": ("masked_tables", "masked"),
     "_sparse": ("masked_tables", "csr graphs masked"),
-    "_graph": ("masked_tables", "graphs"),
+    "_graph": ("truss", "graphs"),
     "_runtime": ("gemm", "arrays matmul"),
 }
 
