@@ -13,6 +13,7 @@ from .interrupts import uninterrupted
 from .language import (
     Asm,
     Reservation,
+    ceil_div,
     checked,
     convert,
     declaration_of,

@@ -158,6 +158,12 @@ def rolled_range(*bounds: int) -> range:
     return range(*bounds)
 
 
+@device_function
+def ceil_div(count: Any, size: Any) -> Any:
+    """How many pieces of `size` it takes to cover `count`. It serves on the host too."""
+    return (count + size - 1) // size
+
+
 @declared("convert", constants=("dtype",))
 def convert(value: Any, dtype: np.dtype) -> Any:
     """`value` as it would read back from an array of `dtype`."""
