@@ -87,7 +87,7 @@ PLAIN = {
     "gemm_tiled": lambda: nk.matmul(np.empty((99, 0), np.float32), np.empty((0, 99), np.float32)),
     "attention_scalar": attention(np.float32, 256, 64),
     "spmm_general": spmm(np.float32, 3, 5),
-    "spmm_teams": spmm(np.float32, 3),
+    "spmm_subwarps": spmm(np.float32, 3),
 }
 
 

@@ -14,11 +14,11 @@ from attention_support import check_forward_and_backward, paged
 from support import by_route, kernels_of, multiprocessors, needs_hopper
 
 import numba_kernels as nk
-from numba_kernels._attention import hopper_plan as attention_plan
-from numba_kernels._attention import plan as attention_tilings
-from numba_kernels._gemm import hopper_plan as gemm_plan
-from numba_kernels._gemm import plan as gemm_tilings
-from numba_kernels.device import _schedule
+from numba_kernels._attention import config as attention_tilings
+from numba_kernels._attention import config_sm90 as attention_sm90
+from numba_kernels._gemm import config as gemm_tilings
+from numba_kernels._gemm import config_sm90 as gemm_sm90
+from numba_kernels.device import _arguments
 from numba_kernels.testing import assert_attention, random_array
 
 
@@ -37,8 +37,8 @@ def launched(kernel_backend):
 @pytest.fixture
 def short_steps(monkeypatch):
     """Attention takes 16 keys to a step."""
-    monkeypatch.setattr(attention_plan, "forward_tile", lambda *args: (128, 16))
-    monkeypatch.setattr(attention_plan, "backward_tile", lambda *args: (128, 16))
+    monkeypatch.setattr(attention_sm90, "forward_tile", lambda *args: (128, 16))
+    monkeypatch.setattr(attention_sm90, "backward_tile", lambda *args: (128, 16))
     for name in "mma_tiling", "backward_tiling":
         usual = getattr(attention_tilings, name)
         monkeypatch.setattr(
@@ -117,7 +117,7 @@ def test_attention_over_packed_sequences(launched, rng):
 
 def test_attention_over_stretches_of_keys(launched, monkeypatch, rng):
     """Each block has three steps, for its two stages."""
-    monkeypatch.setattr(attention_tilings, "stretches", lambda *args: 2)
+    monkeypatch.setattr(attention_tilings, "num_splits", lambda *args: 2)
     q, k, v = heads_of(rng, np.float16, 2, 330, group=3, dim=72)
     out, lse = nk.attention(q[..., :8], k[..., :8], v, return_lse=True)
     assert_attention({"out": out, "lse": lse}, q[..., :8], k[..., :8], v)
@@ -136,14 +136,14 @@ def test_attention_merged_from_many_parts(launched, rng):
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Gives a function that sets the number of parts of k."""
-    monkeypatch.setattr(_schedule, "_BAND", 64)  # so that there are whole bands and a short one
+    monkeypatch.setattr(_arguments, "_BAND", 64)  # so that there are whole bands and a short one
     monkeypatch.setattr(
         gemm_tilings, "_candidates", lambda route, arch: [(32, 32, 32 // route.a_type.itemsize, 1, 2)]
     )
 
     def split(parts):
         monkeypatch.setattr(gemm_tilings, "splits_of", lambda *args: {parts})
-        monkeypatch.setattr(gemm_plan, "choose", lambda *args: gemm_plan.Choice(64, 32, 1, parts))
+        monkeypatch.setattr(gemm_sm90, "choose", lambda *args: gemm_sm90.Choice(64, 32, 1, parts))
 
     return split
 
@@ -200,8 +200,8 @@ def blocks_of(rng, size, block_rows, block_cols, dtype, kept=0.7):
         pytest.param("stream", "sm_90", np.float16, 8, (34, 90), 136, marks=needs_hopper),
         ("mma", "sm_80", np.float16, 72, (2, 4), 136),
         ("mma", "sm_80", np.float16, 136, (2, 1), 8),
-        ("teams", "sm_80", np.float32, 11, (3, 3), 136),
-        ("teams", "sm_80", np.float32, 2, (2, 300), 1),
+        ("subwarps", "sm_80", np.float32, 11, (3, 3), 136),
+        ("subwarps", "sm_80", np.float32, 2, (2, 300), 1),
         ("general", "sm_80", np.float32, 35, (2, 2), 35),
         ("dense", "sm_80", np.float16, 4, (3, 4), 9),
     ],

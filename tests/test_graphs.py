@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import kernels_of, rngs
 
 import numba_kernels as nk
-from numba_kernels._spgemm import plan
+from numba_kernels._spgemm import config
 from numba_kernels.testing import assert_same_sparse, random_sparse
 
 
@@ -116,8 +116,8 @@ def test_a_csr_gives_a_csr_and_any_k_works(backend):
 @pytest.fixture
 def impatient(monkeypatch):
     monkeypatch.setattr(importlib.import_module("numba_kernels._runtime.progress"), "_PATIENCE", -1)
-    monkeypatch.setattr(plan, "BAND", 4)
-    monkeypatch.setattr(plan, "CPU_BAND", 4)
+    monkeypatch.setattr(config, "BAND", 4)
+    monkeypatch.setattr(config, "CPU_BAND", 4)
 
 
 @pytest.mark.parametrize("place", ["terminal", "notebook", "log"])

@@ -8,8 +8,8 @@ from ml_dtypes import float8_e4m3fn
 from support import bfloat16, kernels_of, name_of, needs_hopper
 
 import numba_kernels as nk
-from numba_kernels._gemm import hopper_plan
-from numba_kernels._gemm.hopper_plan import Choice
+from numba_kernels._gemm import config_sm90
+from numba_kernels._gemm.config_sm90 import Choice
 from numba_kernels._runtime import ARCHITECTURES
 from numba_kernels.testing import assert_guards_intact, laid_out
 
@@ -35,7 +35,7 @@ pytestmark = needs_hopper
 )
 def test_each_plan_is_exact_on_whole_numbers(kernel_backend, monkeypatch, choice, dtype, out_dtype, order):
     """More tiles than blocks, more steps than stages, and every edge ragged."""
-    monkeypatch.setattr(hopper_plan, "choose", lambda *args: choice)
+    monkeypatch.setattr(config_sm90, "choose", lambda *args: choice)
     few = dataclasses.replace(ARCHITECTURES["sm_90"], multiprocessors=choice.cluster)
     monkeypatch.setitem(ARCHITECTURES, "sm_90", few)
     depth, rng = 128 // np.dtype(dtype).itemsize, np.random.default_rng(0)
@@ -49,7 +49,7 @@ def test_each_plan_is_exact_on_whole_numbers(kernel_backend, monkeypatch, choice
     out = laid_out(np.full((m, n), 99, out_dtype), "packed")
     with nk.using(arch="sm_90"), nk.trace() as trace:
         nk.matmul(a, b, out=out, precision="tf32")
-    assert kernels_of(trace) == ["gemm_wgmma"] + ["sum_parts"] * (choice.splits > 1)
+    assert kernels_of(trace) == ["gemm_wgmma"] + ["sum_parts"] * (choice.num_splits > 1)
     assert not trace.launches[0].bank_conflicts or np.dtype(out_dtype).itemsize > 2
     np.testing.assert_array_equal(out.astype(np.float32), a.astype(np.float32) @ b.astype(np.float32))
     assert_guards_intact(out)
@@ -77,6 +77,6 @@ def test_tf32_rounds_ties_to_even_on_every_path(backend):
     ],
 )
 def test_the_cost_model_fills_about_half_the_gpu_or_more(m, n, k):
-    rows, cols, _, splits = hopper_plan.choose(np.dtype(bfloat16), (1, 1, m, n), k, 2, True, 132)
-    assert -(-m // rows) * -(-n // cols) * splits >= 64  # enough to draw all of the memory's bandwidth
-    assert splits == 1 or k >= 4096
+    rows, cols, _, num_splits = config_sm90.choose(np.dtype(bfloat16), (1, 1, m, n), k, 2, True, 132)
+    assert -(-m // rows) * -(-n // cols) * num_splits >= 64  # enough to draw all of the memory's bandwidth
+    assert num_splits == 1 or k >= 4096

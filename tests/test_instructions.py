@@ -15,9 +15,8 @@ import numba_kernels as nk
 from numba_kernels import _dtypes, device, layout, ptx
 from numba_kernels._runtime import Call, Tensor
 from numba_kernels.device import register_array, static_range
+from numba_kernels.device._arguments import divisor_of, tma_tensor_of
 from numba_kernels.device._fragments import ACCUMULATOR, load_a
-from numba_kernels.device._numbers import divisor_of
-from numba_kernels.device._tma import tiled_matrix_of
 from numba_kernels.testing import round_to_tf32
 
 pytestmark = needs_hopper
@@ -171,7 +170,7 @@ def test_tensor_copies_and_mbarriers(launch, cols, cluster):
             ring.drain(1)
 
     def wrap(source, target, raw):
-        return tiled_matrix_of(source, tile_layout, cluster), tiled_matrix_of(target, tile_layout), raw
+        return tma_tensor_of(source, tile_layout, cluster), tma_tensor_of(target, tile_layout), raw
 
     source = np.random.default_rng(0).standard_normal((2, 14, cols)).astype(np.float16)
     arrays = source, np.ones((12, cols), np.float16), np.zeros((cluster, 16 * cols), np.float16)
@@ -217,18 +216,18 @@ def test_wgmma(launch, a_type, b_type, order, k_bytes, cols, from_registers):
             fragments = register_array((depth // 16, 1, 8), bfloat16)
             for i in static_range(depth // 16):
                 load_a(fragments[i], a_tiles.at(0), top, 16 * i)
-            device.start_product_of_registers(acc, fragments.reshape(-1, 8), b_tiles.at(0), False)
+            device.wgmma_async_from_registers(acc, fragments.reshape(-1, 8), b_tiles.at(0), False)
         else:
-            device.start_product(acc, a_tiles.at(0), 0, b_tiles.at(0), False)
-        device.start_product(acc, a_tiles.at(0), 0, b_tiles.at(0), True)
-        device.finish_products(acc)
+            device.wgmma_async(acc, a_tiles.at(0), 0, b_tiles.at(0), False)
+        device.wgmma_async(acc, a_tiles.at(0), 0, b_tiles.at(0), True)
+        device.wgmma_wait_for(acc)
         for j in static_range(len(acc)):
             for element in static_range(4):
                 row, col = ACCUMULATOR.coord(cuda.threadIdx.x % 32, element)
                 c[(top + row) * cols + 8 * j + col] = acc[j, element]
 
     def wrap(a, b, c):
-        return tiled_matrix_of(a, a_tiles.layout), tiled_matrix_of(b, b_tiles.layout), c
+        return tma_tensor_of(a, a_tiles.layout), tma_tensor_of(b, b_tiles.layout), c
 
     rng = np.random.default_rng(0)
     a, b = rng.integers(-4, 5, (64, depth)), rng.integers(-4, 5, (depth, cols))

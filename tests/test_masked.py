@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import archs, kernels_of, name_of, rngs
 
 import numba_kernels as nk
-from numba_kernels._spgemm import plan
+from numba_kernels._spgemm import config
 from numba_kernels.testing import assert_same_sparse, assert_within, masked_reference, random_sparse, roundoff
 from numba_kernels.testing._bounds import wide
 
@@ -113,8 +113,8 @@ def test_each_path_keeps_the_factors_apart(kernel_backend, owner, width):
 
 @pytest.mark.parametrize("reorder", [False, True])
 def test_hubs_are_split_and_entries_go_in_bands(backend, monkeypatch, reorder):
-    monkeypatch.setattr(plan, "BAND", 500)
-    monkeypatch.setattr(plan, "CPU_BAND", 500)
+    monkeypatch.setattr(config, "BAND", 500)
+    monkeypatch.setattr(config, "CPU_BAND", 500)
     rng = np.random.default_rng(0)
     a, b = random_sparse(rng, (3, 99), np.array([[0.02], [0.9], [0.1]])), random_sparse(rng, (99, 700), 0.02)
     mask = random_sparse(rng, (3, 700), np.array([[0.1], [1], [0.4]]))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import ARCHS, archs, bfloat16, kernels_of, layouts, name_of, needs_hopper, rngs
 
 import numba_kernels as nk
-from numba_kernels._gemm import hopper_plan, plan
+from numba_kernels._gemm import config, config_sm90
 from numba_kernels._runtime import ARCHITECTURES, Call
 from numba_kernels.testing import (
     assert_guards_intact,
@@ -259,9 +259,9 @@ def test_many_batch_axes(backend):
 def test_a_split_k_gives_the_same_bits_each_time(kernel_backend, monkeypatch, arch, dtype):
     rng, k = np.random.default_rng(0), 300 // np.dtype(dtype).itemsize if kernel_backend == "sim" else 50_000
     if kernel_backend == "sim":  # a k that short is not worth splitting
-        choose, tiling_of = hopper_plan.choose, plan.tiling_of
-        monkeypatch.setattr(hopper_plan, "choose", lambda *args: choose(*args)._replace(splits=3))
-        monkeypatch.setattr(plan, "tiling_of", lambda *args: (tiling_of(*args)[0], 3))
+        choose, tiling_of = config_sm90.choose, config.tiling_of
+        monkeypatch.setattr(config_sm90, "choose", lambda *args: choose(*args)._replace(num_splits=3))
+        monkeypatch.setattr(config, "tiling_of", lambda *args: (tiling_of(*args)[0], 3))
     a, b = random_array(rng, (2, 5, k), dtype), random_array(rng, (k, 7), dtype)
     with nk.using(arch=arch), nk.trace() as trace:
         first, second = nk.matmul(a, b, alpha=2), nk.matmul(a, b, alpha=2)
@@ -279,7 +279,7 @@ def test_scratch_memory_is_bounded(kernel_backend, monkeypatch, shapes):
     if kernel_backend == "cuda":
         a, b = (pytest.importorskip("cupy").asarray(np.repeat(x, 2, -1))[..., ::2] for x in (a, b))
     out = a @ b * 0
-    monkeypatch.setattr(plan, "SCRATCH_BYTES", 200)
+    monkeypatch.setattr(config, "SCRATCH_BYTES", 200)
     monkeypatch.setattr(
         Call, "empty", lambda call, *args: (sizes.append(np.prod(args[0]) * 2), empty(call, *args))[1]
     )

@@ -11,7 +11,7 @@ from numba import cuda, float32
 
 import numba_kernels as nk
 from numba_kernels import device, ptx
-from numba_kernels._gemm import hopper_plan
+from numba_kernels._gemm import config_sm90
 from numba_kernels._simulator.sites import site_of
 from numba_kernels._simulator.threads import Thread
 from numba_kernels._spmm import routes
@@ -120,7 +120,7 @@ def test_a_shipped_kernel_without_its_wait_fails(monkeypatch):
 )
 def test_the_hopper_kernel_without_an_instruction_fails(monkeypatch, instruction, message):
     monkeypatch.setattr(ptx, instruction, lambda *args: None)
-    monkeypatch.setattr(hopper_plan, "choose", lambda *args: hopper_plan.Choice(64, 32, 1, 1))
+    monkeypatch.setattr(config_sm90, "choose", lambda *args: config_sm90.Choice(64, 32, 1, 1))
     with nk.using("sim", "sm_90"), pytest.raises(nk.SimulationError, match=message):
         nk.matmul(np.ones((64, 1024), np.float16), np.ones((1024, 32), np.float16))
 
@@ -246,7 +246,7 @@ def sddmm():
         ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "mbarrier_wait"),
         ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "named_wait"),
         ("spmm_stream", "sm_90", spmm("stream", 8, 2), "wait_copies"),
-        ("spmm_teams", "sm_80", spmm("teams", 1, 200, 1, np.float32), 0),
+        ("spmm_subwarps", "sm_80", spmm("subwarps", 1, 200, 1, np.float32), 0),
         ("sddmm_tiles", "sm_80", sddmm, "wait_copies"),
         *(("masked_hash", "sm_80", masked, barrier) for barrier in (0, 1)),
         ("deal_digits", "sm_80", lambda: nk.triangle_count(sp.csr_array(ones(17, 17, dtype=float))), 1),

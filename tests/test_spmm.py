@@ -62,11 +62,11 @@ def test_any_block_size(fast_backend, types, data, rng, arch, size):
         check_random_product(data, rng, size, types, st.sampled_from([1, 2, 7, 8, 40, 64, 130, 264]))
 
 
-@pytest.mark.parametrize("route", ["teams", "general"])
+@pytest.mark.parametrize("route", ["subwarps", "general"])
 @pytest.mark.parametrize("types", TYPES, ids=" ".join)
 @given(data=st.data(), rng=rngs, arch=archs, size=st.sampled_from([3, 1, 2, 4, 5, 6, 8, 11, 16]))
 def test_multiply_adds(kernel_backend, route, types, data, rng, arch, size):
-    cols = st.sampled_from([8, 1, 2, 3, 20] + [70] * (size < 5 and route == "teams"))
+    cols = st.sampled_from([8, 1, 2, 3, 20] + [70] * (size < 5 and route == "subwarps"))
     with nk.using(arch=arch):
         check_random_product(data, rng, size, types, cols, blocks=2 if size > 8 else 3, route=route)
 
@@ -143,8 +143,8 @@ def test_a_tile_leaves_whole_however_few_steps_follow_it(kernel_backend, size, o
 @pytest.mark.parametrize(
     ("size", "dtype", "cols", "arch", "kernel"),
     [
-        (3, "float64", 128, "sm_80", "spmm_teams"),
-        (32, "float16", 8, "sm_80", "spmm_teams"),
+        (3, "float64", 128, "sm_80", "spmm_subwarps"),
+        (32, "float16", 8, "sm_80", "spmm_subwarps"),
         (8, "float16", 64, "sm_80", "spmm_mma"),
         (9, "complex64", 3, "sm_80", "spmm_general"),
     ],
@@ -168,7 +168,7 @@ def test_a_heavy_row_goes_first(kernel_backend, size, dtype, cols):
     a = nk.BlockedEll(np.ones((rows * size, slots * size), dtype), columns, (rows * size, slots * size), size)
     facts = a._pattern.facts
     assert (facts.heavy, facts.section(a._pattern._copies[None], "order").numpy()[0]) == (1, rows - 2)
-    with nk.trace() as trace, by_route("wgmma" if size == 16 else "teams"):
+    with nk.trace() as trace, by_route("wgmma" if size == 16 else "subwarps"):
         result = a @ np.ones((slots * size, cols), dtype)
     np.testing.assert_array_equal(result.T, [np.repeat((columns >= 0).sum(axis=1) * size, size)] * cols)
     assert len(trace.launches) == 1 + (size == 1)  # there it also gets a larger team
@@ -203,7 +203,7 @@ def test_the_dense_route_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, mo
     ("size", "share", "cols", "route"),
     [
         (4, 0.3, 4096, "dense"),
-        (4, 0.002, 4096, "teams"),
+        (4, 0.002, 4096, "subwarps"),
         (8, 0.1, 4096, "stream"),
         (8, 0.01, 4096, "mma"),
         (32, 0.1, 128, "mma"),

@@ -268,9 +268,9 @@ def test_launch_writes_to_other_libraries_arrays(backend):
         (lambda x: dv.launch(doubles, 3, 1, x, cluster=2), "multiple of the cluster"),
         (lambda x: dv.launch(doubles, 1, 1, x, shared_bytes=2**20), "shared_bytes is"),
         (lambda x: dv.launch(doubles, 1, 1, "text"), "argument 0"),
-        (lambda x: dv.launch(doubles, 1, 1, dv.tiled(x, HALVES)), "expected float16"),
-        (lambda x: dv.launch(doubles, 1, 1, dv.tiled(x[:, 1:], FLOATS)), "aligned to 16 bytes"),
-        (lambda x: dv.tiled(x, Padded(8, 8, "float32")), "expected a layout.Swizzled"),
+        (lambda x: dv.launch(doubles, 1, 1, dv.tma_tensor(x, HALVES)), "expected float16"),
+        (lambda x: dv.launch(doubles, 1, 1, dv.tma_tensor(x[:, 1:], FLOATS)), "aligned to 16 bytes"),
+        (lambda x: dv.tma_tensor(x, Padded(8, 8, "float32")), "expected a layout.Swizzled"),
     ],
     ids=range(9),
 )

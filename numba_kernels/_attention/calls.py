@@ -8,7 +8,7 @@ from .._runtime import Call, Result, Tensor, check_out
 from . import cpu
 from .backward import backward as launch_backward
 from .forward import forward as launch_forward
-from .job import Job
+from .launch import Launcher
 from .request import Request, Settings
 
 _TABLES = ("query_table", "key_table")
@@ -78,7 +78,7 @@ def forward(form: str, arguments: dict[str, Any]) -> Any:
             if call.backend == "cpu":
                 cpu.forward(settings, tensors)
             else:
-                launch_forward(Job(call, settings, tensors))
+                launch_forward(Launcher(call, settings, tensors))
 
         if any(result.tensor.size for result in results.values()):
             _run(call, request, results, settings, work)
@@ -106,7 +106,7 @@ def backward(form: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
             if call.backend == "cpu":
                 cpu.backward(settings, tensors)
             else:
-                launch_backward(Job(call, settings, tensors), deterministic)
+                launch_backward(Launcher(call, settings, tensors), deterministic)
 
         if any(result.tensor.size for result in results.values()):
             _run(call, request, results, (settings, deterministic), work)

@@ -12,8 +12,8 @@ from .._compiler import around
 from .._runtime import Tensor, in_parallel
 from . import sequences
 from .functions import Function, tile_loop
-from .request import Settings
-from .scoring import position_hash, seed_words, spread_seed
+from .kernels.scores import position_hash, spread_seed
+from .request import Settings, seed_words
 
 _QUERIES, _KEYS = 128, 512  # a tile of scores that stays in the cache
 

@@ -5,61 +5,71 @@ from typing import Any
 
 import numpy as np
 
+from .._compiler import ceil_div
 from .._dtypes import float32
 from .._runtime import Tensor
-from ..device._matrix import matrix_of
-from ..device._numbers import divisor_of
-from ..device._output import output_of
-from ..device._tma import tiled_matrix_of
-from . import hopper_plan, plan
-from .few_queries_kernel import attention_few_queries
-from .job import Job
+from ..device._arguments import divisor_of, matrix_of, output_of, tma_tensor_of
+from . import config, config_sm90
+from .kernels.decode import attention_few_queries
+from .kernels.forward_scalar import attention_scalar
+from .kernels.forward_sm80 import attention_mma
+from .kernels.forward_sm90 import attention_wgmma
+from .kernels.paged import Pages
+from .launch import Launcher
 from .merge import merge
-from .mma_kernel import attention_mma
-from .problem import Pages
-from .scalar_kernel import attention_scalar
-from .wgmma_kernel import attention_wgmma
 
 
-def forward(job: Job) -> None:
-    job.fill_unused_tokens(out=0, lse=-math.inf)
+def forward(launcher: Launcher) -> None:
+    launcher.fill_unused_tokens(out=0, lse=-math.inf)
     call, dtype, dim, value_dim = (
-        job.call,
-        job.settings.dtype,
-        job.tensors["q"].shape[3],
-        job.tensors["v"].shape[3],
+        launcher.call,
+        launcher.settings.dtype,
+        launcher.tensors["q"].shape[3],
+        launcher.tensors["v"].shape[3],
     )
-    few = job.tensor_cores and job.queries <= 16 and not job.options.varlen
-    if few and (few_tiling := plan.few_queries_tiling(dtype, dim, value_dim, call.arch)):
-        _few_queries(job, few_tiling)
+    few = launcher.tensor_cores and launcher.queries <= 16 and not launcher.features.varlen
+    if few and (few_tiling := config.few_queries_tiling(dtype, dim, value_dim, call.arch)):
+        _few_queries(launcher, few_tiling)
         return
-    job.plan_mask()
-    stores_lse = "lse" in job.tensors
-    lse = job.matrix("lse" if stores_lse else "out")
-    if job.suits_hopper:
-        tile = hopper_plan.forward_tile(
-            dim, value_dim, job.queries, not job.changes_scores, bool(job.options.mask)
+    launcher.plan_mask()
+    stores_lse = "lse" in launcher.tensors
+    lse = launcher.matrix("lse" if stores_lse else "out")
+    if launcher.suits_hopper:
+        tile = config_sm90.forward_tile(
+            dim, value_dim, launcher.queries, not launcher.changes_scores, bool(launcher.features.mask)
         )
-        chosen = hopper_plan.forward_plan(dtype, dim, value_dim, *tile)
-        problem, count = job.problem(chosen.queries, 1, stores_lse=stores_lse)
-        pairs, blocks = job.pairs(problem, count)
+        chosen = config_sm90.forward_config(dtype, dim, value_dim, *tile)
+        params, count = launcher.params(chosen.queries, 1, stores_lse=stores_lse)
+        scheduler, blocks = launcher.scheduler(params, count)
         layouts = (tiles.layout for tiles in (chosen.q_tiles, chosen.k_tiles, chosen.v_tiles))
-        inputs = map(tiled_matrix_of, map(job.tensors.__getitem__, "qkv"), layouts)
-        args = chosen, problem, pairs, *inputs, job.output("out", staging=chosen.staging), lse
+        inputs = map(tma_tensor_of, map(launcher.tensors.__getitem__, "qkv"), layouts)
+        args = chosen, params, scheduler, *inputs, launcher.output("out", staging=chosen.staging), lse
         call.launch(attention_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes)
         return
-    tiling: Any = plan.scalar_tiling(job.dtype, value_dim, job.settings.tf32, backward=False)
-    if job.tensor_cores:
-        tiles = (1 if job.options.varlen else job.sequences) * job.heads * (job.queries // 128)
-        tiling = plan.mma_tiling(
-            dtype, tiles, dim, value_dim, job.is_plain and not job.options.paged, call.arch
+    tiling: Any = config.scalar_tiling(launcher.dtype, value_dim, launcher.settings.tf32, backward=False)
+    if launcher.tensor_cores:
+        tiles = (
+            (1 if launcher.features.varlen else launcher.sequences)
+            * launcher.heads
+            * (launcher.queries // 128)
         )
-    problem, count = job.problem(
-        tiling.queries, max(-(-value_dim // tiling.value_dim), 1), stores_lse=stores_lse
+        tiling = config.mma_tiling(
+            dtype, tiles, dim, value_dim, launcher.is_plain and not launcher.features.paged, call.arch
+        )
+    params, count = launcher.params(
+        tiling.queries, max(ceil_div(value_dim, tiling.value_dim), 1), stores_lse=stores_lse
     )
-    args = tiling, problem, job.matrix("q"), _keys(job, "k"), _keys(job, "v"), job.output("out"), lse
+    args = (
+        tiling,
+        params,
+        launcher.matrix("q"),
+        _keys(launcher, "k"),
+        _keys(launcher, "v"),
+        launcher.output("out"),
+        lse,
+    )
     call.launch(
-        attention_mma if job.tensor_cores else attention_scalar,
+        attention_mma if launcher.tensor_cores else attention_scalar,
         args,
         count,
         tiling.threads,
@@ -67,11 +77,11 @@ def forward(job: Job) -> None:
     )
 
 
-def _keys(job: Job, name: str) -> Any:
-    matrix = job.matrix(name)
-    if not job.options.paged:
+def _keys(launcher: Launcher, name: str) -> Any:
+    matrix = launcher.matrix(name)
+    if not launcher.features.paged:
         return matrix
-    table, size, zero = matrix_of(job.tensors["page_table"]), divisor_of(int(matrix.rows)), np.int32(0)
+    table, size, zero = matrix_of(launcher.tensors["page_table"]), divisor_of(int(matrix.rows)), np.int32(0)
     return Pages(matrix, table, size, zero, zero, matrix.cols, matrix.row_stride, matrix.col_stride)
 
 
@@ -84,34 +94,38 @@ def _packed(tensor: Tensor, group: int) -> Tensor | None:
     return tensor.restrided((batch, heads // group, group * rows, cols), (outer, group * inner, down, across))
 
 
-def _few_queries(job: Job, tiling: plan.MmaTiling) -> None:
-    call, group, q = job.call, job.heads // job.key_heads, job.tensors["q"]
-    out, lse = job.tensors["out"], job.tensors.get("lse")
+def _few_queries(launcher: Launcher, tiling: config.ForwardTiling) -> None:
+    call, group, q = launcher.call, launcher.heads // launcher.key_heads, launcher.tensors["q"]
+    out, lse = launcher.tensors["out"], launcher.tensors.get("lse")
     if not _packed(q, group):
         padded = call.empty((*q.shape[:3], tiling.dim), q.dtype)
         q = call.copy(padded.part(0, q.shape[3], axis=3), q)
-    tiles = job.sequences * job.key_heads * -(-group * job.queries // 16)
-    reach = job.keys if job.settings.left is None else min(job.keys, job.settings.left + job.queries)
-    parts = plan.stretches(tiles, reach, tiling.keys, call.multiprocessors)
+    tiles = launcher.sequences * launcher.key_heads * ceil_div(group * launcher.queries, 16)
+    reach = (
+        launcher.keys
+        if launcher.settings.left is None
+        else min(launcher.keys, launcher.settings.left + launcher.queries)
+    )
+    num_splits = config.num_splits(tiles, reach, tiling.keys, call.multiprocessors)
     outs, lses = out, lse
-    if apart := parts > 1 or not _packed(out, group):
-        outs = call.empty((parts * job.sequences, *out.shape[1:]), float32)
+    if apart := num_splits > 1 or not _packed(out, group):
+        outs = call.empty((num_splits * launcher.sequences, *out.shape[1:]), float32)
         lses = call.empty((*outs.shape[:3], 1), float32)
-    problem, count = job.problem(
-        16, parts, packed=True, probes=bool(job.options.mask), stores_lse=lses is not None
+    params, count = launcher.params(
+        16, num_splits, packed=True, probes=bool(launcher.features.mask), stores_lse=lses is not None
     )
     results = (
         output_of(_packed(outs, group), np.float32(1), np.float32(0)),
         matrix_of(_packed(lses or outs, group)),
     )
-    args = tiling, problem, matrix_of(_packed(q, group)), _keys(job, "k"), _keys(job, "v"), *results
+    args = tiling, params, matrix_of(_packed(q, group)), _keys(launcher, "k"), _keys(launcher, "v"), *results
     call.launch(
         attention_few_queries,
         args,
         count,
         tiling.threads,
         tiling.shared_bytes,
-        overlaps=job.options.has_lengths,
+        overlaps=launcher.features.has_lengths,
     )
     if apart and lses:
         merge(call, outs, lses, out, lse)

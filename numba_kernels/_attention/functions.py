@@ -9,6 +9,7 @@ import numpy as np
 from .. import _dtypes
 from .._compiler import UserFunction
 from .._runtime import Shape, Tensor, check_lengths, view
+from .kernels.features import Array
 
 
 def _read(batch: Any, head: Any, i: Any, j: Any, array: Any) -> Any:
@@ -83,3 +84,10 @@ def function_of(
         raise ValueError(f"{name} has shape {tensor.shape}; expected one that broadcasts to {shape}")
     batch, head = map(bool, tensor.broadcast_to(shape).strides[:2])
     return Function(UserFunction(name, _read, (None,) * 5, result), (name,), True, (batch, head), ())
+
+
+def argument_of(value: Any) -> Any:
+    """On the host: a tensor or a NumPy scalar, as a user's function gets it."""
+    if isinstance(value, np.generic):
+        return value
+    return Array(value, tuple(map(np.int32, value.shape)), tuple(map(np.int64, value.steps)))

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from .._compiler import around
+from .._compiler import around, ceil_div
 from .._dtypes import float32, widened
 from .._runtime import Shape, Tensor, fetch_to_host
 from ..layout._pictures import tiled_picture
+from .config import PLAN_TILE
 from .functions import function_of, tile_loop
-from .options import PLAN_TILE
 
 _LARGEST = 64 * PLAN_TILE  # along each side: every element in it is evaluated
 _DOTS = 256
@@ -33,7 +33,7 @@ def mask_picture(mask: Any, args: tuple[Any, ...], shape: Shape) -> str:
                 around(tile_loop, function.compiled, 0, 0, 0, 0, *values)(keeps, 0, 0, 0, 0, values)
             except IndexError as error:
                 raise function.compiled.blame(error) from None
-    colours = np.full((-(-rows // PLAN_TILE), -(-cols // PLAN_TILE)), -1)
+    colours = np.full((ceil_div(rows, PLAN_TILE), ceil_div(cols, PLAN_TILE)), -1)
     for i, j in np.ndindex(colours.shape):
         square = keeps[0, i * PLAN_TILE : (i + 1) * PLAN_TILE, j * PLAN_TILE : (j + 1) * PLAN_TILE]
         colours[i, j] = _WHOLE if square.all() else _PARTIAL if square.any() else -1

@@ -7,68 +7,18 @@ queries as rows, and one with keys.
 
 import math
 import operator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from .. import ptx
-from .._compiler import static
+from .._compiler import ceil_div
 from .._dtypes import float32, int32, uint8
 from .._runtime import Call, Shape, Tensor, handles
-from ..device._matrix import Matrix, matrix_of
-from .functions import Function, function_of
+from ..device._arguments import matrix_of
+from .config import PLAN_TILE, MaskFunction
+from .functions import Function, argument_of, function_of
+from .kernels.mask_plan import classify_tiles, link_tiles
 from .mask_picture import mask_picture
-from .options import PLAN_TILE, argument_of
-
-_SOME_KEPT, _SOME_HIDDEN = 1, 2
-
-
-@static
-@dataclass(frozen=True)
-class _Mask:
-    keeps: Any
-
-
-@cuda.jit
-def classify_tiles(
-    mask: _Mask, args: Any, kinds: Matrix, heads: Any, count: Any, queries: Any, keys: Any
-) -> None:
-    """A warp for each square, which stops as soon as it has seen both kinds of element."""
-    index, lane = np.int32(ptx.thread_index() // 32), cuda.threadIdx.x % 32
-    if index >= count:
-        return
-    flat_head, row, col = (
-        index // (kinds.rows * kinds.cols),
-        index // kinds.cols % kinds.rows,
-        index % kinds.cols,
-    )
-    batch, head, kind = flat_head // heads, flat_head % heads, 0
-    for top in range(row * PLAN_TILE, min((row + 1) * PLAN_TILE, queries), 16):
-        kept = hidden = False
-        for i in range(top, min(top + 16, queries)):
-            for j in range(PLAN_TILE // 32):
-                keeps = mask.keeps(batch, head, i, min(col * PLAN_TILE + 32 * j + lane, keys - 1), *args)
-                kept, hidden = kept | keeps, hidden | (not keeps)
-        kind |= (_SOME_KEPT if ptx.ballot(kept) else 0) | (_SOME_HIDDEN if ptx.ballot(hidden) else 0)
-        if kind == _SOME_KEPT | _SOME_HIDDEN:
-            break
-    if lane == 0:
-        kinds.member(batch, head).pointer(row, col)[0] = kind
-
-
-@cuda.jit
-def link_tiles(table: Matrix, kinds: Matrix, heads: Any, count: Any) -> None:
-    """A thread for each row of squares."""
-    index = np.int32(ptx.thread_index())
-    if index < count:
-        batch, head, row = index // table.rows // heads, index // table.rows % heads, index % table.rows
-        following = table.cols
-        for col in range(table.cols - 1, -1, -1):
-            kind = kinds.member(batch, head).pointer(row, col)[0]
-            following = col if kind & _SOME_KEPT else following
-            table.member(batch, head).pointer(row, col)[0] = 2 * following + (1 if kind & _SOME_HIDDEN else 0)
 
 
 def find_tables(
@@ -76,12 +26,14 @@ def find_tables(
 ) -> list[Tensor]:
     """By queries and by keys, each with axes of length 1 where the mask does not vary."""
     members = [length if varies else 1 for length, varies in zip(shape[:2], mask.varies, strict=True)]
-    kinds = call.empty((*members, *(-(-length // PLAN_TILE) for length in shape[2:])), uint8)
+    kinds = call.empty((*members, *(ceil_div(length, PLAN_TILE) for length in shape[2:])), uint8)
     if kinds.size >= 2**31:
         raise ValueError(f"the mask has {kinds.size:,} tiles; expected fewer than 2 ** 31")
     args, heads = tuple(map(argument_of, mask.values(tensors, shape))), np.int32(members[1])
     sizes = map(np.int32, (kinds.size, *shape[2:]))
-    call.each(classify_tiles, 32 * kinds.size, _Mask(mask.compiled), args, matrix_of(kinds), heads, *sizes)
+    call.each(
+        classify_tiles, 32 * kinds.size, MaskFunction(mask.compiled), args, matrix_of(kinds), heads, *sizes
+    )
     tables = []
     for source in (kinds, kinds.transposed()):
         tables.append(table := call.empty(source.shape, int32, lasting))

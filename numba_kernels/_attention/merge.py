@@ -4,54 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from .. import _dtypes, ptx
-from .._compiler import convert, rolled_range, static_range
+from .. import _dtypes
 from .._runtime import Call, Result, Tensor, record, view
-from ..device._matrix import Matrix, matrix_of
-from ..device._numbers import exp2, log
-from ..device._overlap import wait_for_last_kernel
+from ..device._arguments import matrix_of
+from .kernels.combine import merge_parts
 from .request import TYPES
-from .scoring import LOG2_E
-from .softmax import finite_or_zero, inverse_or_zero
-
-_IN_FLIGHT_BYTES = 128  # of each of the two arrays, since the kernel does little but wait for its loads
-
-
-@cuda.jit
-def merge_parts(outs: Any, lses: Any, parts: Any, rows: Any, heads: Any, out: Matrix, lse: Matrix) -> None:
-    """A thread for each element: an online softmax over the parts' log-sums.
-
-    `outs` and `lses` are contiguous, (parts, rows, columns) and (parts, rows).
-    """
-    width, dtype, in_flight = max(out.cols, 1), lses.dtype, _IN_FLIGHT_BYTES // lses.dtype.itemsize
-    row, col = ptx.thread_index() // width, ptx.thread_index() % width
-    wait_for_last_kernel()
-    if row >= rows:
-        return
-    highest, total, value = convert(-math.inf, dtype), convert(0, dtype), convert(0, dtype)
-    for first in rolled_range(0, parts, in_flight):
-        logs, values = ptx.register_array(in_flight, dtype), ptx.register_array(in_flight, dtype)
-        for i in static_range(in_flight):
-            place = min(first + i, parts - 1) * rows + row  # no branch, so that all the loads go out at once
-            logs[i], values[i] = lses[place], outs[place * width + col]
-            logs[i] = logs[i] if first + i < parts else -math.inf
-        before = highest
-        for i in static_range(in_flight):
-            highest = max(highest, logs[i])
-        fade = exp2((before - finite_or_zero(highest)) * LOG2_E, dtype)
-        total, value = total * fade, value * fade
-        for i in static_range(in_flight):
-            weight = exp2((logs[i] - finite_or_zero(highest)) * LOG2_E, dtype)
-            total, value = total + weight, value + (0 if logs[i] == -math.inf else weight * values[i])
-    flat_head, query = row // out.rows, row % out.rows
-    if col < out.cols:
-        out.member(flat_head // heads, flat_head % heads).pointer(query, col)[0] = value * inverse_or_zero(
-            total
-        )
-    if col == 0 and lse.cols:
-        lse.member(flat_head // heads, flat_head % heads).pointer(query, 0)[0] = highest + log(total)
 
 
 def merge(call: Call, outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor | None) -> None:

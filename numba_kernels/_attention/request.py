@@ -239,3 +239,11 @@ def _window(window: Any) -> tuple[int | None, int | None]:
         raise ValueError(f"window is {window!r}; expected sides of 0 or more, or None for no bound")
     left, right = (None if side is None or side >= 2 * MAX_LENGTH else side for side in (left, right))
     return left, right
+
+
+def seed_words(seed: Any) -> np.ndarray:
+    """On the host: an integer, or an array of one, folded into two rows of one uint32."""
+    number, folded = int(np.asarray(seed).item()), 0
+    for shift in range(0, max(number.bit_length(), 1), 64):
+        folded ^= (number >> shift) % 2**64
+    return np.array([[folded % 2**32], [folded >> 32]], np.uint32)

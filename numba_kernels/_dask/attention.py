@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from . import blocks
-from .attention_job import Job
+from .attention_job import ChunkedAttention
 from .attention_tasks import finish_attention
 from .graph import Graph
 from .operands import gathered, is_chunked
@@ -49,7 +49,7 @@ def attention(
     """
     arguments = dict(locals())
     graph, chunks = Graph(), positive("chunks", chunks)
-    job = Job(graph, arguments)
+    job = ChunkedAttention(graph, arguments)
     *grid, keys = job.grid(chunks)
     parts = [job.merged(keys, *spans) for spans in itertools.product(*grid)]
 

@@ -7,6 +7,7 @@ from dask.task_spec import TaskRef
 
 from .. import _dtypes
 from .._attention.request import Request, Settings
+from .._compiler import ceil_div
 from . import blocks, positions
 from .attention_tasks import Rules, attention_block, merge_parts
 from .graph import Graph
@@ -31,7 +32,7 @@ def _check(arguments: dict[str, Any]) -> tuple[Request, Settings]:
     return request, request.settings(shape, {**options, "dropout": 0, "seed": None})
 
 
-class Job:
+class ChunkedAttention:
     """A call's checked operands, and the tasks for any chunk of its queries."""
 
     def __init__(self, graph: Graph, arguments: dict[str, Any]) -> None:
@@ -91,7 +92,7 @@ class Job:
         for operand, own in found:
             step = self.group if axis == -3 and operand in (self.k, self.v) else 1
             if len(operand.shape) >= -own and operand.shape[own] * step == length:
-                wish = operand.wish(own, -(-size // step))
+                wish = operand.wish(own, ceil_div(size, step))
                 wishes.append([range(span.start * step, span.stop * step) for span in wish])
         return wishes
 
@@ -102,7 +103,7 @@ class Job:
         members = max(_ROWS // max(*map(len, queries + keys), 1), 1)
         heads = choose(shape[1], None, even(shape[1], members), *self._wishes(-3, members))
         # A task's heads lie within one group, or are whole groups.
-        inner = [(-(-span.start // group) * group, span.stop // group * group) for span in heads]
+        inner = [(ceil_div(span.start, group) * group, span.stop // group * group) for span in heads]
         cuts = [cut for span, pair in zip(heads, inner, strict=True) for cut in pair if cut in span]
         heads = between([*(span.start for span in heads), *cuts], shape[1])
         members = max(members // max(*map(len, heads), 1), 1)
@@ -126,7 +127,7 @@ class Job:
         used = min(rows.stop, queries) - rows.start, min(cols.stop, keys) - cols.start
         if (band := positions.band_of(*used, shift, settings.left, settings.right)) is None:
             return None
-        key_heads = range(heads.start // self.group, -(-heads.stop // self.group))
+        key_heads = range(heads.start // self.group, ceil_div(heads.stop, self.group))
         inputs = [
             x.block(*(batch, of_heads, tokens, range(x.shape[-1]))[-len(x.shape) :])
             for x, of_heads, tokens in (

@@ -17,7 +17,7 @@ from .._sparse.csr import deliver_rows, source_of
 from .._sparse.rows import rows_of_scipy
 from .._sparse.semiring import Semiring, element, resolve
 from .._spgemm.api import check_empty, check_shapes
-from .._spgemm.plan import plan_of
+from .._spgemm.config import config_of
 from . import blocks
 from .graph import Graph
 from .operands import gathered, is_chunked, sparse
@@ -106,12 +106,12 @@ def _rules_of(semiring: Any, select: Any, init: Any, empty: Any, factors: np.dty
     ring, dtype = resolve(semiring, factors)
     identity = element("identity", ring.identity, dtype)
     init = identity if init is None else element("init", init, dtype)
-    plan = plan_of(ring, dtype, select, mask, empty == "drop", True)
+    config = config_of(ring, dtype, select, mask, empty == "drop", True)
     # The originals could be pickled by name, and would then read the worker's globals.
     if isinstance(semiring, Semiring):
-        semiring = replace(semiring, add=plan.add.function, multiply=plan.multiply.function)
-    select = plan.select.function if callable(select) else select
-    return _Rules(semiring, plan.add.function, select, init, empty, dtype, plan.reorder)
+        semiring = replace(semiring, add=config.add.function, multiply=config.multiply.function)
+    select = config.select.function if callable(select) else select
+    return _Rules(semiring, config.add.function, select, init, empty, dtype, config.reorder)
 
 
 def _masked_block(rules: _Rules, left: Any, right: Any, mask: Any) -> scipy.sparse.csr_array:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from .._compiler import ceil_div
 from .._dtypes import integer
 
 Spans = list[range]  # one after the other, from 0; an axis of length 0 has one empty span
@@ -31,13 +32,13 @@ def even(length: int, size: int) -> Spans:
 
 def by_entries(length: int, entries: int) -> int:
     """The side of a block, along an axis of a sparse matrix that stores so many entries."""
-    return -(-length // (math.isqrt(max(entries - 1, 0) // _ENTRIES) + 1))
+    return ceil_div(length, math.isqrt(max(entries - 1, 0) // _ENTRIES) + 1)
 
 
 def choose(length: int, chunks: int | None, *wishes: Spans, multiple: int = 1) -> Spans:
     """By the caller's `chunks`, else as the operand with the shortest spans wishes."""
     spans = even(length, chunks) if chunks else min(wishes, key=lambda wish: max(map(len, wish)))
-    return between((-(-span.start // multiple) * multiple for span in spans), length)
+    return between((ceil_div(span.start, multiple) * multiple for span in spans), length)
 
 
 def slices(spans: Iterable[range], corner: Iterable[int] = itertools.repeat(0)) -> tuple[slice, ...]:

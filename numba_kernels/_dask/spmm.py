@@ -8,6 +8,7 @@ import numpy as np
 from dask.task_spec import TaskRef
 
 from .. import _spmm
+from .._compiler import ceil_div
 from .._runtime import Product, Shape, check_product, using, view
 from .._spmm import BlockedEll
 from .._spmm.product import result_shape
@@ -34,7 +35,7 @@ class _Blocked(Operand):
 
     def _block(self, rows: range, cols: range) -> TaskRef | None:
         size = self._size
-        (top, bottom), (left, right) = ((s.start // size, -(-s.stop // size)) for s in (rows, cols))
+        (top, bottom), (left, right) = ((s.start // size, ceil_div(s.stop, size)) for s in (rows, cols))
         inside = (left <= self._columns[top:bottom]) & (self._columns[top:bottom] < right)
         if not inside.any():
             return None

@@ -9,7 +9,7 @@ import numpy as np
 from .._runtime import Call, Result, Tensor, check_lengths, check_product, rank, view, with_shortcuts
 from . import cpu, launch
 from .epilogues import epilogue_of
-from .problem import Problem
+from .operands import Gemm
 
 
 @with_shortcuts
@@ -59,8 +59,8 @@ def matmul(
         if math.prod(shape):
 
             def work(*tensors: Any) -> None:
-                problem = Problem(product, function, *_as_matrices(*tensors))
-                (cpu if call.backend == "cpu" else launch).matmul(call, problem)
+                gemm = Gemm(product, function, *_as_matrices(*tensors))
+                (cpu if call.backend == "cpu" else launch).matmul(call, gemm)
 
             tensors = call.input(left), call.input(right), result.tensor, added and call.input(added)
             call.repeatable(("matmul", product, function), work, *tensors)

@@ -7,8 +7,9 @@ import scipy.sparse
 
 from .._compiler import native
 from .._runtime import Call, Tensor, in_parallel, progress
-from .._sparse.canonical import Entries
-from .._sparse.rows import Rows, rows_of_scipy, tensors_of
+from .._sparse.kernels.entries import Entries
+from .._sparse.rows import rows_of_scipy, tensors_of
+from ..device._csr import CsrMatrix
 
 _GRAIN = 2**17  # entries that pay for a thread
 _PEELED_AT_ONCE = 2**14  # edges, between two chances to interrupt
@@ -46,7 +47,7 @@ def _compress_loop() -> Any:
     return loop
 
 
-def orient(entries: Entries, count: int) -> tuple[Rows, Tensor]:
+def orient(entries: Entries, count: int) -> tuple[CsrMatrix, Tensor]:
     major, minor, compressed = entries.major.numpy(), entries.minor.numpy(), entries.layout.compressed
     degrees = np.diff(major).astype(np.int64) if compressed else np.bincount(major, minlength=count)
     native(_count_loop, (), minor, degrees)(0, len(minor))
@@ -69,14 +70,14 @@ def orient(entries: Entries, count: int) -> tuple[Rows, Tensor]:
     native(_compress_loop, (), keys, starts, columns, bits)(0, len(keys))
     np.maximum.accumulate(starts, out=starts)
     kept = Tensor.of(columns[: starts[-1]])
-    return Rows(np.int32(count), Tensor.of(starts), kept, kept), Tensor.of(labels)
+    return CsrMatrix(np.int32(count), Tensor.of(starts), kept, kept), Tensor.of(labels)
 
 
-def ends_of(lower: Rows, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def ends_of(lower: CsrMatrix, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.repeat(labels[: int(lower.count)], np.diff(lower.starts.numpy())), labels[lower.columns.numpy()]
 
 
-def symmetric(lower: Rows, labels: np.ndarray, dtype: np.dtype) -> Rows:
+def symmetric(lower: CsrMatrix, labels: np.ndarray, dtype: np.dtype) -> CsrMatrix:
     (u, v), values = ends_of(lower, labels), lower.values.numpy().astype(dtype)
     entries = np.r_[values, values], (np.r_[u, v], np.r_[v, u])
     return rows_of_scipy(scipy.sparse.csr_array(entries, shape=(int(lower.count),) * 2))
@@ -111,7 +112,7 @@ def _peel_loop() -> Any:
     return loop
 
 
-def peel(call: Call, lower: Rows, neighbours: Rows, least: int) -> None:
+def peel(call: Call, lower: CsrMatrix, neighbours: CsrMatrix, least: int) -> None:
     """One edge after another."""
     supports = lower.values.numpy()
     weak, queue = np.flatnonzero(supports < least), np.empty(len(supports), np.int32)

@@ -5,17 +5,15 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import cuda
 
-from .. import ptx
-from .._compiler import device_function
 from .._dtypes import float64, int32, int64
 from .._runtime import Call, Tensor, progress
 from .._sparse.assembly import transpose
-from .._sparse.rows import Rows
 from .._sparse.semiring import BUILT_IN
-from .._spgemm import masked_values, plan_of
+from .._spgemm import config_of, masked_values
+from ..device._csr import CsrMatrix
 from . import cpu
+from .kernels.supports import add_to_ends, clustering_of, finish_edges, finish_vertices, jaccard_of
 from .orientation import Oriented
 
 _ZERO = np.int32(0)
@@ -25,11 +23,11 @@ _ZERO = np.int32(0)
 def _counting(tallies: bool) -> Any:
     """An edge is in fewer triangles than there are vertices, so int32 will do."""
     return replace(
-        plan_of(BUILT_IN["plus_pair"], int32, None, int32, drops=False, reads_values=False), tallies=tallies
+        config_of(BUILT_IN["plus_pair"], int32, None, int32, drops=False, reads_values=False), tallies=tallies
     )
 
 
-def _count(call: Call, rows: Rows, mask: Rows, tallies: bool) -> Tensor:
+def _count(call: Call, rows: CsrMatrix, mask: CsrMatrix, tallies: bool) -> Tensor:
     edges = mask.columns.size
     counts = call.zeros(edges, int32) if tallies else call.empty((edges,), int32)
     with progress("triangles", edges) as report:
@@ -37,12 +35,12 @@ def _count(call: Call, rows: Rows, mask: Rows, tallies: bool) -> Tensor:
     return counts
 
 
-def closing(call: Call, lower: Rows) -> Tensor:
+def closing(call: Call, lower: CsrMatrix) -> Tensor:
     """For each edge, the triangles whose third vertex comes before both its ends. Each is counted once."""
     return _count(call, lower, lower, False)
 
 
-def with_supports(call: Call, lower: Rows) -> Rows:
+def with_supports(call: Call, lower: CsrMatrix) -> CsrMatrix:
     """The same edges, with the number of triangles that each is in."""
     if call.backend != "cpu":
         return replace(lower, values=_count(call, lower, lower, True))
@@ -51,15 +49,6 @@ def with_supports(call: Call, lower: Rows) -> Rows:
     upper = transpose(call, lower, count)
     counts = _count(call, cpu.symmetric(lower, np.arange(count, dtype=np.int32), int32), upper, False)
     return transpose(call, replace(upper, values=counts), count)
-
-
-@cuda.jit
-def add_to_ends(degrees: Any, sums: Any, lower: Rows, count: Any, labels: Any) -> None:
-    i = np.int32(ptx.thread_index())
-    if i < count:
-        for vertex in (labels[lower.row_of(i)], labels[lower.columns[i]]):
-            ptx.atomic_add(degrees + vertex, 1)
-            ptx.atomic_add(sums + vertex, lower.values[i])
 
 
 def _by_vertex(call: Call, graph: Oriented) -> tuple[Tensor, Tensor]:
@@ -77,51 +66,24 @@ def _by_vertex(call: Call, graph: Oriented) -> tuple[Tensor, Tensor]:
     return degrees, sums
 
 
-@device_function
-def _clustering(degree: Any, twice_triangles: Any) -> Any:
-    pairs = degree * (degree - 1)
-    return twice_triangles / (pairs + (pairs == 0))
-
-
-@cuda.jit
-def finish_vertices(triangles: Any, coefficients: Any, degrees: Any, sums: Any, count: Any) -> None:
-    i = ptx.thread_index()
-    if i < count:
-        triangles[i], coefficients[i] = sums[i] // 2, _clustering(degrees[i], sums[i])
-
-
 def triangles_and_clustering(call: Call, graph: Oriented) -> tuple[Tensor, Tensor]:
     """Of a graph with supports."""
     degrees, sums = _by_vertex(call, graph)
     if call.backend == "cpu":
-        return Tensor.of(sums.numpy() // 2), Tensor.of(_clustering(degrees.numpy(), sums.numpy()))
+        return Tensor.of(sums.numpy() // 2), Tensor.of(clustering_of(degrees.numpy(), sums.numpy()))
     results = call.empty(sums.shape, int64), call.empty(sums.shape, float64)
     call.each(finish_vertices, sums.size, *results, degrees, sums, np.int32(sums.size))
     return results
 
 
-@device_function
-def _jaccard(shared: Any, degrees: Any, u: Any, v: Any) -> Any:
-    return shared / (degrees[u] + degrees[v] - shared)
-
-
-@cuda.jit
-def finish_edges(similarities: Any, lower: Rows, count: Any, labels: Any, degrees: Any) -> None:
-    i = np.int32(ptx.thread_index())
-    if i < count:
-        similarities[i] = _jaccard(
-            np.float64(lower.values[i]), degrees, labels[lower.row_of(i)], labels[lower.columns[i]]
-        )
-
-
-def with_jaccard(call: Call, graph: Oriented) -> Rows:
+def with_jaccard(call: Call, graph: Oriented) -> CsrMatrix:
     """Of a graph with supports."""
     lower, (degrees, _) = graph.lower, _by_vertex(call, graph)
     if call.backend == "cpu":
         return replace(
             lower,
             values=Tensor.of(
-                _jaccard(lower.values.numpy(), degrees.numpy(), *cpu.ends_of(lower, graph.labels.numpy()))
+                jaccard_of(lower.values.numpy(), degrees.numpy(), *cpu.ends_of(lower, graph.labels.numpy()))
             ),
         )
     similarities = call.empty(lower.columns.shape, float64)

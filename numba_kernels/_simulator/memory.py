@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from greenlet import getcurrent
 
+from .._compiler import ceil_div
 from ..layout._banks import extra_passes
 from ..ptx import SimulationError
 from .sites import Site, site_of
@@ -86,7 +87,7 @@ class SharedMemory(GlobalMemory):
             self.static_bytes += nbytes
             if self.static_bytes > _STATIC_LIMIT:
                 raise SimulationError(f"the static shared arrays pass the limit of {_STATIC_LIMIT} bytes")
-            self.arrays[site] = start = -(-len(self.data) // alignment) * alignment
+            self.arrays[site] = start = ceil_div(len(self.data), alignment) * alignment
             self.data = np.append(self.data, np.full(start + nbytes - len(self.data), _POISON, np.uint8))
         return self.arrays[site]
 

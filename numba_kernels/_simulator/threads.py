@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from greenlet import greenlet
 
+from .._compiler import ceil_div
 from ..ptx import SimulationError
 from .barriers import Barrier, MemoryBarrier
 from .memory import SharedMemory, UnwrittenRead
@@ -209,7 +210,7 @@ class Cluster:
 
     def __init__(self, indices: list[Dim3], launch: Launch) -> None:
         threads = len(launch.indices)
-        self.agents = len(indices) * (threads + -(-threads // 32) + _MEMORY_BARRIERS)
+        self.agents = len(indices) * (threads + ceil_div(threads, 32) + _MEMORY_BARRIERS)
         self.new_agent = iter(range(self.agents)).__next__
         self.scheduler = greenlet.getcurrent()
         self.blocks = [Block(self, rank, index, launch) for rank, index in enumerate(indices)]

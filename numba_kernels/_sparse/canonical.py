@@ -1,28 +1,24 @@
 """Checking a caller's matrix, and putting it in order: by SciPy on the host, by kernels on the GPU."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numba import cuda
 
-from .._compiler import static, struct
 from .._dtypes import bool_, int32
 from .._runtime import Call, Tensor
-from ..device._reductions import lower_bound
-from ..ptx import thread_index
-from .assembly import assemble, key_of
-from .rows import Rows, rows_of_scipy
+from ..device._csr import CsrMatrix
+from .assembly import assemble
+from .config import IndexLayout
+from .kernels.entries import BAD_STARTS, OUT_OF_RANGE, UNORDERED, Entries, entry_keys, inspect_entries
+from .rows import rows_of_scipy
 from .sources import Source
 
-_BAD_STARTS, _OUT_OF_RANGE, _UNORDERED = range(3)
 
-
-def canonical(call: Call, source: Source) -> Rows:
+def canonical(call: Call, source: Source) -> CsrMatrix:
     """The source's rows, on the host or the GPU as it is. They may share its memory. Repeats add up."""
     if source.library == "csr":
-        return Rows(np.int32(source.shape[0]), source.major, source.minor, source.values)
+        return CsrMatrix(np.int32(source.shape[0]), source.major, source.minor, source.values)
     return (by_scipy if source.values.device is None or call.here is None else by_kernels)(call, source)
 
 
@@ -50,7 +46,7 @@ def _checked_on_host(call: Call, source: Source) -> tuple[np.ndarray, np.ndarray
     return major, minor[: major[-1]]
 
 
-def by_scipy(call: Call, source: Source) -> Rows:
+def by_scipy(call: Call, source: Source) -> CsrMatrix:
     major, minor = _checked_on_host(call, source)
     values = call.to_host(source.values)[: len(minor)]
     if source.layout == "coo":
@@ -64,51 +60,10 @@ def by_scipy(call: Call, source: Source) -> Rows:
     return rows_of_scipy(matrix)
 
 
-@static
-@dataclass(frozen=True)
-class _Layout:
-    compressed: bool
-    by_columns: bool
-
-
-@struct
-class Entries:
-    """A `Source`'s indices as they are, in any order and of any integer type. Their arrays are contiguous."""
-
-    layout: _Layout
-    major: Any
-    minor: Any
-    count: Any
-    majors: Any
-
-    def major_of(self, entry: Any) -> Any:
-        if self.layout.compressed:
-            return lower_bound(self.major, np.int32(1), self.majors, entry + 1) - 1
-        return self.major[entry]
-
-
 def _entries(call: Call, source: Source, major: Tensor, minor: Tensor) -> Entries:
-    layout = _Layout(source.layout != "coo", source.layout == "csc")
+    layout = IndexLayout(source.layout != "coo", source.layout == "csc")
     major, minor = (call.packed(call.input(tensor), tensor.dtype) for tensor in (major, minor))
     return Entries(layout, major, minor, np.int32(minor.size), np.int32(source.shape[layout.by_columns]))
-
-
-@cuda.jit
-def inspect_entries(findings: Any, entries: Entries, minors: Any) -> None:
-    """Note what is wrong. No index is used as an address."""
-    i, major, minor, count = np.int32(thread_index()), entries.major, entries.minor, entries.count
-    if entries.layout.compressed and i <= entries.majors:
-        highest = 0 if i == 0 else count
-        lowest = count if i == entries.majors else 0 if i == 0 else np.int64(major[i - 1])
-        if not lowest <= np.int64(major[i]) <= highest:
-            findings[_BAD_STARTS] = True
-    if i < count:
-        if not 0 <= np.int64(minor[i]) < minors:
-            findings[_OUT_OF_RANGE] = True
-        if not entries.layout.compressed and not 0 <= np.int64(major[i]) < entries.majors:
-            findings[_OUT_OF_RANGE] = True
-        if entries.layout.compressed and i and minor[i - 1] >= minor[i] and major[entries.major_of(i)] != i:
-            findings[_UNORDERED] = True
 
 
 def _inspect(call: Call, source: Source, entries: Entries) -> bool:
@@ -116,8 +71,8 @@ def _inspect(call: Call, source: Source, entries: Entries) -> bool:
     findings, minors = call.zeros(3, bool_), np.int32(source.shape[not entries.layout.by_columns])
     call.each(inspect_entries, max(entries.minor.size, entries.major.size), findings, entries, minors)
     found = call.to_host(findings)
-    _refuse(source, found[_BAD_STARTS], found[_OUT_OF_RANGE])
-    return source.layout == "csr" and not found[_UNORDERED]
+    _refuse(source, found[BAD_STARTS], found[OUT_OF_RANGE])
+    return source.layout == "csr" and not found[UNORDERED]
 
 
 def checked_entries(call: Call, source: Source) -> Entries:
@@ -134,19 +89,11 @@ def checked_entries(call: Call, source: Source) -> Entries:
     return entries
 
 
-@cuda.jit
-def entry_keys(keys: Any, entries: Entries) -> None:
-    i = np.int32(thread_index())
-    if i < entries.count:
-        major, minor = entries.major_of(i), entries.minor[i]
-        keys[i] = key_of(minor, major) if entries.layout.by_columns else key_of(major, minor)
-
-
-def by_kernels(call: Call, source: Source) -> Rows:
+def by_kernels(call: Call, source: Source) -> CsrMatrix:
     entries = _entries(call, source, source.major, source.minor)
     values = call.packed(call.input(source.values), source.values.dtype)
     if _inspect(call, source, entries):
-        return Rows(
+        return CsrMatrix(
             entries.majors, call.packed(entries.major, int32), call.packed(entries.minor, int32), values
         )
     shape = source.shape[0], 1 if source.layout == "csc" else source.shape[1]

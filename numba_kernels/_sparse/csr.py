@@ -6,8 +6,9 @@ import numpy as np
 import scipy.sparse
 
 from .._runtime import Call, copy_of
+from ..device._csr import CsrMatrix
 from .canonical import canonical
-from .rows import Rows, map_rows, scipy_of_rows, tensors_of
+from .rows import map_rows, scipy_of_rows, tensors_of
 from .sources import Source, foreign_matrix, foreign_source, storable_type
 
 
@@ -24,7 +25,7 @@ class Csr:
             self._hold(call, canonical(call, source), source.shape, source.values.device)
             call.wait()
 
-    def _hold(self, call: Call, rows: Rows, shape: tuple[int, int], device: int | None) -> "Csr":
+    def _hold(self, call: Call, rows: CsrMatrix, shape: tuple[int, int], device: int | None) -> "Csr":
         self._rows, self._shape = map_rows(lambda tensor: call.lasting(tensor, device), rows), shape
         return self
 
@@ -76,7 +77,7 @@ def source_of(name: str, matrix: Any, reads_values: bool = True) -> Source:
     return foreign_source(name, matrix, reads_values)
 
 
-def rows_here(call: Call, *sources: Source) -> list[Rows]:
+def rows_here(call: Call, *sources: Source) -> list[CsrMatrix]:
     """Each source's rows where the backend computes. One that is given twice is handled once."""
     # Those on the host first: their faults are found before anything is launched.
     distinct = sorted(
@@ -87,7 +88,7 @@ def rows_here(call: Call, *sources: Source) -> list[Rows]:
     return [moved[id(source)] for source in sources]
 
 
-def deliver_rows(call: Call, rows: Rows, shape: tuple[int, int], like: Source) -> Any:
+def deliver_rows(call: Call, rows: CsrMatrix, shape: tuple[int, int], like: Source) -> Any:
     """Rows that are here, as a matrix of the same library and device as `like`."""
     if like.library == "csr":
         return Csr.__new__(Csr)._hold(call, rows, shape, like.values.device)

@@ -1,5 +1,5 @@
 """The masked sparse product."""
 
 from .api import masked_spgemm
+from .config import config_of
 from .launch import masked_values
-from .plan import plan_of

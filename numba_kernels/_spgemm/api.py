@@ -8,10 +8,10 @@ import numpy as np
 from .._runtime import Call
 from .._sparse.assembly import keep_only, transpose
 from .._sparse.csr import deliver_rows, rows_here, source_of
-from .._sparse.rows import Rows
 from .._sparse.semiring import Semiring, element, resolve
+from ..device._csr import CsrMatrix
+from .config import config_of
 from .launch import masked_values
-from .plan import plan_of
 
 
 def masked_spgemm(
@@ -58,7 +58,7 @@ def masked_spgemm(
     ring, dtype = resolve(semiring, np.promote_types(left.values.dtype, right.values.dtype))
     identity = element("identity", ring.identity, dtype)
     init = identity if init is None else element("init", init, dtype)
-    plan = plan_of(ring, dtype, select, pattern.values.dtype, empty == "drop", semiring != "plus_pair")
+    config = config_of(ring, dtype, select, pattern.values.dtype, empty == "drop", semiring != "plus_pair")
     like = next((source for source in (left, right, pattern) if source.values.device is not None), left)
 
     with Call(stream, *left.tensors, *right.tensors, *pattern.tensors) as call:
@@ -66,10 +66,10 @@ def masked_spgemm(
         if not transpose_b:
             b = transpose(call, b, right.shape[1])
         values = call.empty(mask.columns.shape, dtype, lasting=True)
-        found = masked_values(call, plan, (a, b), mask, init, identity, values)
-        result = Rows(mask.count, mask.starts, mask.columns, values)
+        found = masked_values(call, config, (a, b), mask, init, identity, values)
+        result = CsrMatrix(mask.count, mask.starts, mask.columns, values)
         return deliver_rows(
-            call, keep_only(call, result, found) if plan.drops else result, pattern.shape, like
+            call, keep_only(call, result, found) if config.drops else result, pattern.shape, like
         )
 
 

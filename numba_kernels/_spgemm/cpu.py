@@ -7,7 +7,7 @@ import numpy as np
 from .._compiler import native
 from .._runtime import core_count, in_parallel
 from .._sparse.rows import tensors_of
-from .problem import Problem
+from .kernels.product import MaskedProduct
 
 _SKEW = 16  # a list this many times longer than the other is searched, not walked
 _WIDEST_MARKED = 2**24  # columns
@@ -76,20 +76,27 @@ def _masked_loop(
     return loop
 
 
-def masked_product(problem: Problem, first: int, last: int) -> None:
-    plan, out, found = problem.plan, problem.out.numpy(), problem.found.numpy()
-    out[first:last], found[first:last] = problem.init, False
-    arrays = [tensor.numpy() for rows in (problem.a, problem.b, problem.mask) for tensor in tensors_of(rows)]
-    if not plan.reads_values:  # any numbers will do, and complex ones could not be cast
+def masked_product(product: MaskedProduct, first: int, last: int) -> None:
+    config, out, found = product.config, product.out.numpy(), product.found.numpy()
+    out[first:last], found[first:last] = product.init, False
+    arrays = [tensor.numpy() for rows in (product.a, product.b, product.mask) for tensor in tensors_of(rows)]
+    if not config.reads_values:  # any numbers will do, and complex ones could not be cast
         arrays[2], arrays[5] = arrays[1], arrays[4]
-    constants = plan.dtype, arrays[8].dtype, plan.add, plan.multiply, plan.select, not plan.reads_values
+    constants = (
+        config.dtype,
+        arrays[8].dtype,
+        config.add,
+        config.multiply,
+        config.select,
+        not config.reads_values,
+    )
     width = min(_width(*arrays[:2], *arrays[3:5]), _WIDEST_MARKED)
 
     workers = min(core_count(), (last - first) // _FEWEST + 1)
     marks = np.zeros(
-        (workers, width), np.int32 if plan.reads_values else np.uint8
+        (workers, width), np.int32 if config.reads_values else np.uint8
     )  # untouched pages are free
-    others = width, first, last, int(problem.mask.count), *arrays, out, found
+    others = width, first, last, int(product.mask.count), *arrays, out, found
     loops = [native(_masked_loop, constants, own, *others) for own in marks]
     in_parallel("masked_cpu", workers, lambda worker, _: loops[worker](worker, workers))
 

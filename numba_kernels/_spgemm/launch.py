@@ -6,25 +6,27 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
+from .._compiler import ceil_div
 from .._dtypes import int32
 from .._runtime import Call, Tensor
 from .._runtime.products import MAX_LENGTH
-from .._sparse.rows import Rows, tensors_of
+from .._sparse.rows import tensors_of
 from .._sparse.scans import prefix_sums
-from . import cpu, plan
-from .bins import Bins
-from .hash_kernel import masked_hash
-from .merge_kernel import masked_merge, masked_merge_hubs
-from .plan import Plan
-from .problem import Problem
-from .search_kernel import masked_search
+from ..device._csr import CsrMatrix
+from . import config, cpu
+from .config import MaskedConfig
+from .kernels.bins import Bins
+from .kernels.hash_table import masked_hash
+from .kernels.merge import masked_merge, masked_merge_hubs
+from .kernels.product import MaskedProduct
+from .kernels.search import masked_search
 
 
 def masked_values(
     call: Call,
-    chosen: Plan,
-    factors: tuple[Rows, Rows],
-    mask: Rows,
+    chosen: MaskedConfig,
+    factors: tuple[CsrMatrix, CsrMatrix],
+    mask: CsrMatrix,
     init: Any,
     identity: Any,
     out: Tensor,
@@ -36,53 +38,53 @@ def masked_values(
     """
     entries = mask.columns.size
     found = call.empty((entries if chosen.drops or call.backend == "cpu" else 0,), _dtypes.bool_)
-    problem = Problem(chosen, *factors, mask, init, identity, out, found)
-    band = plan.CPU_BAND if call.backend == "cpu" else plan.BAND
+    product = MaskedProduct(chosen, *factors, mask, init, identity, out, found)
+    band = config.CPU_BAND if call.backend == "cpu" else config.BAND
     for first in range(0, entries, band):
         last = min(first + band, entries)
         if call.backend == "cpu":
-            cpu.masked_product(problem, first, last)
+            cpu.masked_product(product, first, last)
         else:
-            _repeatable_band(call, problem, first, last)
+            _repeatable_band(call, product, first, last)
         if report:
             call.wait()
             report(last - first)
     return found
 
 
-def _repeatable_band(call: Call, problem: Problem, first: int, last: int) -> None:
-    matrices = problem.a, problem.b, problem.mask
+def _repeatable_band(call: Call, product: MaskedProduct, first: int, last: int) -> None:
+    matrices = product.a, product.b, product.mask
 
     def work(out: Tensor, found: Tensor, *tensors: Tensor) -> None:
-        a, b, mask = (Rows(rows.count, *tensors[3 * i : 3 * i + 3]) for i, rows in enumerate(matrices))
+        a, b, mask = (CsrMatrix(rows.count, *tensors[3 * i : 3 * i + 3]) for i, rows in enumerate(matrices))
         with call.scope():
             _launch_band(
                 call,
-                Problem(problem.plan, a, b, mask, problem.init, problem.identity, out, found),
+                MaskedProduct(product.config, a, b, mask, product.init, product.identity, out, found),
                 first,
                 last,
             )
 
-    key = "masked", problem.plan, problem.init.tobytes(), problem.identity.tobytes(), first
+    key = "masked", product.config, product.init.tobytes(), product.identity.tobytes(), first
     call.repeatable(
-        key, work, problem.out, problem.found, *(t for rows in matrices for t in tensors_of(rows))
+        key, work, product.out, product.found, *(t for rows in matrices for t in tensors_of(rows))
     )
 
 
-def _launch_band(call: Call, problem: Problem, first: int, last: int) -> None:
-    entries, rows, owners = last - first, int(problem.mask.count), int(problem.a.count) + int(problem.b.count)
-    is_worth_it = problem.a.columns.size + problem.b.columns.size > plan.LONG and owners <= MAX_LENGTH
-    sharing = plan.sharing_of(problem.plan.reorder and is_worth_it)
-    jobs, counts = (
+def _launch_band(call: Call, product: MaskedProduct, first: int, last: int) -> None:
+    entries, rows, owners = last - first, int(product.mask.count), int(product.a.count) + int(product.b.count)
+    is_worth_it = product.a.columns.size + product.b.columns.size > config.LONG and owners <= MAX_LENGTH
+    sharing = config.sharing_of(product.config.reorder and is_worth_it)
+    records, counts = (
         call.empty((4 * entries * sharing.bins,), int32),
         call.zeros((owners + 2) * sharing.bins, int32),
     )
     counters = counts.part(max(counts.size - 2, 0), counts.size)
-    bins = Bins(sharing, np.int32(first), np.int32(last), jobs, counts, counters, counts, counts, counts)
-    group = plan.group_size(rows, problem.mask.columns.size)
-    call.each(masked_merge, rows * group, problem, bins, np.int32(group))
-    if min(problem.mask.columns.size, int(problem.b.count)) > plan.HUB:
-        call.each(masked_merge_hubs, 32 * -(-entries // plan.HUB), problem, bins)
+    bins = Bins(sharing, np.int32(first), np.int32(last), records, counts, counters, counts, counts, counts)
+    group = config.group_size(rows, product.mask.columns.size)
+    call.each(masked_merge, rows * group, product, bins, np.int32(group))
+    if min(product.mask.columns.size, int(product.b.count)) > config.HUB:
+        call.each(masked_merge_hubs, 32 * ceil_div(entries, config.HUB), product, bins)
     if not sharing.bins:
         return
     most_tasks = entries // sharing.task + min(entries // sharing.fewest, owners)
@@ -90,11 +92,11 @@ def _launch_band(call: Call, problem: Problem, first: int, last: int) -> None:
     bins.tasks = call.empty((2 * most_tasks,), int32)
     call.launch(
         masked_search,
-        (problem, bins),
-        -(-entries // 128),
+        (product, bins),
+        ceil_div(entries, 128),
         128,
-        blocks_per_sm=8 if problem.plan.dtype.itemsize <= 4 else 4,
+        blocks_per_sm=8 if product.config.dtype.itemsize <= 4 else 4,
     )
-    per_sm = plan.tables_per_sm(sharing, problem.plan.dtype, call.arch)
+    per_sm = config.tables_per_sm(sharing, product.config.dtype, call.arch)
     blocks = min(most_tasks, per_sm * call.multiprocessors)
-    call.launch(masked_hash, (problem, bins), blocks, sharing.threads, plan.TABLE_BYTES + 16, per_sm)
+    call.launch(masked_hash, (product, bins), blocks, sharing.threads, config.TABLE_BYTES + 16, per_sm)

@@ -6,10 +6,11 @@ import numpy as np
 import scipy.sparse
 
 from .. import _dtypes
+from .._compiler import ceil_div
 from .._runtime import Call, Result, check_lengths, copy_of, fetch_to_host, to_device, view
 from .._sparse import Csr
 from ..layout._pictures import shaded_grid
-from . import conversions, copy_kernels, cpu
+from . import conversions, copies, cpu
 from .pattern import Pattern
 from .product import multiply
 
@@ -59,7 +60,7 @@ class BlockedEll:
         shape = _dtypes.integer("shape[0]", shape[0], 0), _dtypes.integer("shape[1]", shape[1], 0)
         stored, indices = view("values", values, detached=True), view("columns", columns)
         check_lengths(a=shape, values=stored.shape, block=(size,))
-        block_rows, block_cols = (-(-length // size) for length in shape)
+        block_rows, block_cols = (ceil_div(length, size) for length in shape)
         if indices.dtype.kind not in "iu" and indices.size:
             raise TypeError(f"columns is {indices.dtype}; expected integers")
         if indices.ndim != 2 or indices.shape[0] != block_rows:
@@ -133,7 +134,7 @@ class BlockedEll:
         with Call(None, stored, index) as call:
             result = Result(call, (facts.block_rows * size, facts.longest * size), stored.dtype)
             if result.tensor.size:
-                run = cpu.transpose if call.backend == "cpu" else copy_kernels.transpose
+                run = cpu.transpose if call.backend == "cpu" else copies.transpose
                 tensors = call.input(stored), result.tensor, call.input(index)
                 call.repeatable(("transpose", facts), lambda *here: run(call, facts, *here), *tensors)
             return self._of(self._pattern.transposed, result.deliver())
@@ -164,9 +165,9 @@ class BlockedEll:
 
     def _repr_html_(self) -> str:
         """The block pattern. In a large one, a cell stands for a square of blocks."""
-        grid = [-(-length // self.block_size) for length in self.shape]
-        scale = max(-(-max(grid) // _CELLS), 1)
-        counts = np.zeros([-(-length // scale) for length in grid])
+        grid = [ceil_div(length, self.block_size) for length in self.shape]
+        scale = max(ceil_div(max(grid), _CELLS), 1)
+        counts = np.zeros([ceil_div(length, scale) for length in grid])
         block_row, _, block_col = self._pattern.entries
         np.add.at(counts, (block_row // scale, block_col // scale), 1)
         return shaded_grid(

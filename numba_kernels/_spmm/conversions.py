@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from numba import cuda
 
-from .._compiler import convert
+from .._compiler import ceil_div
 from .._runtime import Call, Result, Tensor, memory_of
 from .._sparse import Csr
-from ..device._matrix import Matrix, matrix_of
-from ..ptx import thread_index
+from ..device._arguments import matrix_of
+from .kernels.from_dense import gather_blocks, mark_blocks
 from .pattern import table_of
 
 _SLAB = 2**22  # elements of a dense matrix that the host looks at together
@@ -33,8 +32,8 @@ def refuse_if_too_large(block_rows: int, widest: int, size: int, like: Any, way_
 def _table(
     block_row: np.ndarray, block_col: np.ndarray, rows: int, size: int, like: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    refuse_if_too_large(-(-rows // size), int(np.bincount(block_row).max(initial=0)), size, like)
-    return table_of(block_row, block_col, -(-rows // size))
+    refuse_if_too_large(ceil_div(rows, size), int(np.bincount(block_row).max(initial=0)), size, like)
+    return table_of(block_row, block_col, ceil_div(rows, size))
 
 
 def from_entries(entries: scipy.sparse.coo_array, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -77,29 +76,8 @@ def to_entries(
     return scipy.sparse.csr_array((values[row, place][kept], (row[kept], col[kept])), shape=shape)
 
 
-@cuda.jit
-def mark_blocks(marks: Matrix, dense: Matrix, size: Any) -> None:
-    """Set the mark of each block that holds a non-zero. A thread for each row of each block."""
-    row, block_col = thread_index() // marks.cols, thread_index() % marks.cols
-    if row < dense.rows:
-        for col in range(block_col * size, min((block_col + 1) * size, dense.cols)):
-            if dense.pointer(row, col)[0] != 0:
-                marks.pointer(row // size, block_col)[0] = True
-                return
-
-
-@cuda.jit
-def gather_blocks(values: Matrix, dense: Matrix, columns: Matrix, size: Any) -> None:
-    """Copy the blocks that `columns` names. A thread for each element of `values`."""
-    row, place = thread_index() // values.cols, thread_index() % values.cols
-    if row < values.rows:
-        col = columns.pointer(row // size, place // size)[0] * size + place % size
-        inside = col >= 0 and dense.contains(row, col)
-        values.pointer(row, place)[0] = dense.pointer(row, col)[0] if inside else convert(0, dense.data.dtype)
-
-
 def _marks_on_host(dense: np.ndarray, size: int) -> np.ndarray:
-    marks = np.zeros([-(-length // size) for length in dense.shape], bool)
+    marks = np.zeros([ceil_div(length, size) for length in dense.shape], bool)
     height = max(_SLAB // max(dense.shape[1], 1), 1)
     for top in range(0, len(dense) if dense.size else 0, height):
         by_row = np.logical_or.reduceat(
@@ -122,7 +100,7 @@ def _gather_on_host(values: np.ndarray, dense: np.ndarray, columns: np.ndarray, 
 
 def from_dense(dense: Tensor, size: int) -> tuple[Any, np.ndarray]:
     """`values`, in the array's library and on its device, and `columns`. A host array is not uploaded."""
-    grid = tuple(-(-length // size) for length in dense.shape)
+    grid = tuple(ceil_div(length, size) for length in dense.shape)
     with Call(None, dense) as call:
         on_host = call.backend == "cpu" or (call.backend == "cuda" and dense.device is None)
         if on_host:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from .._compiler import native
+from .._compiler import ceil_div, native
 from .._runtime import Call, Product, Tensor, in_parallel
+from .operands import Operands, Options
 from .pattern import Facts
-from .problem import Operands, Options
 
 
 def _spmm_loop(transposed: bool) -> Any:
@@ -97,7 +97,7 @@ def sddmm(
     )
     left, right = (
         np.pad(product.widen(t.numpy()), [(0, -t.shape[0] % size), (0, 0)]).reshape(
-            -(-t.shape[0] // size), size, depth
+            ceil_div(t.shape[0], size), size, depth
         )
         for t in (x, y)
     )

@@ -5,26 +5,30 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
+from .._compiler import ceil_div
 from .._runtime import Call, Product, Tensor, suits_tensor_map
-from ..device._held_output import held_output_of
-from ..device._matrix import matrix_of
-from ..device._numbers import divisor_of
-from ..device._output import output_of
-from ..device._staged_output import can_stage, staged_output_of
-from ..device._tma import tiled_matrix_of
-from . import as_dense, hopper_plan, plan, routes
-from .copy_kernels import placed
-from .gathering import BlockSize
-from .general_kernel import spmm_general
-from .mma_kernel import spmm_mma
+from ..device._arguments import (
+    can_stage,
+    divisor_of,
+    held_output_of,
+    matrix_of,
+    output_of,
+    staged_output_of,
+    tma_tensor_of,
+)
+from . import as_dense, config, config_sm90, routes
+from .config import BlockSize
+from .copies import placed
+from .kernels.general import spmm_general
+from .kernels.scheduler import GroupScheduler, StripScheduler
+from .kernels.sddmm import sddmm_tiles
+from .kernels.spmm_sm80 import spmm_mma
+from .kernels.spmm_sm90 import spmm_wgmma
+from .kernels.stream_sm90 import spmm_stream
+from .kernels.subwarps import spmm_subwarps
+from .operands import Operands, Options
 from .pattern import Facts
-from .problem import Operands, Options
-from .sddmm_kernel import sddmm_tiles
 from .steps import grouping_of
-from .stream_kernel import spmm_stream
-from .teams_kernel import spmm_teams
-from .walk import walk_of
-from .wgmma_kernel import Tiles, spmm_wgmma
 
 
 def spmm(call: Call, options: Options, operands: Operands) -> None:
@@ -32,11 +36,27 @@ def spmm(call: Call, options: Options, operands: Operands) -> None:
         "wgmma": _wgmma,
         "stream": _stream,
         "mma": _mma,
-        "teams": _teams,
+        "subwarps": _subwarps,
         "general": _general,
         "dense": as_dense.multiply,
     }
     by_name[routes.route_of(options, operands.b, call.arch, call.multiprocessors)](call, options, operands)
+
+
+def strip_scheduler_of(
+    order: Tensor, heavy: int, strips: int, parts: int = 1, is_whole: bool = True
+) -> StripScheduler:
+    """On the host. The kernel cuts each pair into `parts`, and counts those in an int32."""
+    if (count := order.size * strips) * parts >= 2**31 - 2**16:
+        raise ValueError(f"the result has {count * parts:,} tiles; expected fewer than 2 ** 31")
+    return StripScheduler(
+        np.int32(count),
+        order,
+        np.bool_(is_whole and not heavy),
+        np.int32(heavy),
+        divisor_of(strips),
+        divisor_of(order.size - heavy or 1),
+    )
 
 
 def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tensor, Tensor, bool]:
@@ -53,11 +73,11 @@ def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tenso
 def _stream(call: Call, options: Options, operands: Operands) -> None:
     (_, _, out, index), product, facts = operands, options.product, options.facts
     values, b, by_rows = _for_hopper(call, options, operands)
-    chosen = hopper_plan.stream_plan(product.factors, not by_rows)
-    groups = -(-facts.block_rows // chosen.ring.consumer_warps)
-    tiles = groups * -(-b.shape[1] // chosen.cols)
-    counts = divisor_of(groups), np.int32(tiles), np.int32(-(-b.shape[0] // chosen.depth))
-    factors = matrix_of(values), tiled_matrix_of(b, chosen.b_tiles.layout)
+    chosen = config_sm90.stream_config(product.factors, not by_rows)
+    groups = ceil_div(facts.block_rows, chosen.ring.consumer_warps)
+    tiles = groups * ceil_div(b.shape[1], chosen.cols)
+    counts = divisor_of(groups), np.int32(tiles), np.int32(ceil_div(b.shape[0], chosen.depth))
+    factors = matrix_of(values), tma_tensor_of(b, chosen.b_tiles.layout)
     output = output_of(out.transposed(), product.alpha, product.beta)
     args = chosen, facts.stored_blocks(index, in_order=True), *counts, *factors, output
     call.launch(spmm_stream, args, min(tiles, call.multiprocessors), chosen.threads, chosen.shared_bytes)
@@ -70,22 +90,22 @@ def _wgmma(call: Call, options: Options, operands: Operands) -> None:
     order = facts.section(index, "group_order")
     turned = out.dtype in _dtypes.HALVES and can_stage(out)
     staged = out.dtype if turned or can_stage(out.transposed()) else None
-    chosen = hopper_plan.hopper_plan(
+    chosen = config_sm90.spmm_config(
         grouping, order.size, b.shape[1], sms, dtype, not by_rows, staged, turned
     )
     output: Any = output_of(out.transposed(), product.alpha, product.beta)
     if chosen.staging:
         output = (held_output_of if chosen.panels else staged_output_of)(output, chosen.staging)
     cluster = chosen.ring.cluster
-    walk = walk_of(order, facts.heavy_groups, -(-b.shape[1] // (chosen.cols * cluster)))
+    scheduler = strip_scheduler_of(order, facts.heavy_groups, ceil_div(b.shape[1], chosen.cols * cluster))
     steps, starts = facts.section(index, "steps"), facts.section(index, "step_starts")
-    tiles = Tiles(chosen, walk, steps, starts, np.int64(steps.size + starts.size))
+    tiles = GroupScheduler(chosen, scheduler, steps, starts, np.int64(steps.size + starts.size))
     factors = (
-        tiled_matrix_of(values, chosen.a_tiles.layout, cluster),
-        tiled_matrix_of(b, chosen.b_tiles.layout),
+        tma_tensor_of(values, chosen.a_tiles.layout, cluster),
+        tma_tensor_of(b, chosen.b_tiles.layout),
     )
-    blocks = cluster * hopper_plan.clusters_of(
-        chosen, order.size, int(walk.count), facts.heavy_groups > 0, sms
+    blocks = cluster * config_sm90.clusters_of(
+        chosen, order.size, int(scheduler.count), facts.heavy_groups > 0, sms
     )
     args = chosen, tiles, *factors, output
     call.launch(spmm_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes, cluster=cluster)
@@ -105,46 +125,50 @@ def _mma(call: Call, options: Options, operands: Operands) -> None:
         values = placed(call, "next", facts, index, values, dtype, range(values.shape[0]))
     values = call.with_aligned_rows(values, dtype)
     b, by_rows = _in_chunks_of_blocks(call, b, dtype, facts.size)
-    tiling = plan.mma_tiling(dtype, facts, b.shape[1], not by_rows, call.arch, call.multiprocessors)
-    parts = -(-facts.size // tiling.rows)
-    walk = walk_of(facts.section(index, "order"), facts.heavy, -(-b.shape[1] // tiling.cols), parts)
+    tiling = config.mma_tiling(dtype, facts, b.shape[1], not by_rows, call.arch, call.multiprocessors)
+    parts = ceil_div(facts.size, tiling.rows)
+    scheduler = strip_scheduler_of(
+        facts.section(index, "order"), facts.heavy, ceil_div(b.shape[1], tiling.cols), parts
+    )
     matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
-    args = tiling, BlockSize(facts.size), facts.stored_blocks(index), walk, *matrices
-    call.launch(spmm_mma, args, int(walk.count) * parts, tiling.threads, tiling.shared_bytes)
+    args = tiling, BlockSize(facts.size), facts.stored_blocks(index), scheduler, *matrices
+    call.launch(spmm_mma, args, int(scheduler.count) * parts, tiling.threads, tiling.shared_bytes)
 
 
 def _padded_copy(call: Call, b: Tensor, dtype: np.dtype, multiple: int) -> Tensor:
     """With rows of a whole `multiple` of elements. What follows B's own columns is left as it is."""
-    padded = call.empty((b.shape[0], -(-b.shape[1] // multiple) * multiple), dtype)
+    padded = call.empty((b.shape[0], ceil_div(b.shape[1], multiple) * multiple), dtype)
     call.copy(padded.part(0, b.shape[1], axis=1), b)
     return padded
 
 
-def _teams(call: Call, options: Options, operands: Operands) -> None:
+def _subwarps(call: Call, options: Options, operands: Operands) -> None:
     (values, b, out, index), product, facts = operands, options.product, options.facts
-    if not plan.reads_in_vectors(b):
-        b = _padded_copy(call, b, b.dtype, plan.vector_of(b))
+    if not config.reads_in_vectors(b):
+        b = _padded_copy(call, b, b.dtype, config.vector_of(b))
     order, sms = facts.section(index, "order"), call.multiprocessors
-    usual = plan.teams(options, values, b, order.size, facts.blocks / order.size, sms)
+    usual = config.subwarps(options, values, b, order.size, facts.blocks / order.size, sms)
     shares = [(usual, order, facts.heavy)]
     if facts.heavy and facts.longest * facts.size > 64 * usual.run * usual.along:  # those get larger teams
-        larger = plan.teams(options, values, b, 1, facts.longest, sms)
+        larger = config.subwarps(options, values, b, 1, facts.longest, sms)
         shares = [(larger, order.part(0, facts.heavy), 0), (usual, order.part(facts.heavy, order.size), 0)]
-    for teams, rows, heavy in shares:
-        walk = walk_of(rows, heavy, -(-b.shape[1] // (teams.across * teams.cols)), teams.parts, rows is order)
+    for subwarps, rows, heavy in shares:
+        scheduler = strip_scheduler_of(
+            rows, heavy, ceil_div(b.shape[1], subwarps.across * subwarps.cols), subwarps.parts, rows is order
+        )
         matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
-        blocks = -(-int(walk.count) * teams.parts * teams.threads // plan.TEAMS_BLOCK)
-        args = teams, facts.stored_blocks(index), walk, *matrices
-        call.launch(spmm_teams, args, blocks, plan.TEAMS_BLOCK, teams.shared_bytes, 2)
+        blocks = ceil_div(int(scheduler.count) * subwarps.parts * subwarps.threads, config.SUBWARP_BLOCK)
+        args = subwarps, facts.stored_blocks(index), scheduler, *matrices
+        call.launch(spmm_subwarps, args, blocks, config.SUBWARP_BLOCK, subwarps.shared_bytes, 2)
 
 
 def _general(call: Call, options: Options, operands: Operands) -> None:
     (values, b, out, index), product, facts = operands, options.product, options.facts
-    general = plan.general(options, b.shape[1], out.is_column_major())
+    general = config.general(options, b.shape[1], out.is_column_major())
     a = matrix_of(facts.table(index)), matrix_of(values), np.int32(facts.size)
     args = general, *a, matrix_of(b), output_of(out, product.alpha, product.beta)
     call.launch(
-        spmm_general, args, facts.block_rows * -(-b.shape[1] // general.cols), general.rows * general.cols
+        spmm_general, args, facts.block_rows * ceil_div(b.shape[1], general.cols), general.rows * general.cols
     )
 
 
@@ -153,12 +177,12 @@ def sddmm(
 ) -> None:
     if values.size != facts.blocks * facts.size**2 or facts.is_ragged or facts.shape[0] % facts.size:
         call.clear(values)
-    dtype = product.factors if plan.has_mma(product.factors, False, call.arch) else product.accumulator
+    dtype = product.factors if config.has_mma(product.factors, False, call.arch) else product.accumulator
     (x, x_by_rows), (y, y_by_rows) = (
         _in_chunks_of_blocks(call, factor, dtype, facts.size) for factor in (x, y)
     )
-    tiling = plan.sddmm_tiling(dtype, facts.size, x_by_rows, y_by_rows, call.arch)
-    strips = -(-facts.longest * facts.size // tiling.cols)
+    tiling = config.sddmm_tiling(dtype, facts.size, x_by_rows, y_by_rows, call.arch)
+    strips = ceil_div(facts.longest * facts.size, tiling.cols)
     args = (
         tiling,
         BlockSize(facts.size),
@@ -166,5 +190,5 @@ def sddmm(
         np.int32(strips),
         *map(matrix_of, (x, y, values)),
     )
-    blocks = facts.block_rows * -(-facts.size // tiling.rows) * strips
+    blocks = facts.block_rows * ceil_div(facts.size, tiling.rows) * strips
     call.launch(sddmm_tiles, args, blocks, tiling.threads, tiling.shared_bytes)

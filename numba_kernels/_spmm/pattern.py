@@ -5,19 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._compiler import struct
+from .._compiler import ceil_div
 from .._runtime import Call, Tensor, driver, handles
+from .kernels.blocks import StoredBlocks
+from .row_order import heavy_first
 from .steps import grouping_of, list_steps
-from .walk import heavy_first
-
-
-@struct
-class StoredBlocks:
-    """The slots that are not padding: block row r has the entries from `starts[r]` up to `starts[r + 1]`."""
-
-    starts: Any
-    slots: Any
-    columns: Any
 
 
 class Facts(NamedTuple):
@@ -36,7 +28,7 @@ class Facts(NamedTuple):
 
     @property
     def block_rows(self) -> int:
-        return -(-self.shape[0] // self.size)
+        return ceil_div(self.shape[0], self.size)
 
     @property
     def steps(self) -> int:
@@ -74,7 +66,7 @@ class Listing:
         self, shape: tuple[int, int], size: int, entries: tuple[np.ndarray, ...], table: np.ndarray | None
     ) -> None:
         self.entries = block_row, slot, block_col = tuple(array.astype(np.int64) for array in entries)
-        starts = np.searchsorted(block_row, np.arange(-(-shape[0] // size) + 1))
+        starts = np.searchsorted(block_row, np.arange(ceil_div(shape[0], size) + 1))
         order, heavy = heavy_first(np.diff(starts))
         arrays, heavy_groups = {"starts": starts, "slots": slot, "columns": block_col, "order": order}, 0
         if table is not None:

@@ -6,8 +6,8 @@ from typing import Any
 from .._dtypes import FLOAT8
 from .._runtime import Call, Result, check_lengths, check_product, view
 from . import cpu, launch
+from .operands import Operands, Options
 from .pattern import Pattern
-from .problem import Operands, Options
 
 
 def multiply(

@@ -5,12 +5,13 @@ import math
 import numpy as np
 
 from .. import _dtypes
-from .._gemm.plan import SCRATCH_BYTES
+from .._compiler import ceil_div
+from .._gemm.config import SCRATCH_BYTES
 from .._runtime import Architecture, Tensor
-from . import hopper_plan
+from . import config_sm90
+from .config import has_mma, reads_in_vectors
+from .operands import Options
 from .pattern import Facts
-from .plan import has_mma, reads_in_vectors
-from .problem import Options
 from .steps import grouping_of
 
 _FEW_COLUMNS = 16
@@ -21,12 +22,12 @@ _DENSE = {2: 850e3, 4: 400e3, 8: 52e3}  # operations, by the size of an element
 
 
 def route_of(options: Options, b: Tensor, arch: Architecture, sms: int) -> str:
-    """One of "wgmma", "stream", "mma", "dense", "teams" and "general"."""
+    """One of "wgmma", "stream", "mma", "dense", "subwarps" and "general"."""
     product, facts, cols = options.product, options.facts, b.shape[1]
     if options.transposed or not facts.blocks:
-        return "teams"
+        return "subwarps"
     is_small = facts.blocks * facts.size**2 * cols < _WORTH_A_COPY
-    plain = "general" if is_small and not reads_in_vectors(b) else "teams"
+    plain = "general" if is_small and not reads_in_vectors(b) else "subwarps"
     narrow = product.factors in _dtypes.HALVES
     if not has_mma(product.factors, product.tf32, arch):
         return plain
@@ -54,41 +55,41 @@ def _gathering(facts: Facts, cols: int, dtype: np.dtype, arch: Architecture, sms
     """Each element of B that comes from the cache meets only one block's rows."""
     products = facts.blocks * facts.size**2 * cols
     loading = products * dtype.itemsize * (1 / min(facts.size, 128) + 1 / 128) / _FROM_CACHE
-    waves = -(-facts.block_rows * -(-cols // (256 if facts.size < 64 else 64)) // (4 * sms))
+    waves = ceil_div(facts.block_rows * ceil_div(cols, 256 if facts.size < 64 else 64), 4 * sms)
     return 3000 * (waves + 1) + max(loading, 2 * products / _dense_rate(dtype, arch))
 
 
 def _grouped(facts: Facts, cols: int, sms: int) -> float:
     grouping = grouping_of(facts.size)
-    groups = -(-facts.shape[0] // grouping.rows)
-    width = hopper_plan.tile_width(groups, cols, sms)
+    groups = ceil_div(facts.shape[0], grouping.rows)
+    width = config_sm90.tile_width(groups, cols, sms)
     piece = grouping.height * grouping.depth
     pieces = facts.blocks * facts.size**2 / piece / facts.steps  # in a step
     loading = 2 * (grouping.depth * width + pieces * piece) / 72
     multiplying = 2 * pieces * piece * width / (5500 * grouping.height / (grouping.height + 16))
     tile = facts.steps / groups * max(250 + 30 * pieces, loading, multiplying) + 2500
-    return 1000 + -(-groups * -(-cols // width) // sms) * tile
+    return 1000 + ceil_div(groups * ceil_div(cols, width), sms) * tile
 
 
 def _streaming(facts: Facts, cols: int, sms: int) -> float:
-    warps = hopper_plan.STREAM_WARPS
-    tiles = -(-facts.block_rows // warps) * -(-cols // hopper_plan.STREAM_COLS)
+    warps = config_sm90.STREAM_WARPS
+    tiles = ceil_div(facts.block_rows, warps) * ceil_div(cols, config_sm90.STREAM_COLS)
     blocks = max(facts.blocks / facts.block_rows * warps, 4 * facts.longest)  # one warp cannot keep the pace
-    return 1000 + -(-tiles // sms) * max(4.6 * facts.shape[1], 2.1 * facts.shape[1] + 11.8 * blocks)
+    return 1000 + ceil_div(tiles, sms) * max(4.6 * facts.shape[1], 2.1 * facts.shape[1] + 11.8 * blocks)
 
 
 def dense_panel(options: Options, cols: int) -> int:
     """The rows that go through the dense product at a time: whole blocks, in equal shares. 0 if none fit."""
     product, facts = options.product, options.facts
     old_bytes = cols * product.result.itemsize if product.beta else 0
-    row_bytes = max(-(-facts.shape[1] * product.factors.itemsize // 128) * 128, old_bytes)
+    row_bytes = max(ceil_div(facts.shape[1] * product.factors.itemsize, 128) * 128, old_bytes)
     most = SCRATCH_BYTES // (row_bytes * facts.size)
-    return most and -(-facts.block_rows // -(-facts.block_rows // most)) * facts.size
+    return most and ceil_div(facts.block_rows, ceil_div(facts.block_rows, most)) * facts.size
 
 
 def _dense(options: Options, cols: int, arch: Architecture) -> float:
     facts, dtype = options.facts, options.product.factors
-    elements, panels = math.prod(facts.shape), -(-facts.shape[0] // dense_panel(options, cols))
+    elements, panels = math.prod(facts.shape), ceil_div(facts.shape[0], dense_panel(options, cols))
     spreading = (elements + facts.blocks * facts.size**2) * dtype.itemsize / _FROM_MEMORY
     multiplying = max(
         2 * elements * cols / _dense_rate(dtype, arch), elements * dtype.itemsize / _FROM_MEMORY

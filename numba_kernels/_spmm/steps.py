@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._compiler import static
-from .walk import heavy_first
+from .._compiler import ceil_div, static
+from .row_order import heavy_first
 
 _TILE_ROWS = 128
 
@@ -70,6 +70,6 @@ def list_steps(
     steps = np.zeros((np.count_nonzero(is_new), grouping.fields), np.int32)
     steps[step, K], steps[step, LEFTS + member] = k, left
     steps[:, PRESENT] = np.bincount(step, 1 << member, len(steps))
-    starts = np.searchsorted(group[is_new], np.arange(-(-block_rows * down // members) + 1))
+    starts = np.searchsorted(group[is_new], np.arange(ceil_div(block_rows * down, members) + 1))
     order, heavy = heavy_first(np.diff(starts))
     return {"steps": steps, "step_starts": starts, "group_order": order}, heavy

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compiler import ceil_div
 from .._dtypes import integer
 from .._spmm import BlockedEll
 from .operands import prepared
@@ -41,7 +42,7 @@ class BlockSparseLinear(nn.Module):
         self.block_size = size = integer("block_size", block_size, 1)
         if not 0 < density <= 1:
             raise ValueError(f"density is {density}; expected more than 0 and at most 1")
-        block_rows, block_cols = -(-out_features // size), -(-in_features // size)
+        block_rows, block_cols = ceil_div(out_features, size), ceil_div(in_features, size)
         slots = max(round(density * block_cols), 1)
         self.values = nn.Parameter(torch.empty(block_rows * size, slots * size, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.values.new_empty(out_features)) if bias else None

@@ -11,7 +11,7 @@ from ..ptx import RegisterArray
 from ._fragments import ACCUMULATOR
 from ._output import Output
 from ._staged_output import Staging
-from ._tma import TiledMatrix, tiled_matrix_of
+from ._tma import TmaTensor
 
 
 @struct
@@ -23,7 +23,7 @@ class HeldOutput:
     """
 
     out: Output
-    target: TiledMatrix
+    target: TmaTensor
     staging: Staging
 
     def hold(self, held: RegisterArray, acc: RegisterArray, row: Any, col: Any) -> None:
@@ -67,7 +67,3 @@ def panel_layout(cols: int, dtype: np.dtype, by_columns: bool) -> Swizzled:
     """One panel of a warpgroup's `cols` columns."""
     widths = (16, 32, 48, 64) if by_columns else (16, 32, 64)
     return Swizzled(64, max(n for n in widths if cols % n == 0), dtype, by_columns=by_columns)
-
-
-def held_output_of(out: Output, staging: Staging) -> HeldOutput:
-    return HeldOutput(out, tiled_matrix_of(out.matrix.data, staging.tiles.layout), staging)

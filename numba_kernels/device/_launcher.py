@@ -13,10 +13,9 @@ from .._dtypes import integer
 from .._runtime import Call, Result, Tensor, suits_tensor_map, using, view
 from .._runtime.settings import current_backend
 from ..layout import Swizzled
-from ._output import output_of
-from ._schedule import Schedule, schedule_of
-from ._staged_output import Staging, can_stage, staged_output_of
-from ._tma import tiled_matrix_of
+from ._arguments import can_stage, output_of, schedule_of, staged_output_of, tma_tensor_of
+from ._schedule import Schedule
+from ._staged_output import Staging
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,8 @@ def _require_tensor_map(tensor: Tensor, layout: Swizzled) -> None:
         )
 
 
-def tiled(array: Any, layout: Swizzled, cluster: int = 1) -> Any:
-    """An argument of `launch`, which the kernel sees as a `TiledMatrix` that moves tiles of this layout.
+def tma_tensor(array: Any, layout: Swizzled, cluster: int = 1) -> Any:
+    """An argument of `launch`, which the kernel sees as a `TmaTensor` that moves tiles of this layout.
 
     With a `cluster`, each of its blocks loads a share of every tile for all of them.
     """
@@ -51,7 +50,7 @@ def tiled(array: Any, layout: Swizzled, cluster: int = 1) -> Any:
 
     def make(tensor: Tensor) -> Any:
         _require_tensor_map(tensor, layout)
-        return tiled_matrix_of(tensor, layout, cluster)
+        return tma_tensor_of(tensor, layout, cluster)
 
     return _Wrapped(array, make)
 
@@ -97,7 +96,8 @@ def launch(
     ----------
     kernel : a `@cuda.jit` function
         It is compiled as the library's are, with NumPy's arithmetic, and kept in the disk cache.
-    args : arrays of any supported library, numbers, layouts, and what `tiled`, `staged` and `schedule` give
+    args : arrays of any supported library, numbers, layouts, and wrapped arguments
+        Those are what `tma_tensor`, `staged` and `schedule` give.
         Host arrays are uploaded, and those that can be written are copied back.
     shared_bytes : dynamic shared memory, up to all that the GPU has; see `SharedPlan`
     cluster : so many consecutive blocks run together (sm_90)
@@ -159,6 +159,6 @@ def _as_scalar(value: Any) -> Any:
 def _as_array(tensor: Tensor) -> ArrayArgument:
     if tensor.dtype in _dtypes.FLOAT8:
         raise TypeError(
-            f"an array is {tensor.dtype}, which Numba cannot index; expected it to go through tiled"
+            f"an array is {tensor.dtype}, which Numba cannot index; expected it to go through tma_tensor"
         )
     return ArrayArgument(tensor)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from .._compiler import struct
 
 
@@ -49,11 +47,3 @@ class Matrix:
 
     def transposed(self) -> "Matrix":
         return Matrix(self.data, self.cols, self.rows, self.col_stride, self.row_stride, self.batch_strides)
-
-
-def matrix_of(tensor: Any) -> Matrix:
-    """On the host: a tensor of two to four axes, as a kernel argument."""
-    outer, inner, down, across = map(np.int64, (0, 0, *tensor.steps)[-4:])
-    return Matrix(
-        tensor, np.int32(tensor.shape[-2]), np.int32(tensor.shape[-1]), down, across, (outer, inner)
-    )

@@ -53,8 +53,3 @@ class Divisor:
         """`divmod(n, value)` for an int32 that is not negative."""
         quotient = np.int32(np.uint64(np.uint32(n)) * self.multiplier >> self.shift)
         return quotient, n - quotient * self.value
-
-
-def divisor_of(value: int) -> Divisor:
-    shift = 31 + (value - 1).bit_length()
-    return Divisor(np.int32(value), np.uint32(-(-(1 << shift) // value)), np.uint32(shift))

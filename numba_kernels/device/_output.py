@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dtypes, ptx
+from .. import ptx
 from .._compiler import convert, static, static_range, struct
 from ..ptx import RegisterArray
 from ._fragments import ACCUMULATOR, narrow
-from ._matrix import Matrix, matrix_of
+from ._matrix import Matrix
 
 
 @static
@@ -93,17 +93,3 @@ class Output:
 
     def finish(self) -> None:
         """These stores need no waiting for, unlike those of a `StagedOutput`."""
-
-
-def output_of(tensor: Any, alpha: Any, beta: Any, bias: Any = None, epilogue: Any = None) -> Output:
-    """On the host. `alpha` is a NumPy scalar of the arithmetic's type, and `bias` has the tensor's shape."""
-    pairs = (
-        tensor.dtype in (*_dtypes.HALVES, _dtypes.float32, _dtypes.int32, _dtypes.float64)
-        and tensor.shape[-1] % 2 == 0
-        and tensor.has_aligned_rows(2 * tensor.dtype.itemsize)
-    )
-    by_row, by_col = (bool(bias and bias.strides[axis]) for axis in (-2, -1))
-    style = OutputStyle(
-        alpha.dtype, bool(alpha != 1), bool(beta != 0), pairs, bias is not None, by_row, by_col, epilogue
-    )
-    return Output(style, matrix_of(tensor), matrix_of(bias or tensor), alpha, beta)

@@ -3,27 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from .. import ptx
 from .._compiler import static, struct
 from ._matrix import Matrix
-from ._numbers import Divisor, divisor_of
+from ._numbers import Divisor
 from ._output import Output
-
-_BAND = 2048  # rows of the output that are walked together
 
 
 @static
 @dataclass(frozen=True)
-class _TileShape:
+class TileShape:
     rows: int
     cols: int
     cluster: int  # its blocks take tiles one below the other
 
 
 @struct
-class Work:
+class GemmTile:
     outer: Any
     inner: Any
     row: Any
@@ -48,7 +44,7 @@ class Schedule:
     the output's outer batch axis.
     """
 
-    shape: _TileShape
+    shape: TileShape
     count: Any
     inners: Divisor
     per_member: Divisor
@@ -57,14 +53,14 @@ class Schedule:
     last_height: Divisor
     whole_bands: Any
     k: Any
-    part: Any  # of k; 0 if it is not split
+    k_per_split: Any  # of k; 0 if it is not split
 
     def mine(self) -> Any:
         """The indices that fall to this block, if the grid is smaller than the number of tiles."""
         cluster = self.shape.cluster
         return range(ptx.block_id() // cluster, self.count, ptx.block_count() // cluster)
 
-    def work(self, index: Any) -> Work:
+    def work(self, index: Any) -> GemmTile:
         shape = self.shape
         member, tile = self.per_member.split(index)
         outer, inner = self.inners.split(member)
@@ -75,20 +71,6 @@ class Schedule:
         row = (
             (band * self.height.value + down) * shape.cluster + ptx.block_id() % shape.cluster
         ) * shape.rows
-        first_k = outer * self.part
-        last_k = first_k + min(self.part, self.k - first_k) if self.part else self.k
-        return Work(outer, inner, row, across * shape.cols, first_k, last_k)
-
-
-def schedule_of(
-    out_shape: tuple[int, ...], k: int, rows: int, cols: int, cluster: int = 1, part: int = 0
-) -> Schedule:
-    """On the host, for an output of four axes and tiles of `rows` x `cols`."""
-    down, across = -(-out_shape[2] // (rows * cluster)), -(-out_shape[3] // cols)
-    if (count := out_shape[0] * out_shape[1] * down * across) >= 2**31 - 2**16:
-        raise ValueError(f"the result has {count:,} tiles; expected fewer than 2 ** 31")
-    height = min(max(_BAND // (rows * cluster), 1), down)
-    divisors = (out_shape[1], down * across, height * across, height, down % height or 1)
-    numbers = np.int32(down // height), np.int32(k), np.int32(part)
-    fields: Any = (*map(divisor_of, divisors), *numbers)
-    return Schedule(_TileShape(rows, cols, cluster), np.int32(count), *fields)
+        first_k = outer * self.k_per_split
+        last_k = first_k + min(self.k_per_split, self.k - first_k) if self.k_per_split else self.k
+        return GemmTile(outer, inner, row, across * shape.cols, first_k, last_k)

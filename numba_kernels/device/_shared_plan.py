@@ -3,6 +3,7 @@
 from typing import Any
 
 from .. import _dtypes
+from .._compiler import ceil_div
 from ._ring import Ring
 from ._staged_output import Staging, staging_layout
 from ._tiles import Tiles
@@ -15,7 +16,7 @@ class SharedPlan:
         self.nbytes = 0
 
     def _take(self, nbytes: int, alignment: int) -> int:
-        start = -(-self.nbytes // alignment) * alignment
+        start = ceil_div(self.nbytes, alignment) * alignment
         self.nbytes = start + nbytes
         return start
 

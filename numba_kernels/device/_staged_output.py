@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dtypes, ptx
+from .. import ptx
 from .._compiler import static, static_range, struct
-from .._runtime import Tensor, suits_tensor_map
 from ..layout import Swizzled
 from ..ptx import RegisterArray
 from ._fragments import ACCUMULATOR
 from ._output import Output
 from ._tiles import SharedTile, Tiles
-from ._tma import TiledMatrix, tiled_matrix_of
+from ._tma import TmaTensor
 
 
 @static
@@ -23,7 +22,7 @@ class Staging:
 
     tiles: Tiles
     count: int
-    passing: bool = False  # see `TiledMatrix.store`
+    passing: bool = False  # see `TmaTensor.store`
 
 
 @struct
@@ -31,7 +30,7 @@ class StagedOutput:
     """Has the methods of `Output` that a whole warp calls."""
 
     out: Output
-    target: TiledMatrix
+    target: TmaTensor
     staging: Staging
 
     def member(self, outer: Any, inner: Any) -> "StagedOutput":
@@ -76,16 +75,6 @@ class StagedOutput:
             ptx.wait_stores(0)
 
 
-def can_stage(tensor: Tensor) -> bool:
-    """On the host: whether the copy engine can write this tensor."""
-    narrow = tensor.dtype in (*_dtypes.HALVES, _dtypes.float32, _dtypes.int32)
-    return narrow and suits_tensor_map(tensor) and tensor.shape[-1] * tensor.dtype.itemsize % 16 == 0
-
-
 def staging_layout(cols: int, dtype: np.dtype) -> Swizzled:
     """One panel of a warp's `cols` columns."""
     return Swizzled(16, Swizzled(16, cols, dtype).width, dtype)
-
-
-def staged_output_of(out: Output, staging: Staging) -> StagedOutput:
-    return StagedOutput(out, tiled_matrix_of(out.matrix.data, staging.tiles.layout), staging)

@@ -12,9 +12,10 @@ from .._compiler import checked, convert, declared, device_function, static_rang
 from .._runtime import Tensor, as_kernel_sees
 from ..ptx import RegisterArray
 from . import _fragments
+from ._arguments import matrix_of
 from ._checks import describe, require_matrix, require_place, require_registers
 from ._fragments import ACCUMULATOR
-from ._matrix import Matrix, matrix_of
+from ._matrix import Matrix
 from ._tiles import SharedTile, fetch_chunk
 
 

@@ -3,18 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from .. import ptx
 from .._compiler import static, static_range, struct
-from .._runtime import Tensor, TensorMap
 from ..layout import Swizzled
 from ._tiles import SharedTile
 
 
 @static
 @dataclass(frozen=True)
-class _Boxes:
+class TmaBoxes:
     """A tile moves as one box for each panel. In a cluster, each block loads its share of a box for all."""
 
     layout: Swizzled
@@ -27,22 +24,20 @@ class _Boxes:
 
 
 @struct
-class TiledMatrix:
+class TmaTensor:
     """One matrix of a batch. Past its edges, loads give zeros and stores do nothing.
 
     One thread calls these methods. `boxes.nbytes` is what a load delivers to its barrier.
     """
 
-    boxes: _Boxes
+    boxes: TmaBoxes
     map: Any
     last: Any  # the batch's last (outer, inner): along a broadcast axis, every index means 0
     outer: Any
     inner: Any
 
-    def member(self, outer: Any, inner: Any) -> "TiledMatrix":
-        return TiledMatrix(
-            self.boxes, self.map, self.last, min(outer, self.last[0]), min(inner, self.last[1])
-        )
+    def member(self, outer: Any, inner: Any) -> "TmaTensor":
+        return TmaTensor(self.boxes, self.map, self.last, min(outer, self.last[0]), min(inner, self.last[1]))
 
     def prefetch(self) -> None:
         ptx.prefetch_map(self.map)
@@ -80,17 +75,3 @@ class TiledMatrix:
                 passing,
             )
         ptx.commit_stores()
-
-
-def tiled_matrix_of(
-    tensor: Tensor, layout: Swizzled, cluster: int = 1, lines: int = 0, tf32: bool = False
-) -> TiledMatrix:
-    """On the host, from a tensor of up to four axes whose lines are the layout's.
-
-    If `lines` is given, only so many of a tile's are moved. With `tf32`, loads round to that type.
-    """
-    stored = tensor.transposed() if layout.by_columns else tensor
-    stored = stored.without_repeats().broadcast_to((1, 1, *stored.without_repeats().shape)[-4:])
-    boxes, zero = _Boxes(layout, (lines or layout.lines) // cluster, cluster), np.int32(0)
-    last = tuple(np.int32(length - 1) for length in stored.shape[:2])
-    return TiledMatrix(boxes, TensorMap(stored, boxes.lines, layout.width, tf32), last, zero, zero)

@@ -61,21 +61,21 @@ def _descriptor(tile: SharedTile, row: Any, k: Any) -> Any:
 
 
 @device_function
-def start_product(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any) -> None:
+def wgmma_async(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any) -> None:
     """Start acc = a[row : row + 64] @ b, plus acc if `accumulate`, as one group, by a whole warpgroup.
 
     Each warp gets 16 of the rows as acc[j], 16 x 8 tiles in `mma.sync`'s layout. Only 16-bit tiles may have
-    k across their lines. Leave acc and the tiles alone until `wait_products` or `finish_products`.
+    k across their lines. Leave acc and the tiles alone until `wgmma_wait` or `wgmma_wait_for`.
     """
     ptx.tie(acc)
     ptx.wgmma_fence()
-    add_product(acc, a, row, b, accumulate)
+    wgmma_issue(acc, a, row, b, accumulate)
     ptx.wgmma_commit()
 
 
 @device_function
-def add_product(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any) -> None:
-    """`start_product` without the fence and the commit, so that several can make one group."""
+def wgmma_issue(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any) -> None:
+    """`wgmma_async` without the fence and the commit, so that several can make one group."""
     for k in static_range(0, a.layout.cols, 2 * a.layout.chunk):
         left, right = _descriptor(a, row, k), _descriptor(b.transposed(), 0, k)
         a_type, b_type, add = a.layout.dtype, b.layout.dtype, k > 0 or accumulate
@@ -83,8 +83,8 @@ def add_product(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accu
 
 
 @device_function
-def start_product_of_registers(acc: RegisterArray, a: RegisterArray, b: SharedTile, accumulate: Any) -> None:
-    """As `start_product`, with each warp's rows of A as fragments a[i], one after the other along k."""
+def wgmma_async_from_registers(acc: RegisterArray, a: RegisterArray, b: SharedTile, accumulate: Any) -> None:
+    """As `wgmma_async`, with each warp's rows of A as fragments a[i], one after the other along k."""
     ptx.tie(acc)
     ptx.tie(a)
     ptx.wgmma_fence()
@@ -97,13 +97,13 @@ def start_product_of_registers(acc: RegisterArray, a: RegisterArray, b: SharedTi
 
 
 @device_function
-def wait_products(pending: Any) -> None:
+def wgmma_wait(pending: Any) -> None:
     """Wait for all but the latest `pending` groups, whose tiles are then free."""
     ptx.wgmma_wait(pending)
 
 
 @device_function
-def finish_products(acc: RegisterArray, pending: Any = 0) -> None:
-    """`wait_products`, after which `acc` may be read."""
+def wgmma_wait_for(acc: RegisterArray, pending: Any = 0) -> None:
+    """`wgmma_wait`, after which `acc` may be read."""
     ptx.wgmma_wait(pending)
     ptx.tie(acc)

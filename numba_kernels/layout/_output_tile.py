@@ -1,6 +1,7 @@
 """The shared tile through which warps sum their partial outputs, after FlashAttention's `Smem_tile_o`."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +44,7 @@ class OutputTileLayout:
 
     @property
     def reads(self) -> int:
-        return -(-16 // self.rows_per_read)
+        return math.ceil(16 / self.rows_per_read)
 
     def write_offset(self, thread: Any, tile: Any, half: Any) -> Any:
         """Where a thread puts its pair from 16 x 8 accumulator `tile`; `half` 1 is the lower eight rows."""

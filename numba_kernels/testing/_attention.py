@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._attention.scoring import position_hash, seed_words, spread_seed
+from .._attention.kernels.scores import position_hash, spread_seed
+from .._attention.request import seed_words
 from ._bounds import assert_within, roundoff, wide
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 
+from .._compiler import ceil_div
 from .._spmm import BlockedEll
 
 LAYOUTS = ("packed", "transposed", "sliced", "reversed", "offset")
@@ -65,7 +66,7 @@ def random_blocked(
     That has the axes (row, slot, col): summed over the slots, it is the matrix.
     """
     size, base = block_size, index_base
-    rows, cols = (-(-length // size) for length in shape)
+    rows, cols = (ceil_div(length, size) for length in shape)
     columns = rng.integers(-1, cols, (rows, slots))
     if rng.random() < 0.5:  # trailing padding and no repeats, which kernels read with no copy
         columns = np.argsort(rng.random((rows, max(cols, slots))))[:, :slots]

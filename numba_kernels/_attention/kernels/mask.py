@@ -1,0 +1,156 @@
+"""Which keys a query sees: the loop bounds and the mask of every kernel.
+
+A tile's rows are queries and its columns keys, or the reverse with `by_keys`. Either way a row sees a band of
+columns, less what the user's mask hides.
+"""
+
+import math
+from typing import Any
+
+from numba_kernels import ptx
+from numba_kernels._attention.config import PLAN_TILE, Features
+from numba_kernels._attention.kernels.features import FeatureArgs
+from numba_kernels._compiler import rolled_range, static_range, struct
+from numba_kernels.device._fragments import ACCUMULATOR
+from numba_kernels.ptx import RegisterArray
+
+
+@struct
+class BlockRange:
+    """The tiles of columns that a tile of rows has to visit: from `first()`, by `after`, up to `stop`."""
+
+    seen: Any
+    row: Any
+    count: Any
+    start: Any
+    stop: Any
+    width: Any
+
+    def _not_hidden(self, col: Any) -> Any:
+        if self.seen.features.planned and col < self.stop:
+            return max(col, self.seen.planned(self.row)[col // PLAN_TILE] // 2 * PLAN_TILE)
+        while self.seen.features.probes and col < self.stop and not self._keeps_any(col):
+            col += self.width
+        return col
+
+    def _keeps_any(self, col: Any) -> Any:
+        kept = False
+        for index in rolled_range(ptx.thread_id(), self.count * self.width, ptx.block_size()):
+            kept |= self.seen.keeps(self.row + index // self.width, col + index % self.width)
+        return ptx.barrier_any(kept)
+
+    def first(self) -> Any:
+        return self._not_hidden(self.start)
+
+    def after(self, col: Any) -> Any:
+        return self._not_hidden(col + self.width)
+
+    def share(self, part: Any, num_splits: Any) -> "BlockRange":
+        """One of `num_splits` stretches of about the same length."""
+        length = ((self.stop - self.start - 1) // (self.width * num_splits) + 1) * self.width
+        start = self.start + part * length
+        return BlockRange(self.seen, self.row, self.count, start, min(start + length, self.stop), self.width)
+
+
+@struct
+class Mask:
+    """For one head of one batch entry, with so many `queries` and `keys`."""
+
+    features: Features
+    args: FeatureArgs
+    batch: Any
+    head: Any
+    queries: Any
+    keys: Any
+    packing: Any  # with `packed`: rows to a head, and heads
+
+    def shift(self) -> Any:
+        return 0 if self.features.top_left else self.keys - self.queries
+
+    def place(self, row: Any, col: Any) -> tuple[Any, Any, Any]:
+        """The head, query and key of an element; past the edges, of the nearest one."""
+        head, query, key = (
+            self.head,
+            col if self.features.by_keys else row,
+            row if self.features.by_keys else col,
+        )
+        if self.features.packed:
+            head, query = head + min(row // self.packing[0], self.packing[1] - 1), row % self.packing[0]
+        return head, min(query, self.queries - 1), min(key, self.keys - 1)
+
+    def _rows(self) -> Any:
+        return self.keys if self.features.by_keys else self.queries
+
+    def _start(self, row: Any) -> Any:
+        """The first column that the row sees."""
+        if not self.features.has_low:
+            return 0
+        if self.features.by_keys:
+            return max(row - self.shift(), self.args.right) - self.args.right
+        return max(row + self.shift(), self.args.left) - self.args.left
+
+    def _stop(self, row: Any) -> Any:
+        """One past the last; 0 or less if it sees none."""
+        cols = self.queries if self.features.by_keys else self.keys
+        if not self.features.has_high:
+            return cols
+        if self.features.by_keys:
+            return min(row - self.shift() + 1, cols - self.args.left) + self.args.left
+        return min(row + self.shift() + 1, cols - self.args.right) + self.args.right
+
+    def _ends(self, row: Any, count: Any) -> tuple[Any, Any]:
+        """The lowest and the highest position among `count` rows."""
+        if self.features.packed:
+            return row * 0, self.packing[0] - 1
+        return row, row + count - 1
+
+    def planned(self, row: Any) -> Any:
+        """The row's line of the mask's plan."""
+        return self.args.table.member(self.batch, self.head).pointer(row // PLAN_TILE, 0)
+
+    def keeps(self, row: Any, col: Any) -> Any:
+        """What the user's mask says."""
+        head, query, key = self.place(row, col)
+        return self.features.mask(self.batch, head, query, key, *self.args.mask_args)
+
+    def walk(self, row: Any, count: Any, width: Any) -> BlockRange:
+        """For `count` rows from `row` on, in tiles of `width` columns."""
+        lowest, highest = self._ends(row, count)
+        start, stop = self._start(lowest), self._stop(min(highest, self._rows() - 1))
+        stop = stop if lowest < self._rows() and start < stop else 0
+        return BlockRange(self, row, count, start // width * width, stop, width)
+
+    def hide(self, scores: RegisterArray, row: Any, col: Any) -> None:
+        """Set to -inf the hidden ones among a warp's scores, whose corner is at (row, col)."""
+        features, width = self.features, 8 * scores.shape[1]
+        lowest, highest = self._ends(row, 16 * scores.shape[0])
+        down, across = ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
+        # Without lengths, a row past the end is never stored, so it may see what it likes.
+        ragged = features.has_lengths and highest >= self._rows()
+        if ragged or col < self._start(highest) or col + width > self._stop(lowest):
+            self._hide_outside_band(scores, row + down, col + across)
+        if features.mask is not None and self._is_partly_masked(row, col):
+            for i in static_range(scores.shape[0]):
+                for j in static_range(scores.shape[1]):
+                    for n in static_range(4):
+                        keeps = self.keeps(row + down + 16 * i + n // 2 * 8, col + across + 8 * j + n % 2)
+                        scores[i, j, n] = scores[i, j, n] if keeps else -math.inf
+
+    def _is_partly_masked(self, row: Any, col: Any) -> Any:
+        if self.features.planned:
+            return self.planned(row)[col // PLAN_TILE] % 2 == 1
+        return True
+
+    def _hide_outside_band(self, scores: RegisterArray, row: Any, col: Any) -> None:
+        for i in static_range(scores.shape[0]):
+            for half in static_range(2):
+                position = row + 16 * i + 8 * half
+                position = position % self.packing[0] if self.features.packed else position
+                start, stop = self._start(position) - col, self._stop(position) - col
+                stop = 0 if self.features.has_lengths and position >= self._rows() else stop
+                for j in static_range(scores.shape[1]):
+                    for side in static_range(2):
+                        hidden = 8 * j + side >= stop
+                        if self.features.has_low:
+                            hidden |= 8 * j + side < start
+                        scores[i, j, 2 * half + side] = -math.inf if hidden else scores[i, j, 2 * half + side]

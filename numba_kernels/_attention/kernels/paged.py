@@ -1,0 +1,41 @@
+"""A paged cache of keys or values."""
+
+from typing import Any
+
+from numba_kernels._compiler import struct
+from numba_kernels.device._matrix import Matrix
+from numba_kernels.device._numbers import Divisor
+
+
+@struct
+class Pages:
+    """A paged cache, seen as the matrix of one sequence's keys or values. It stands in for a `Matrix`."""
+
+    cache: Matrix  # (page, head, slot, dim)
+    table: Matrix
+    size: Divisor
+    first: Any
+    rows: Any
+    cols: Any
+    row_stride: Any
+    col_stride: Any
+
+    def sequence(self, batch: Any, head: Any, keys: Any) -> "Pages":
+        cache, table = self.cache.member(0, head), self.table.window(batch, 0)
+        return Pages(cache, table, self.size, self.first, keys, self.cols, self.row_stride, self.col_stride)
+
+    def window(self, row: Any, col: Any) -> "Pages":
+        cache, first, rows, cols = (
+            self.cache.window(0, col),
+            self.first + row,
+            self.rows - row,
+            self.cols - col,
+        )
+        return Pages(cache, self.table, self.size, first, rows, cols, self.row_stride, self.col_stride)
+
+    def contains(self, row: Any, col: Any) -> Any:
+        return (row < self.rows) & (col < self.cols)
+
+    def pointer(self, row: Any, col: Any) -> Any:
+        page, slot = self.size.split(self.first + row)
+        return self.cache.member(self.table.pointer(0, page)[0], 0).pointer(slot, col)

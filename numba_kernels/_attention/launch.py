@@ -1,0 +1,164 @@
+"""What the forward and the backward launches share."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import ceil_div
+from .._runtime import Call, Tensor, suits_tensor_map
+from ..device._arguments import can_stage, divisor_of, matrix_of, output_of, staged_output_of
+from ..device._staged_output import Staging
+from . import config, sequences
+from .config import PLAN_TILE, Features
+from .functions import argument_of
+from .kernels.features import FeatureArgs
+from .kernels.scheduler import AttentionParams, TileScheduler
+from .mask_plan import find_tables
+from .request import Settings, seed_words
+
+_UNUSED = np.int32(0)
+
+
+class Launcher:
+    """`tensors` are here, and have four axes where attention's own arrays are concerned."""
+
+    def __init__(self, call: Call, settings: Settings, tensors: dict[str, Tensor]) -> None:
+        self.call, self.settings, self.tensors = call, settings, tensors
+        self.sequences, self.heads, self.queries, self.keys = settings.shape
+        self.key_heads, self.dtype = tensors["k"].shape[1], _dtypes.widened(settings.dtype)
+        self.features = Features(
+            self.dtype,
+            wide=settings.dtype.itemsize > 2,
+            has_lengths=settings.form == "varlen" or bool(tensors.keys() & {"q_lengths", "kv_lengths"}),
+            varlen=settings.form == "varlen",
+            paged=settings.form == "paged",
+            has_left=settings.left is not None,
+            has_right=settings.right is not None,
+            top_left=settings.top_left,
+            scale_is_positive=settings.scale > 2**-100,
+            softcap=settings.softcap is not None,
+            alibi="alibi_slopes" in tensors,
+            dropout=settings.dropout > 0,
+            mask=settings.mask and settings.mask.compiled,
+            bias=settings.bias and settings.bias.compiled,
+        )
+        self.extents: Any = _UNUSED
+        if self.features.has_lengths:
+            totals = self.queries, self.keys
+            self.extents, self._any_broken = sequences.extents_by_kernel(
+                call, self.features, self.sequences, totals, tensors
+            )
+        self.tensor_cores = config.has_tensor_cores(settings.dtype, call.arch)
+        for name in ("q", "k", "v", "dout") if self.tensor_cores else ():
+            if name in tensors:
+                tensors[name] = call.with_aligned_rows(tensors[name], settings.dtype)
+
+    @property
+    def changes_scores(self) -> bool:
+        return self.features.modifies or self.features.dropout
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the kernel needs no registers for options, and its tiles need not fit a mask's plan."""
+        return not (self.changes_scores or self.features.mask)
+
+    @property
+    def suits_hopper(self) -> bool:
+        """The copy engine stops at a tensor's end only, so it could bring in NaN from past a sequence's."""
+        inputs = [self.tensors[name] for name in ("q", "k", "v", "dout") if name in self.tensors]
+        able = self.call.arch.has_wgmma and self.tensor_cores and not self.features.has_lengths
+        return able and all(map(suits_tensor_map, inputs))
+
+    def fill_unused_tokens(self, **values: float) -> None:
+        """Packed results have rows that belong to no sequence."""
+        for name in values.keys() & self.tensors.keys() if self.features.varlen else ():
+            offsets = self.tensors["kv_offsets" if name in ("dk", "dv") else "q_offsets"]
+            sequences.fill_unused_tokens(
+                self.call, self.tensors[name], offsets, self._any_broken, values[name]
+            )
+
+    def plan_mask(self) -> None:
+        """Find the hidden tiles, unless the caller has, or there is only one.
+
+        The lengths of packed sequences are not known here, so their kernels probe instead.
+        """
+        mask, shape = self.settings.mask, self.settings.shape
+        if (
+            mask
+            and "query_table" not in self.tensors
+            and not self.features.varlen
+            and max(shape[2:]) > PLAN_TILE
+        ):
+            self.tensors["query_table"], self.tensors["key_table"] = find_tables(
+                self.call, mask, self.tensors, shape
+            )
+        self.features = replace(
+            self.features, planned="query_table" in self.tensors, probes=bool(mask) and self.features.varlen
+        )
+
+    def batched(self, tensor: Tensor) -> Tensor:
+        """Packed sequences all lie in the one batch entry."""
+        return tensor.broadcast_to((self.sequences, *tensor.shape[1:])) if self.features.varlen else tensor
+
+    def matrix(self, name: str) -> Any:
+        return matrix_of(self.batched(self.tensors[name]))
+
+    def output(self, name: str, scale: float = 1, staging: Staging | None = None) -> Any:
+        tensor = self.batched(self.tensors[name])
+        out = output_of(tensor, self.dtype.type(scale), self.dtype.type(0))
+        stages = staging and tensor.dtype == staging.tiles.layout.dtype and can_stage(tensor)
+        return staged_output_of(out, staging) if staging and stages else out
+
+    def params(self, rows: int, num_splits: int, **changes: Any) -> tuple[AttentionParams, int]:
+        """For tiles of so many rows; and the number of tasks."""
+        features, group = (
+            replace(self.features, **changes),
+            self.heads // self.key_heads if self.key_heads else 1,
+        )
+        heads = self.key_heads if features.by_keys or features.packed else self.heads
+        length = self.keys if features.by_keys else self.queries * group if features.packed else self.queries
+        tiles = length // rows + self.sequences if features.varlen else ceil_div(length, rows)
+        count = (1 if features.varlen else self.sequences) * heads * tiles * num_splits * bool(self.sequences)
+        if count >= 2**31 - 2**16:
+            raise ValueError(f"the problem has {count:,} tiles; expected fewer than 2 ** 31")
+        sizes: Any = (np.int32(self.queries), np.int32(self.keys), self.extents, np.int32(self.sequences))
+        divisors: Any = (divisor_of(max(n, 1)) for n in (group, heads, tiles, num_splits))
+        return AttentionParams(features, self._feature_args(features), *sizes, *divisors), count
+
+    def scheduler(self, params: AttentionParams, count: int) -> tuple[TileScheduler, int]:
+        """For persistent blocks; and their number."""
+        tiles, most = int(params.tiles.value), self.call.multiprocessors
+        size = 2 if self.features.has_left != self.features.has_right and count > most else 1
+        pairs = count // tiles * math.ceil(tiles / size)
+        return TileScheduler(np.int32(pairs), divisor_of(math.ceil(tiles / size)), np.int32(size)), min(
+            pairs, most
+        )
+
+    def _feature_args(self, features: Features) -> FeatureArgs:
+        settings, tensors, number = self.settings, self.tensors, self.dtype.type
+        mask_args, bias_args = (
+            tuple(map(argument_of, function.values(tensors, settings.shape))) if function else ()
+            for function in (settings.mask, settings.bias)
+        )
+        table = tensors["key_table" if features.by_keys else "query_table"] if features.planned else None
+        seed = tensors.get("seed")
+        return FeatureArgs(
+            number(settings.scale),
+            np.int32(settings.left or 0),
+            np.int32(settings.right or 0),
+            number(settings.softcap or 0),
+            matrix_of(tensors["alibi_slopes"].broadcast_to(settings.shape[:2]))
+            if features.alibi
+            else _UNUSED,
+            mask_args,
+            bias_args,
+            matrix_of(table.broadcast_to(settings.shape[:2] + table.shape[2:])) if table else _UNUSED,
+            seed.restrided((2,), None, 0, np.dtype(np.uint32))
+            if seed
+            else tuple(seed_words(settings.seed).flat),
+            settings.threshold,
+            number(settings.kept_scale),
+        )

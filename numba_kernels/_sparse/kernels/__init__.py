@@ -1,0 +1,1 @@
+"""The kernels of sparse matrices: checks, sorting and prefix sums."""

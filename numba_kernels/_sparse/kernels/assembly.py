@@ -1,0 +1,55 @@
+"""From sorted keys to compressed rows."""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from numba_kernels._compiler import convert
+from numba_kernels.device._csr import CsrMatrix, csr_key
+from numba_kernels.device._reductions import lower_bound
+from numba_kernels.ptx import thread_index
+
+
+@cuda.jit
+def mark_first_keys(firsts: Any, keys: Any, count: Any, before_first: Any) -> None:
+    i = thread_index()
+    if i < count:
+        firsts[i] = keys[i] != (keys[i - 1] if i else before_first)
+
+
+@cuda.jit
+def gather_pattern(rows: CsrMatrix, keys: Any, count: Any, places: Any) -> None:
+    """Thread i finds the start of row i, and stores key i's column unless it is a repeat."""
+    i = thread_index()
+    if i <= rows.count:
+        rows.starts[i] = places[lower_bound(keys, np.int32(0), count, csr_key(i, 0))]
+    if i < count and places[i + 1] > places[i]:
+        rows.columns[places[i]] = np.int32(keys[i] & 0x7FFFFFFF)
+
+
+@cuda.jit
+def gather_values(gathered: Any, keys: Any, count: Any, places: Any, origins: Any, values: Any) -> None:
+    """Thread i adds up the run of equal keys that begins at i, if one does."""
+    i = thread_index()
+    if i < count and places[i + 1] > places[i]:
+        total, repeat = values[origins[i]], i + 1
+        while repeat < count and keys[repeat] == keys[i]:
+            total, repeat = convert(total + values[origins[repeat]], values.dtype), repeat + 1
+        gathered[places[i]] = total
+
+
+@cuda.jit
+def transposed_keys(keys: Any, rows: CsrMatrix, count: Any) -> None:
+    i = np.int32(thread_index())
+    if i < count:
+        keys[i] = csr_key(rows.columns[i], rows.row_of(i))
+
+
+@cuda.jit
+def gather_kept(kept: CsrMatrix, rows: CsrMatrix, count: Any, places: Any) -> None:
+    i = thread_index()
+    if i <= rows.count:
+        kept.starts[i] = places[rows.starts[i]]
+    if i < count and places[i + 1] > places[i]:
+        kept.columns[places[i]], kept.values[places[i]] = rows.columns[i], rows.values[i]

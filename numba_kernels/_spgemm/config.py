@@ -1,0 +1,96 @@
+"""What is compiled into the masked product, and how the work is shared out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import UserFunction, static
+from .._runtime import Architecture
+from .._sparse.semiring import Semiring
+
+LONG = 48  # entries in the two lists together, past which a merge by one thread is the slow way
+HUB = 256  # entries of a mask row, past which other blocks take over
+SLOT_BITS, SPARE_BITS = 13, 10
+SLOTS = 1 << SLOT_BITS  # in a hash table
+TABLE_BYTES = 4 * (SLOTS + (1 << SPARE_BITS))
+BAND, CPU_BAND = 2**25, 2**21  # mask entries
+
+
+def _nonzero(value: Any) -> Any:
+    return value != 0
+
+
+def _positive(value: Any) -> Any:
+    return value > 0
+
+
+_SELECTS = {"nonzero": _nonzero, "positive": _positive}
+
+
+@static
+@dataclass(frozen=True)
+class MaskedConfig:
+    dtype: np.dtype
+    add: UserFunction
+    multiply: UserFunction
+    select: Any  # a UserFunction, or None for every entry
+    reorder: bool
+    drops: bool  # whether to record which entries had a shared k
+    reads_values: bool
+    tallies: bool = (
+        False  # for triangles, where all three are one matrix: a term also counts for its two factors
+    )
+
+
+def config_of(
+    semiring: Semiring, dtype: np.dtype, select: Any, mask: np.dtype, drops: bool, reads_values: bool
+) -> MaskedConfig:
+    add, multiply = (
+        UserFunction(role, getattr(semiring, role), (dtype, dtype), dtype) for role in ("add", "multiply")
+    )
+    chosen = None if select is None else UserFunction("select", _select(select, mask), (mask,), _dtypes.bool_)
+    return MaskedConfig(dtype, add, multiply, chosen, bool(semiring.reorder), drops, reads_values)
+
+
+def _select(select: Any, mask: np.dtype) -> Callable[[Any], Any]:
+    if callable(select):
+        return select
+    if not isinstance(select, str) or select not in _SELECTS:
+        kind = ValueError if isinstance(select, str) else TypeError
+        raise kind(f"select is {select!r}; expected None, 'nonzero', 'positive' or a function of one number")
+    if select == "positive" and mask.kind == "c":
+        raise TypeError(f"select is 'positive' but the mask is {mask}; expected real values")
+    return _SELECTS[select]
+
+
+def group_size(rows: int, entries: int) -> int:
+    """Threads to a mask row in the merge kernel: about as many as the average row has entries."""
+    return min(1 << (entries // max(rows, 1)).bit_length(), 32)
+
+
+@static
+@dataclass(frozen=True)
+class Sharing:
+    """How the long entries are shared out, if they are put in `bins` at all."""
+
+    bins: bool
+    long: int = LONG
+    few: int = 8  # streamed entries, which one thread looks up alone
+    together: int = 4  # lookups of one thread that are under way at a time
+    fewest: int = 12  # entries that pay for a table
+    longest: int = SLOTS // 4  # list in a table; a longer one would clash too often
+    task: int = 128  # entries, at most one for each thread
+    threads: int = 256  # that share a table
+
+
+def sharing_of(bins: bool) -> Sharing:
+    return Sharing(bins)
+
+
+def tables_per_sm(sharing: Sharing, dtype: np.dtype, arch: Architecture) -> int:
+    """Wider numbers need the registers that fewer threads leave them."""
+    threads = min({16: 768, 8: 1024}.get(dtype.itemsize, 1536), 1024 if arch.number == 75 else 1536)
+    return min(arch.shared_bytes // (TABLE_BYTES + 1024), threads // sharing.threads)

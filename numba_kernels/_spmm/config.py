@@ -1,0 +1,197 @@
+"""Tiles and teams, from the pattern's facts, the shape and the architecture."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import ceil_div, static
+from .._runtime import Architecture, Tensor
+from ..device._tilings import FmaTiling, MmaTiling
+from .operands import Options
+from .pattern import Facts
+
+SUBWARP_BLOCK = 256  # threads
+
+
+def _power_of_two_above(count: int) -> int:
+    return 1 << (max(count, 1) - 1).bit_length()
+
+
+def has_mma(dtype: np.dtype, tf32: bool, arch: Architecture) -> bool:
+    """Whether `mma.sync` gains anything, and can take both factors in either order."""
+    if dtype == _dtypes.float64:
+        return arch.number in (80, 90, 100)
+    return dtype == _dtypes.float16 or (arch.number >= 80 and (tf32 or dtype == _dtypes.bfloat16))
+
+
+def _tile_rows(size: int, most: int) -> int:
+    """The least that is loaded and multiplied, rows past the block's end included."""
+    return min(
+        (rows for rows in (16, 32, 64, 128) if rows <= most),
+        key=lambda rows: ceil_div(size, rows) * (rows + 64),
+    )
+
+
+def mma_tiling(
+    dtype: np.dtype, facts: Facts, cols: int, b_k_major: bool, arch: Architecture, sms: int
+) -> MmaTiling:
+    """As wide as fills the GPU, since each tile reads its blocks of A anew."""
+    rows = _tile_rows(facts.size, 64 if dtype.itemsize == 8 or arch.number < 80 else 128)
+    widest = (128 if rows >= 64 else 256) // (2 if dtype.itemsize == 8 else 1)
+    width = min(max(_power_of_two_above(cols), 64), widest)
+    while width > 64 and facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, width) < sms:
+        width //= 2
+    line_bytes = 128 if dtype.itemsize == 8 or (arch.shared_bytes > 128 * 1024 and width <= 128) else 64
+    # Flat tiles gain more from further blocks beside them than from a longer ring.
+    is_crowded = rows == 16 and facts.block_rows * ceil_div(cols, width) >= 8 * sms
+    warp_rows, stages = 2 if rows == 128 else 1, 3 if arch.number >= 80 and not is_crowded else 2
+    depth = line_bytes // dtype.itemsize
+    return MmaTiling(dtype, dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, True, b_k_major)
+
+
+def sddmm_tiling(
+    dtype: np.dtype, size: int, x_k_major: bool, y_k_major: bool, arch: Architecture
+) -> MmaTiling | FmaTiling:
+    stages, orders = 3 if arch.number >= 80 else 2, (x_k_major, y_k_major)
+    if not has_mma(dtype, False, arch):
+        rows, depth = (32, 16) if dtype.itemsize == 4 else (16, 8)
+        return FmaTiling(dtype, dtype, rows, 64, depth, 1, 4, stages, *orders)
+    wide = dtype.itemsize == 2 and arch.number >= 80
+    rows = _tile_rows(size, 128 if wide else 64)
+    warp_rows = 2 if rows == 128 else 1
+    return MmaTiling(
+        dtype,
+        dtype,
+        rows,
+        128 if wide else 64,
+        32 if dtype.itemsize == 2 else 16,
+        warp_rows,
+        4 // warp_rows,
+        stages,
+        *orders,
+    )
+
+
+@static
+@dataclass(frozen=True)
+class GeneralConfig:
+    """For the general kernel: a block of `rows` x `cols` threads."""
+
+    dtype: np.dtype
+    conj_a: bool
+    conj_b: bool
+    tf32: bool
+    rows: int
+    cols: int
+    down_first: bool  # neighbouring threads take neighbouring rows, as suits a column-major result
+
+
+def _arithmetic(options: Options) -> tuple[np.dtype, bool, bool, bool]:
+    return options.product.accumulator, options.conj_a, options.conj_b, options.product.tf32
+
+
+def general(options: Options, cols: int, down_first: bool) -> GeneralConfig:
+    size = options.facts.size
+    rows = 4 if size <= 4 else 8 if size <= 8 or (cols > 1 and not down_first) else 32
+    return GeneralConfig(*_arithmetic(options), rows, 1 if cols == 1 else 256 // max(rows, 8), down_first)
+
+
+@static
+@dataclass(frozen=True)
+class SubwarpConfig:
+    """For `spmm_subwarps`, whose docstring has the terms."""
+
+    dtype: np.dtype
+    conj_a: bool
+    conj_b: bool
+    tf32: bool
+    transposed: bool
+    ragged: bool
+    size: int
+    rows: int
+    cols: int
+    run: int
+    a_vector: int  # elements of A in one load
+    across: int
+    along: int
+
+    @property
+    def threads(self) -> int:
+        return self.across * self.along
+
+    @property
+    def parts(self) -> int:
+        """Teams to a block row."""
+        return ceil_div(self.size, self.rows)
+
+    @property
+    def shuffles(self) -> int:
+        return min(self.along, 32 // self.across).bit_length() - 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return (
+            SUBWARP_BLOCK
+            // 32
+            * self.across
+            * self.rows
+            * self.cols
+            * self.dtype.itemsize
+            * (self.threads > 32)
+        )
+
+
+def vector_of(b: Tensor) -> int:
+    """The columns of B that a thread reads at once."""
+    itemsize = b.dtype.itemsize
+    count = min(_power_of_two_above(b.shape[1]), 16 // itemsize, 8)
+    return count if count * itemsize >= 4 else 1
+
+
+def reads_in_vectors(b: Tensor) -> bool:
+    count = vector_of(b)
+    return b.shape[1] == 1 or (b.shape[1] % count == 0 and b.has_aligned_rows(count * b.dtype.itemsize))
+
+
+def subwarps(
+    options: Options, values: Tensor, b: Tensor, block_rows: int, blocks: float, sms: int
+) -> SubwarpConfig:
+    """For so many block rows, of about so many `blocks` each."""
+    size, dtype, cols = options.facts.size, options.product.accumulator, vector_of(b)
+    across = min(_power_of_two_above(ceil_div(b.shape[1], cols)), 32)
+    most = max(min(128 // (cols * dtype.itemsize), 8 if size <= 8 or across > 4 else 4), 1)
+    rows = ceil_div(size, ceil_div(size, most))
+    itemsize = values.dtype.itemsize
+    run = max(n for n in range(1, 9) if size % n == 0 and (n == 1 or rows * n * itemsize <= 128))
+    widths = [n // itemsize for n in (16, 8, 4) if run * itemsize % n == 0 and values.has_aligned_rows(n)]
+    a_vector = 1 if options.transposed else max([1, *widths])
+    # Along the row: a warp's other lanes if there is work for them, and more warps until the GPU is full.
+    runs, along = blocks * size / run, 1
+    subwarp_count = block_rows * ceil_div(size, rows) * ceil_div(b.shape[1], cols * across)
+    resident = sms * (512 if rows * cols * dtype.itemsize > 64 and across < 32 else 1536)  # threads
+    while (
+        across * along < SUBWARP_BLOCK
+        and runs >= 3 * along
+        and (across * along < 8 or 2 * subwarp_count * across * along <= resident)
+    ):
+        along *= 2
+    layout = size, rows, cols, run, a_vector, across, along
+    return SubwarpConfig(*_arithmetic(options), options.transposed, options.facts.is_ragged, *layout)
+
+
+@static
+@dataclass(frozen=True)
+class Placing:
+    """Where a block goes in its row: to its "column" in a dense matrix, its own "slot", or the "next" one."""
+
+    to: str
+    arithmetic: np.dtype
+
+
+@static
+@dataclass(frozen=True)
+class BlockSize:
+    """Known at compile time, since every copy divides by it."""
+
+    size: int

@@ -1,0 +1,134 @@
+"""The tiles and the shared memory of the two Hopper kernels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import ceil_div, static
+from ..device import Ring, Roles, SharedPlan
+from ..device._held_output import panel_layout
+from ..device._staged_output import Staging, staging_layout
+from ..device._tiles import Tiles
+from ..layout import Swizzled
+from .steps import Grouping
+
+_SHARED_BYTES = 227 * 1024
+_MAX_STAGES = 16
+
+STREAM_WARPS = 27  # consumers: as many as the registers allow
+STREAM_COLS = 128
+_STREAM_DEPTH, _STREAM_STAGES = 96, 8
+
+
+@static
+@dataclass(frozen=True)
+class SpmmConfig:
+    grouping: Grouping
+    roles: Roles
+    ring: Ring
+    a_tiles: Tiles
+    b_tiles: Tiles
+    staging: Staging | None
+    panels: int  # in a warpgroup's share of a tile, if that is a `HeldOutput`'s; else 0
+    shared_bytes: int
+
+    @property
+    def cols(self) -> int:
+        return int(self.b_tiles.layout.cols)
+
+    @property
+    def producers(self) -> int:
+        """With more than there are stages, one could mistake an old phase of a barrier for its own."""
+        return 4 if self.ring.stages >= 4 else 2
+
+    @property
+    def held_type(self) -> np.dtype:
+        return self.staging.tiles.layout.dtype if self.staging else _dtypes.float32
+
+    @property
+    def spreads_stores(self) -> bool:
+        """The steps of the smallest pieces are too short to hide a store."""
+        return self.panels > 0 and self.grouping.height > 16
+
+
+def tile_width(groups: int, cols: int, sms: int) -> int:
+    return 256 if cols > 128 and groups * ceil_div(cols, 256) > sms // 2 else 128
+
+
+def spmm_config(
+    grouping: Grouping,
+    groups: int,
+    cols: int,
+    sms: int,
+    dtype: np.dtype,
+    b_k_major: bool,
+    staged: np.dtype | None,
+    turned: bool,
+) -> SpmmConfig:
+    """As many stages as fit. `staged` is the result's type, if it is to leave through shared memory.
+
+    It is `turned` on the way if it is row-major, since the kernel forms its transpose.
+    """
+    width = tile_width(groups, cols, sms)
+    a = Swizzled(grouping.height, grouping.depth, dtype)
+    b = Swizzled(grouping.depth, width, dtype, by_columns=b_k_major)
+    memory, staging, panels = SharedPlan(), None, 0
+    if staged is not None and staged in _dtypes.HALVES:  # two tiles for each warpgroup
+        layout = panel_layout(grouping.rows, staged, turned)
+        staging = Staging(memory.tiles(layout, 2 * 2), 2, passing=True)
+        panels = width // 128 * (grouping.rows // layout.cols)
+    elif staged is not None:  # and here for each warp
+        staging = Staging(memory.tiles(staging_layout(grouping.rows, staged), 2 * 8), 2, passing=True)
+    stages = min(
+        (_SHARED_BYTES - 2048 - memory.nbytes) // (grouping.members * a.nbytes + b.nbytes), _MAX_STAGES
+    )
+    b_tiles, a_tiles = memory.tiles(b, stages), memory.tiles(a, stages * grouping.members)
+    # Only with the largest pieces is A so much of the loads that sharing it pays.
+    in_pairs = grouping.height % 64 == 0 and ceil_div(cols, width) % 2 == 0
+    ring = memory.ring(stages, 8, 2 if in_pairs else 1)
+    return SpmmConfig(grouping, Roles(2), ring, a_tiles, b_tiles, staging, panels, memory.nbytes)
+
+
+def clusters_of(config: SpmmConfig, groups: int, tiles: int, is_uneven: bool, sms: int) -> int:
+    """Blocks that stay hide one tile's stores behind the next one's loads."""
+    if is_uneven:
+        return tiles  # only the GPU's own dealing of blocks can balance those
+    most = min(tiles, sms // config.ring.cluster)
+    # If each stays with one group, that group's values are cached in only one half of the L2 cache.
+    fewer = most - most % groups
+    return (
+        fewer
+        if config.grouping.members == 1 and fewer and ceil_div(tiles, fewer) == ceil_div(tiles, most)
+        else most
+    )
+
+
+@static
+@dataclass(frozen=True)
+class StreamConfig:
+    ring: Ring
+    b_tiles: Tiles
+    a_offset: int  # each consumer warp has 512 bytes from here
+    shared_bytes: int
+
+    @property
+    def cols(self) -> int:
+        return int(self.b_tiles.layout.cols)
+
+    @property
+    def depth(self) -> int:
+        return int(self.b_tiles.layout.rows)
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.ring.consumer_warps + 1)
+
+
+def stream_config(dtype: np.dtype, b_k_major: bool) -> StreamConfig:
+    memory = SharedPlan()
+    b_tiles = memory.tiles(Swizzled(_STREAM_DEPTH, STREAM_COLS, dtype, by_columns=b_k_major), _STREAM_STAGES)
+    a_tiles = memory.tiles(Swizzled(16, 16, dtype), STREAM_WARPS)
+    return StreamConfig(
+        memory.ring(_STREAM_STAGES, STREAM_WARPS), b_tiles, a_tiles.byte_offset, memory.nbytes
+    )

@@ -1,0 +1,61 @@
+"""How the Hopper kernel's tiles leave: a panel at a time, while the next tile is being multiplied."""
+
+from typing import Any
+
+from numba_kernels import ptx
+from numba_kernels._compiler import rolled_range, static_range, struct
+from numba_kernels._spmm.config_sm90 import SpmmConfig
+from numba_kernels.ptx import RegisterArray
+
+_ROW, _COL, _UNSENT = range(3)
+
+
+@struct
+class DeferredEpilogue:
+    """A warpgroup's share of the last tile.
+
+    All blocks finish their tiles together, and a burst of stores would hold up the next loads. Only a 16-bit
+    result leaves room in the registers to wait; any other is stored at once.
+    """
+
+    config: SpmmConfig
+    out: Any
+    held: RegisterArray  # the accumulators, rounded
+    state: RegisterArray  # three zeros at the start
+
+    def take(self, acc: RegisterArray, row: Any, col: Any) -> None:
+        """acc[part] has the 64 rows from `row + 64 * part`. Afterwards it is free."""
+        held, state = self.held, self.state
+        if self.config.panels == 0:
+            top = row + ptx.thread_id() // 32 % 4 * 16
+            for part in static_range(len(acc)):
+                self.out.store_tiles(acc[part].reshape(1, -1, 4), top + 64 * part, col)
+            return
+        if self.config.spreads_stores:
+            for _ in rolled_range(state[_UNSENT]):  # if there were fewer steps than panels
+                self._send_next()
+        for part in static_range(len(acc)):
+            self.out.hold(held[part], acc[part], row + 64 * part, col)
+        state[_ROW], state[_COL], state[_UNSENT] = row, col, self.config.panels
+        if not self.config.spreads_stores:
+            self._send_all()
+
+    def advance(self, step: Any, steps: Any) -> None:
+        """Call this in each of a tile's `steps`."""
+        if self.config.spreads_stores and self.state[_UNSENT] * steps >= (steps - step) * self.config.panels:
+            self._send_next()
+
+    def finish(self) -> None:
+        """Call this after the last `take`, of which there must be one."""
+        if self.config.spreads_stores:
+            self._send_all()
+        self.out.finish()
+
+    def _send_next(self) -> None:
+        state = self.state
+        self.out.send(self.held, self.config.panels - state[_UNSENT], state[_ROW], state[_COL])
+        state[_UNSENT] -= 1
+
+    def _send_all(self) -> None:
+        for number in static_range(self.config.panels):
+            self.out.send(self.held, number, self.state[_ROW], self.state[_COL])

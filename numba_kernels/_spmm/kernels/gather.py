@@ -1,0 +1,47 @@
+"""The rows of a dense matrix that one block row names, as one matrix."""
+
+from typing import Any
+
+from numba_kernels import ptx
+from numba_kernels._compiler import static_range, struct
+from numba_kernels._spmm.config import BlockSize
+from numba_kernels.device._matrix import Matrix
+from numba_kernels.device._tiles import SharedTile, fetch_chunk
+
+
+@struct
+class Gathered:
+    """Row i of `count` is `matrix[columns[i // size] * size + i % size]`, or zeros if there is none."""
+
+    block: BlockSize
+    matrix: Matrix
+    columns: Any
+    count: Any
+
+    def row(self, i: Any, whole: bool) -> Any:
+        size = self.block.size
+        return self.columns[i // size] * size + i % size if whole or i < self.count else self.matrix.rows
+
+    def window(self, col: Any) -> "Gathered":
+        return Gathered(self.block, self.matrix.window(0, col), self.columns, self.count)
+
+    def fetch(self, tile: SharedTile, first: Any, threads: Any, whole: bool) -> None:
+        """`SharedTile.fetch`, of the rows from `first` on."""
+        layout, matrix, thread = tile.layout, self.matrix, ptx.thread_id()
+        if layout.by_columns:
+            # All of a thread's chunks hold the same rows, of one block: it sees a plain matrix, shifted.
+            mine = thread % (layout.rows // layout.chunk) * layout.chunk
+            tile.fetch(matrix.window(self.row(first + mine, whole) - mine, 0), threads, whole)
+            return
+        lanes = min(layout.cols // layout.chunk, 8)  # to a row: few, so that each looks few rows up
+        line, col = thread // lanes, thread % lanes * layout.chunk
+        for down in static_range(0, layout.rows, threads // lanes):
+            if threads // lanes <= layout.rows or line < layout.rows:
+                row = self.row(first + line + down, whole)
+                origin, length = (
+                    matrix.data + (row * matrix.row_stride + col),
+                    matrix.cols if row < matrix.rows else 0,
+                )
+                for across in static_range(0, layout.cols, lanes * layout.chunk):
+                    inside = layout.chunk if whole else min(max(length - col - across, 0), layout.chunk)
+                    fetch_chunk(tile.beyond(line, col, down, across), origin + across, inside)

@@ -1,0 +1,37 @@
+"""The repair after a product that went through the dense kernels."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from numba_kernels import ptx
+from numba_kernels._spmm.config import GeneralConfig
+from numba_kernels._spmm.kernels.general import row_times_column
+from numba_kernels.device._matrix import Matrix
+from numba_kernels.device._output import Output
+
+MENDED_ROWS = 128  # by one thread
+
+
+@cuda.jit
+def mend_columns(
+    config: GeneralConfig,
+    columns: Matrix,
+    values: Matrix,
+    block_size: Any,
+    b: Matrix,
+    old: Matrix,
+    out: Output,
+) -> None:
+    """Form a column again, from the stored blocks alone, if B has an infinity or a NaN in it.
+
+    Times the zeros, that has spoilt every row of the column, so one row tells.
+    """
+    top, col = np.int32(ptx.thread_index() // b.cols * MENDED_ROWS), np.int32(ptx.thread_index() % b.cols)
+    if top >= old.rows or math.isfinite(out.matrix.pointer(top, col)[0]):
+        return
+    for row in range(top, min(top + MENDED_ROWS, old.rows)):
+        out.matrix.pointer(row, col)[0] = old.pointer(row, col)[0]
+        out.store(row, col, row_times_column(config, columns, values, block_size, row, b.window(0, col)))

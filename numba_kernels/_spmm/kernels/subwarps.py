@@ -1,0 +1,118 @@
+"""Blocked-ELL times dense by multiply-adds: small blocks, few columns, and types with no tensor cores."""
+
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from numba_kernels import ptx
+from numba_kernels._compiler import convert, device_function, static_range
+from numba_kernels._spmm.config import SubwarpConfig
+from numba_kernels._spmm.kernels.blocks import StoredBlocks
+from numba_kernels._spmm.kernels.general import as_factor
+from numba_kernels._spmm.kernels.scheduler import StripScheduler
+from numba_kernels.device import register_array
+from numba_kernels.device._matrix import Matrix
+from numba_kernels.device._numbers import multiply_add
+from numba_kernels.device._output import Output
+from numba_kernels.device._reductions import swap
+from numba_kernels.ptx import RegisterArray
+
+
+@cuda.jit
+def spmm_subwarps(
+    config: SubwarpConfig,
+    blocks: StoredBlocks,
+    scheduler: StripScheduler,
+    values: Matrix,
+    b: Matrix,
+    out: Output,
+) -> None:
+    """out = alpha * a @ b + beta * out, from global memory straight into registers.
+
+    A team of `across` x `along` threads forms up to `config.rows` rows of a block row. Each thread has
+    `config.cols` columns, and every `along`-th run of the blocks' columns. With a wide B a team is one warp
+    across, which reads whole lines of B; with a vector it lies along the row, and reads whole lines of A.
+    """
+    size, thread = config.size, cuda.threadIdx.x
+    subwarp, along = np.int32(ptx.thread_index() // config.threads), thread // config.across % config.along
+    block_row, strip = scheduler.at(min(subwarp // config.parts, scheduler.count - 1))
+    row, col = (
+        subwarp % config.parts * config.rows,
+        (strip * config.across + thread % config.across) * config.cols,
+    )
+    is_used = subwarp // config.parts < scheduler.count and col < b.cols  # the others stay for the sums
+    first, runs = blocks.starts[block_row], size // config.run
+    acc = register_array((config.rows, config.cols), config.dtype)
+    for run in range(along, (blocks.starts[block_row + 1] - first) * runs if is_used else 0, config.along):
+        entry, within = first + run // runs, run % runs * config.run
+        k, place = blocks.columns[entry] * size + within, blocks.slots[entry] * size
+        if config.transposed:
+            _multiply(acc, config, values.window(k, place).transposed(), row, b.window(k, col))
+        else:
+            _multiply(acc, config, values.window(block_row * size, place + within), row, b.window(k, col))
+    _sum_along(acc.reshape(-1), config)
+    if is_used and along == 0:
+        mine = out.window(block_row * size, col).cut(size, config.cols).window(row, 0)
+        for i in static_range(config.rows):
+            if config.cols == 1:
+                mine.store(i, 0, acc[i, 0])
+            else:
+                for j in static_range(0, config.cols, 2):
+                    mine.store_pair(i, j, acc[i, j], acc[i, j + 1])
+
+
+@device_function
+def _multiply(acc: RegisterArray, config: SubwarpConfig, block: Matrix, row: Any, b: Matrix) -> None:
+    """acc += block[row:, :run] @ b[:run]"""
+    left, right = (
+        register_array((config.rows, config.run), config.dtype),
+        register_array((config.run, config.cols), config.dtype),
+    )
+    for i in static_range(config.rows):
+        line = block.window(row + i if config.size % config.rows == 0 else min(row + i, config.size - 1), 0)
+        _read(left[i].reshape(-1, config.a_vector), config, line, config.conj_a)
+    for k in static_range(config.run):
+        _read(
+            right[k].reshape(1, -1),
+            config,
+            b.window(min(k, b.rows - 1) if config.ragged else k, 0),
+            config.conj_b,
+        )
+    for k in static_range(config.run):
+        if not config.ragged or k < b.rows:
+            for i in static_range(config.rows):
+                for j in static_range(config.cols):
+                    acc[i, j] = multiply_add(left[i, k], right[k, j], acc[i, j], config.dtype)
+
+
+@device_function
+def _read(into: RegisterArray, config: SubwarpConfig, line: Matrix, conjugate: bool) -> None:
+    """The start of a matrix's first row, with one load for each row of `into`."""
+    vector = register_array(into.shape[1], line.data.dtype)
+    for load in static_range(len(into)):
+        if into.shape[1] == 1:
+            into[load, 0] = as_factor(config, line.pointer(0, load)[0], conjugate)
+        else:
+            ptx.load_vector(vector, line.data + load * len(vector))
+            for i in static_range(len(vector)):
+                into[load, i] = as_factor(config, vector[i], conjugate)
+
+
+@device_function
+def _sum_along(acc: RegisterArray, config: SubwarpConfig) -> None:
+    """Leave a team's sums in its first threads: by shuffles, and between warps through shared memory."""
+    thread = ptx.thread_id()
+    for level in static_range(config.shuffles):
+        for i in static_range(len(acc)):
+            acc[i] += swap(acc[i], config.across << level, config.dtype)
+    if config.threads > 32:
+        mine = ptx.shared_memory(config.dtype, 0) + (thread // 32 * len(acc) * config.across + thread % 32)
+        if thread % 32 < config.across:
+            for i in static_range(len(acc)):
+                mine[i * config.across] = acc[i]
+        ptx.barrier()
+        if thread % config.threads < config.across:
+            for warp in range(1, config.threads // 32):
+                for i in static_range(len(acc)):
+                    acc[i] += convert(mine[(warp * len(acc) + i) * config.across], config.dtype)

@@ -1,0 +1,89 @@
+"""On the host: from tensors and numbers to the structs that kernels take."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._compiler import ceil_div
+from .._runtime import Tensor, TensorMap, suits_tensor_map
+from ..layout import Swizzled
+from ._held_output import HeldOutput
+from ._matrix import Matrix
+from ._numbers import Divisor
+from ._output import Output, OutputStyle
+from ._schedule import Schedule, TileShape
+from ._staged_output import StagedOutput, Staging
+from ._tma import TmaBoxes, TmaTensor
+
+
+def matrix_of(tensor: Any) -> Matrix:
+    """On the host: a tensor of two to four axes, as a kernel argument."""
+    outer, inner, down, across = map(np.int64, (0, 0, *tensor.steps)[-4:])
+    return Matrix(
+        tensor, np.int32(tensor.shape[-2]), np.int32(tensor.shape[-1]), down, across, (outer, inner)
+    )
+
+
+def divisor_of(value: int) -> Divisor:
+    shift = 31 + (value - 1).bit_length()
+    return Divisor(np.int32(value), np.uint32(ceil_div(1 << shift, value)), np.uint32(shift))
+
+
+def output_of(tensor: Any, alpha: Any, beta: Any, bias: Any = None, epilogue: Any = None) -> Output:
+    """On the host. `alpha` is a NumPy scalar of the arithmetic's type, and `bias` has the tensor's shape."""
+    pairs = (
+        tensor.dtype in (*_dtypes.HALVES, _dtypes.float32, _dtypes.int32, _dtypes.float64)
+        and tensor.shape[-1] % 2 == 0
+        and tensor.has_aligned_rows(2 * tensor.dtype.itemsize)
+    )
+    by_row, by_col = (bool(bias and bias.strides[axis]) for axis in (-2, -1))
+    style = OutputStyle(
+        alpha.dtype, bool(alpha != 1), bool(beta != 0), pairs, bias is not None, by_row, by_col, epilogue
+    )
+    return Output(style, matrix_of(tensor), matrix_of(bias or tensor), alpha, beta)
+
+
+_BAND = 2048  # rows of the output that are walked together
+
+
+def schedule_of(
+    out_shape: tuple[int, ...], k: int, rows: int, cols: int, cluster: int = 1, k_per_split: int = 0
+) -> Schedule:
+    """On the host, for an output of four axes and tiles of `rows` x `cols`."""
+    down, across = ceil_div(out_shape[2], rows * cluster), ceil_div(out_shape[3], cols)
+    if (count := out_shape[0] * out_shape[1] * down * across) >= 2**31 - 2**16:
+        raise ValueError(f"the result has {count:,} tiles; expected fewer than 2 ** 31")
+    height = min(max(_BAND // (rows * cluster), 1), down)
+    divisors = (out_shape[1], down * across, height * across, height, down % height or 1)
+    numbers = np.int32(down // height), np.int32(k), np.int32(k_per_split)
+    fields: Any = (*map(divisor_of, divisors), *numbers)
+    return Schedule(TileShape(rows, cols, cluster), np.int32(count), *fields)
+
+
+def tma_tensor_of(
+    tensor: Tensor, layout: Swizzled, cluster: int = 1, lines: int = 0, tf32: bool = False
+) -> TmaTensor:
+    """On the host, from a tensor of up to four axes whose lines are the layout's.
+
+    If `lines` is given, only so many of a tile's are moved. With `tf32`, loads round to that type.
+    """
+    stored = tensor.transposed() if layout.by_columns else tensor
+    stored = stored.without_repeats().broadcast_to((1, 1, *stored.without_repeats().shape)[-4:])
+    boxes, zero = TmaBoxes(layout, (lines or layout.lines) // cluster, cluster), np.int32(0)
+    last = tuple(np.int32(length - 1) for length in stored.shape[:2])
+    return TmaTensor(boxes, TensorMap(stored, boxes.lines, layout.width, tf32), last, zero, zero)
+
+
+def can_stage(tensor: Tensor) -> bool:
+    """On the host: whether the copy engine can write this tensor."""
+    narrow = tensor.dtype in (*_dtypes.HALVES, _dtypes.float32, _dtypes.int32)
+    return narrow and suits_tensor_map(tensor) and tensor.shape[-1] * tensor.dtype.itemsize % 16 == 0
+
+
+def staged_output_of(out: Output, staging: Staging) -> StagedOutput:
+    return StagedOutput(out, tma_tensor_of(out.matrix.data, staging.tiles.layout), staging)
+
+
+def held_output_of(out: Output, staging: Staging) -> HeldOutput:
+    return HeldOutput(out, tma_tensor_of(out.matrix.data, staging.tiles.layout), staging)
