@@ -14,7 +14,7 @@ from pathlib import Path
 import numba_kernels as nk
 from benchmarks import report, timing
 
-SUITES = ("gemm", "attention", "spmm", "masked", "files", "calls", "startup")
+SUITES = ("gemm", "attention", "spmm", "masked", "files", "calls", "models", "startup")
 _ANYWHERE = ("files", "startup")  # the same with and without a GPU
 
 

@@ -96,3 +96,6 @@ def masked(data: Path | None) -> Suite:
 def calls(data: Path | None) -> Suite:
     """The host's cost of a launch means nothing without a GPU."""
     yield from ()
+
+
+models = calls

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
-from support import HAS_GPU
+from support import HAS_GPU, forget_programs
 
 import numba_kernels as nk
-from numba_kernels._runtime import driver, shortcuts
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
 gc.set_threshold(100_000)  # at the default, collecting takes a quarter of the simulator's time
@@ -57,11 +56,11 @@ fast_backend = _backends("cpu", _CUDA)  # for sizes that the simulator would tak
 
 
 @pytest.fixture(autouse=True)
-def forget_recordings():
-    """Tests that replace a plan must neither meet nor leave a recording made under another."""
-    if HAS_GPU:
-        driver.device(driver.current_ordinal()).recordings.clear()
-        shortcuts.known.clear()
+def fresh_programs(monkeypatch):
+    """A test that replaces host code must neither meet nor leave a call that was prepared from other code."""
+    replace = monkeypatch.setattr
+    monkeypatch.setattr = lambda *args, **named: (replace(*args, **named), forget_programs())
+    forget_programs()
 
 
 @pytest.fixture

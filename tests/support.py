@@ -1,5 +1,6 @@
 """What the tests share beyond `numba_kernels.testing`."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import pytest
 from numba_kernels import testing
 from numba_kernels._compiler import toolchain_versions
 from numba_kernels._runtime import Call, driver
+from numba_kernels._runtime.prepared import programs
 from numba_kernels._spmm import routes
 from numba_kernels.testing._strategies import runnable_architectures
 
@@ -34,8 +36,20 @@ def kernels_of(trace):
     return [launch.kernel for launch in trace.launches]
 
 
+forget_programs = programs.clear
+
+
+@contextmanager
+def replacing(owner, name, value):
+    """Host code runs only when a call is prepared, so the calls that were must be forgotten."""
+    forget_programs()
+    with mock.patch.object(owner, name, value):
+        yield
+    forget_programs()
+
+
 def by_route(name):
-    return mock.patch.object(routes, "route_of", lambda *args: name)
+    return replacing(routes, "route_of", lambda *args: name)
 
 
 def multiprocessors(count):
@@ -45,4 +59,4 @@ def multiprocessors(count):
         start(call, *args)
         call.multiprocessors = count
 
-    return mock.patch.object(Call, "__init__", replaced)
+    return replacing(Call, "__init__", replaced)

@@ -361,7 +361,7 @@ def test_memory_in_use_on_another_stream_is_not_reused(torch, dropped):
 
 
 @gpu
-def test_a_shortcut_is_taken_only_for_the_same_call(torch, monkeypatch):
+def test_a_prepared_call_follows_all_that_matters_of_a_tensor(torch, monkeypatch):
     a, b = torch.randint(-1, 2, (2, 64, 64), device="cuda").half()
     out, shifted = torch.empty_like(a), torch.cat([a.ravel(), b.ravel()])[8:4104].view(64, 64)
     for _ in range(2):

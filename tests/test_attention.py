@@ -156,7 +156,7 @@ def test_gpu_scratch_memory_is_linear_in_the_length(monkeypatch, length):
     out, lse = nk.attention(q, q, q, return_lse=True)
     assert not taken and (out == 1).all()
     *_, dv = nk.attention_backward(q, q, q, q, out, lse)
-    assert sum(taken) == 2 * 8 * (length + 128)
+    assert taken == [2 * 8 * (length + 128)]
     assert (dv - 1).abs().max() <= 2**-7
 
 

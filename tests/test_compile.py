@@ -1,13 +1,11 @@
 """Compiles the kernels for every architecture, with no GPU, and reads the result."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
 from ml_dtypes import float8_e4m3fn
 from numba import cuda
-from support import bfloat16, require_compiler
+from support import bfloat16, replacing, require_compiler
 
 import numba_kernels as nk
 from numba_kernels._compiler import build, flatten, frozen_kernel
@@ -16,7 +14,7 @@ from numba_kernels._spmm import routes
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def compiled():
     """Runs a call, compiling each kernel in place of launching it. Gives the PTX by kernel name."""
     require_compiler()
 
@@ -34,8 +32,7 @@ def compiled(monkeypatch):
             if simulate:
                 launch_on_simulator(call, kernel, args, blocks, shape, shared_bytes)
 
-        with monkeypatch.context() as patch, nk.using("sim", arch):
-            patch.setattr(Call, "_launch", launch)
+        with replacing(Call, "_launch", launch), nk.using("sim", arch):
             function()
         return found
 
@@ -62,7 +59,7 @@ def spmm(dtype, size, cols=512, order="C", route=None, **options):
     )
 
     def call():
-        with mock.patch.object(routes, "route_of", (lambda *args: route) if route else routes.route_of):
+        with replacing(routes, "route_of", (lambda *args: route) if route else routes.route_of):
             nk.spmm(a, np.empty((64 * size, cols), dtype, order), **options)
 
     return call

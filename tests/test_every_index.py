@@ -142,7 +142,7 @@ def small_tiles(monkeypatch):
     )
 
     def split(parts):
-        monkeypatch.setattr(gemm_tilings, "splits_of", lambda *args: {parts})
+        monkeypatch.setattr(gemm_tilings, "splits_of", lambda *args: [parts])
         monkeypatch.setattr(gemm_sm90, "choose", lambda *args: gemm_sm90.Choice(64, 32, 1, parts))
 
     return split

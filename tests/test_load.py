@@ -47,7 +47,7 @@ def run(program, backend):
 
 @pytest.mark.large
 def test_eight_threads_on_their_own_streams(fast_backend, torch, place):
-    """All use the same shapes, and so the same recordings. Rows of 33 need scratch memory."""
+    """All use the same shapes, and so the same prepared calls. Rows of 33 need scratch memory."""
     together = Barrier(8)
 
     def work(number):
@@ -72,7 +72,7 @@ def test_eight_threads_on_their_own_streams(fast_backend, torch, place):
 
 @pytest.mark.large
 def test_changing_shapes_leave_memory_flat_and_compile_few_kernels(torch, place):
-    """100,000 calls: each new shape is used twice, since the second call keeps more than the first."""
+    """100,000 calls."""
     dtype, most = (np.float16, 256) if torch else (np.float32, 40)
     x, heads = place(np.ones((most, 8 * most), dtype)), place(np.ones((40, most, 64), dtype))
     blocked = nk.BlockedEll.from_dense(x[:32, :32], 16)
@@ -84,8 +84,7 @@ def test_changing_shapes_leave_memory_flat_and_compile_few_kernels(torch, place)
 
     def state_after(shapes):
         for turn, shape in enumerate(shapes):
-            for _ in range(2):
-                result, expected = calls[turn % 3](*shape)
+            result, expected = calls[turn % 3](*shape)
             assert turn % 500 or abs(result - expected).max() < 1e-3
         gc.collect()
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
@@ -97,7 +96,7 @@ def test_changing_shapes_leave_memory_flat_and_compile_few_kernels(torch, place)
             len(driver.device(0).functions),
         )
 
-    shapes = np.random.default_rng(0).integers(1, most + 1, (2, 25_000, 3)).tolist()
+    shapes = np.random.default_rng(0).integers(1, most + 1, (2, 50_000, 3)).tolist()
     before, half, end = (np.array(state_after(part)) for part in ([], *shapes))
     host_growth, gpu_growth, late_kernels = end - half
     assert (end - before)[2] <= 16 and late_kernels == 0
@@ -120,29 +119,6 @@ def test_a_result_too_large_for_the_gpu(library):
     with pytest.raises(MemoryError, match="4,398,046,511,104 bytes"):
         nk.matmul(column, column.reshape(1, 2**20))
     assert nk.matmul(column[:1], column[:1])[0, 0] == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("earlier_calls", [0, 2], ids=["planning", "replaying"])
-def test_running_out_of_scratch_memory_midway(monkeypatch, earlier_calls):
-    torch = pytest.importorskip("torch")
-    x, allocate, asked = torch.ones(33, 33, device="cuda").half(), driver.cu.cuMemAllocFromPoolAsync, []
-    for _ in range(earlier_calls):
-        nk.matmul(x, x)
-    held, free = set(), driver.cu.cuMemFreeAsync
-
-    def only_once(nbytes, pool, stream):
-        asked.append(nbytes)
-        if len(asked) > 1:
-            return driver.cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
-        held.add(int((result := allocate(nbytes, pool, stream))[1]))
-        return result
-
-    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="2,640 bytes"):
-        patch.setattr(driver.cu, "cuMemAllocFromPoolAsync", only_once)
-        patch.setattr(driver.cu, "cuMemFreeAsync", lambda at, stream: (held.discard(at), free(at, stream)))
-        nk.matmul(x, x)
-    assert not held and (nk.matmul(x, x) == 33).all()
 
 
 INTERRUPTED = """

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,6 +73,22 @@ def test_an_unusable_gpu_gives_one_warning(monkeypatch):
         assert len(warned) == 1
     finally:
         settings._detected_backend.cache_clear()
+
+
+def test_each_gpu_is_judged_for_itself(monkeypatch):
+    cards = [SimpleNamespace(ordinal=0, problem="it is sm_61"), SimpleNamespace(ordinal=1, problem=None)]
+    calls = SimpleNamespace(cuCtxGetDevice=lambda: (0, 0), cuDeviceGetCount=lambda: (0, 2))
+    calls.CUresult = SimpleNamespace(CUDA_ERROR_OUT_OF_MEMORY=2)
+    monkeypatch.setattr(driver, "cu", calls)
+    monkeypatch.setattr(driver, "device", cards.__getitem__)
+    monkeypatch.setattr(driver, "problem", lambda: None)
+    monkeypatch.setattr(settings, "_detected_backend", lambda: ("cuda", ""))
+    monkeypatch.delenv("NUMBA_KERNELS_BACKEND", raising=False)
+    assert driver.default_device() is cards[1] and settings.backend_for(cards[1]) == "cuda"
+    with pytest.warns(RuntimeWarning, match="on the CPU: it is sm_61"):
+        assert settings.backend_for(cards[0]) == "cpu"
+    with nk.using("cuda"), pytest.raises(RuntimeError, match="on GPU 0: it is sm_61"):
+        settings.backend_for(cards[0])
 
 
 def test_info(monkeypatch):

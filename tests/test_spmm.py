@@ -1,11 +1,9 @@
-from unittest import mock
-
 import numpy as np
 import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from support import archs, by_route, kernels_of, layouts, multiprocessors, needs_hopper, rngs
+from support import archs, by_route, kernels_of, layouts, multiprocessors, needs_hopper, replacing, rngs
 
 import numba_kernels as nk
 from numba_kernels._spmm import launch, routes
@@ -29,7 +27,7 @@ def check_random_product(data, rng, size, types, cols, precision="ieee", blocks=
     options = {"conj_a": conj_a, "trans_b": trans_b, "precision": precision}
     facts, route_of = a._pattern.facts, routes.route_of
     forced = route if facts.blocks and not (route == "dense" and facts.has_repeats) else None
-    with nk.trace() as trace, mock.patch.object(routes, "route_of", lambda *args: forced or route_of(*args)):
+    with nk.trace() as trace, replacing(routes, "route_of", lambda *args: forced or route_of(*args)):
         assert nk.spmm(a, given_b, alpha=alpha, beta=beta, out=out, **options) is out
     side_by_side = (by_slot.conj() if conj_a else by_slot).reshape(shape[0], slots * shape[1])
     assert_product(out, side_by_side, np.tile(b, (slots, 1)), alpha, beta, old, tf32=precision == "tf32")

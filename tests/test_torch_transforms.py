@@ -104,7 +104,7 @@ def test_a_derivative_is_right_or_refused(tensors, transform):
     for name, (ours, theirs) in operations(w).items():
         if transform == "compiled jvp" and name not in ("drop-in", "bias", "matmul", "spmm"):
             continue  # PyTorch cannot compile some of the references
-        assert_close(ours(x), theirs(x))  # and a repeated call on a GPU takes a shorter way
+        assert_close(ours(x), theirs(x))  # so that the call is prepared
         expected = DERIVATIVES[transform](theirs, x, t)
         try:
             found = DERIVATIVES[transform](ours, x, t)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from .._runtime import with_shortcuts
+from .._runtime import prepared
 from . import calls
 
 
-@with_shortcuts
+@prepared
 def attention(
     q: Any,
     k: Any,
@@ -73,7 +73,7 @@ def attention(
     return calls.forward("dense", locals())
 
 
-@with_shortcuts
+@prepared
 def attention_backward(
     dout: Any,
     q: Any,
@@ -116,7 +116,7 @@ def attention_backward(
     return calls.backward("dense", locals())
 
 
-@with_shortcuts
+@prepared
 def attention_varlen(
     q: Any,
     k: Any,
@@ -148,7 +148,7 @@ def attention_varlen(
     return calls.forward("varlen", locals())
 
 
-@with_shortcuts
+@prepared
 def attention_varlen_backward(
     dout: Any,
     q: Any,
@@ -179,7 +179,7 @@ def attention_varlen_backward(
     return calls.backward("varlen", locals())
 
 
-@with_shortcuts
+@prepared
 def attention_paged(
     q: Any,
     k_pages: Any,

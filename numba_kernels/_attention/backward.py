@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._compiler import ceil_div
-from .._runtime import Tensor
+from .._runtime import Tensor, as_int32, as_int64, maximum
 from ..device._arguments import divisor_of, matrix_of, tma_tensor_of
 from . import config, config_sm90
 from .config import VectorLength
@@ -26,18 +26,18 @@ def backward(launcher: Launcher, deterministic: bool) -> None:
     sums = None
     if dbias:
         # Atomic additions come in any order. For the same bits, each score gets a place of its own.
-        shape = launcher.settings.shape if deterministic else dbias.shape
+        shape = launcher.request.shape if deterministic else dbias.shape
         sums = launcher.call.zeros(math.prod(shape), launcher.dtype).restrided(shape, None)
     for by_keys in (False, True):
         launch = _on_hopper if launcher.suits_hopper else _on_any_gpu
         launch(
-            launcher, by_keys, stats, None if by_keys else sums and sums.broadcast_to(launcher.settings.shape)
+            launcher, by_keys, stats, None if by_keys else sums and sums.broadcast_to(launcher.request.shape)
         )
     if dbias and sums:
         summed = [n if kept == 1 else 1 for n, kept in zip(sums.shape, dbias.shape, strict=True)]
-        axes = (tuple(map(np.int64, values)) for values in (dbias.shape, summed, sums.steps))
+        axes = (tuple(map(as_int64, values)) for values in (dbias.shape, summed, sums.steps))
         launcher.call.each(
-            sum_broadcast, dbias.size, dbias, sums, np.int64(dbias.size), np.int64(math.prod(summed)), *axes
+            sum_broadcast, dbias.size, dbias, sums, as_int64(dbias.size), as_int64(math.prod(summed)), *axes
         )
 
 
@@ -58,9 +58,9 @@ def _statistics(launcher: Launcher) -> Tensor:
     )
     matrices = map(matrix_of, (stats, dout, out, lse, launcher.tensors.get("dlse") or lse.part(0, 0, axis=3)))
     sizes = (
-        np.int32(count),
+        as_int32(count),
         divisor_of(places),
-        divisor_of(max(launcher.heads, 1)),
+        divisor_of(maximum(launcher.heads, 1)),
         VectorLength(run if wide else 1),
     )
     launcher.call.each(attention_statistics, LANES_PER_QUERY * count, *matrices, *sizes)
@@ -68,11 +68,11 @@ def _statistics(launcher: Launcher) -> Tensor:
 
 
 def _widest(launcher: Launcher, by_keys: bool = True) -> int:
-    return max(launcher.tensors["q"].shape[3], launcher.tensors["v"].shape[3] * by_keys, 1)
+    return max(launcher.dim, launcher.value_dim * by_keys, 1)
 
 
 def _results(launcher: Launcher, by_keys: bool, dbias: Tensor | None, staging: Any = None) -> Any:
-    dx = launcher.output("dk" if by_keys else "dq", launcher.settings.scale, staging)
+    dx = launcher.output("dk" if by_keys else "dq", launcher.request.scale, staging)
     return (
         dx,
         launcher.output("dv", 1, staging) if by_keys else dx,
@@ -82,10 +82,10 @@ def _results(launcher: Launcher, by_keys: bool, dbias: Tensor | None, staging: A
 
 def _on_any_gpu(launcher: Launcher, by_keys: bool, stats: Tensor, dbias: Tensor | None) -> None:
     tiling: Any = config.scalar_tiling(
-        launcher.dtype, _widest(launcher, by_keys), launcher.settings.tf32, backward=True
+        launcher.dtype, _widest(launcher, by_keys), launcher.request.tf32, backward=True
     )
     if launcher.tensor_cores:
-        tiling = config.backward_tiling(launcher.settings.dtype, _widest(launcher), launcher.call.arch)
+        tiling = config.backward_tiling(launcher.request.dtype, _widest(launcher), launcher.call.arch)
     num_splits = ceil_div(_widest(launcher, by_keys), tiling.value_dim)
     params, count = launcher.params(
         tiling.queries, num_splits, by_keys=by_keys, stores_dbias=dbias is not None
@@ -98,7 +98,7 @@ def _on_any_gpu(launcher: Launcher, by_keys: bool, stats: Tensor, dbias: Tensor 
 
 def _on_hopper(launcher: Launcher, by_keys: bool, stats: Tensor, dbias: Tensor | None) -> None:
     tile = config_sm90.backward_tile(_widest(launcher), by_keys, launcher.is_plain)
-    chosen = config_sm90.backward_config(launcher.settings.dtype, _widest(launcher), by_keys, *tile)
+    chosen = config_sm90.backward_config(launcher.request.dtype, _widest(launcher), by_keys, *tile)
     num_splits = ceil_div(_widest(launcher, by_keys), chosen.width)
     params, count = launcher.params(chosen.rows, num_splits, by_keys=by_keys, stores_dbias=dbias is not None)
     scheduler, blocks = launcher.scheduler(params, count)

@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
-from .._runtime import Architecture
+from .._runtime import Architecture, maximum
 from ..device._tiles import Tiles
 from ..layout import OutputTileLayout, Padded, Swizzled
 
@@ -79,9 +79,9 @@ def few_queries_tiling(dtype: np.dtype, dim: int, value_dim: int, arch: Architec
 
 
 def num_splits(tiles: int, keys: int, step: int, multiprocessors: int) -> int:
-    """Into how many stretches to cut the keys, so that each multiprocessor gets two blocks."""
-    steps = max(ceil_div(keys, step), 1)
-    each = max(ceil_div(steps, max(2 * multiprocessors // tiles, 1)), 4)
+    """Into how many splits to cut the keys, so that each multiprocessor gets two blocks."""
+    steps = maximum(ceil_div(keys, step), 1)
+    each = maximum(ceil_div(steps, maximum(2 * multiprocessors // tiles, 1)), 4)
     return ceil_div(steps, each)
 
 

@@ -13,7 +13,7 @@ from .._runtime import Tensor, in_parallel
 from . import sequences
 from .functions import Function, tile_loop
 from .kernels.scores import position_hash, spread_seed
-from .request import Settings, seed_words
+from .request import Request, seed_rows
 
 _QUERIES, _KEYS = 128, 512  # a tile of scores that stays in the cache
 
@@ -22,7 +22,7 @@ _QUERIES, _KEYS = 128, 512  # a tile of scores that stays in the cache
 class _Sequence:
     """Some key heads of one sequence, and their query heads. Scores are (key heads, group, queries, keys)."""
 
-    settings: Settings
+    request: Request
     arrays: dict[str, np.ndarray]
     functions: dict[str, Any]
     batch: int
@@ -32,12 +32,12 @@ class _Sequence:
 
     def __post_init__(self) -> None:
         self.dtype, self.entry = (
-            _dtypes.widened(self.settings.dtype),
-            0 if self.settings.form == "varlen" else self.batch,
+            _dtypes.widened(self.request.dtype),
+            0 if self.request.form == "varlen" else self.batch,
         )
-        self.group = self.settings.shape[1] // self.arrays["k"].shape[1]
+        self.group = self.request.shape[1] // self.arrays["k"].shape[1]
         self.heads = slice(self.key_heads.start * self.group, self.key_heads.stop * self.group)
-        self.shift = 0 if self.settings.top_left else len(self.keys) - len(self.queries)
+        self.shift = 0 if self.request.top_left else len(self.keys) - len(self.queries)
 
     def grouped(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(len(array) // self.group, self.group, *array.shape[1:])
@@ -49,14 +49,14 @@ class _Sequence:
         ]
 
     def _factor(self, name: str, array: np.ndarray) -> np.ndarray:
-        rounds = self.settings.tf32 and name in ("q", "k", "v", "dout")
+        rounds = self.request.tf32 and name in ("q", "k", "v", "dout")
         return _dtypes.round_to_tf32(array) if rounds else array.astype(self.dtype, copy=False)
 
     def of_queries(self, name: str, rows: range) -> np.ndarray:
         return self.grouped(self._factor(name, self.at_queries(name, rows)))
 
     def of_keys(self, name: str, cols: range) -> np.ndarray:
-        if self.settings.form == "paged":
+        if self.request.form == "paged":
             page, slot = np.divmod(np.array(cols), self.arrays[name].shape[2])
             found = self.arrays[name][
                 self.arrays["page_table"][self.batch, page], self.key_heads, slot
@@ -89,35 +89,35 @@ class _Sequence:
 
     def tiles(self, q: np.ndarray, rows: range) -> Iterator[tuple[range, np.ndarray, Any, Any]]:
         """For each tile that is not hidden: its keys, scores, softcap slopes and dropout factors."""
-        settings, number = self.settings, self.dtype.type
-        left, right = (math.inf if side is None else side for side in (settings.left, settings.right))
+        request, number = self.request, self.dtype.type
+        left, right = (math.inf if side is None else side for side in (request.left, request.right))
         start, stop = (
             max(rows.start + self.shift - left, 0),
             min(rows.stop + self.shift + right, len(self.keys)),
         )
         for first in range(int(start), int(stop), _KEYS):
             cols = range(first, min(first + _KEYS, int(stop)))
-            keeps: Any = self._evaluate("mask", rows, cols) if settings.mask else None
+            keeps: Any = self._evaluate("mask", rows, cols) if request.mask else None
             if keeps is not None and not keeps.any():
                 continue
             ahead = np.array(cols, np.int32) - np.array(rows, np.int32)[:, None] - self.shift
             scores, slopes = q @ self.of_keys("k", cols).mT, None
-            scores *= number(settings.scale)
-            if settings.softcap:
-                capped = np.tanh(scores / number(settings.softcap))
-                scores, slopes = number(settings.softcap) * capped, 1 - capped * capped
+            scores *= number(request.scale)
+            if request.softcap:
+                capped = np.tanh(scores / number(request.softcap))
+                scores, slopes = number(request.softcap) * capped, 1 - capped * capped
             if "alibi_slopes" in self.arrays:
-                slope = np.broadcast_to(self.arrays["alibi_slopes"], settings.shape[:2])[
+                slope = np.broadcast_to(self.arrays["alibi_slopes"], request.shape[:2])[
                     self.batch, self.heads
                 ]
                 scores -= self.grouped(slope.astype(number))[..., None, None] * abs(ahead).astype(number)
-            if settings.bias:
+            if request.bias:
                 scores += self._evaluate("bias", rows, cols).astype(number, copy=False)
             if ahead[-1, 0] < -left or ahead[0, -1] > right:
                 np.copyto(scores, -np.inf, where=(ahead < -left) | (ahead > right))
             if keeps is not None:
                 np.copyto(scores, -np.inf, where=~keeps)
-            yield cols, scores, slopes, self._dropout(rows, cols) if settings.dropout else None
+            yield cols, scores, slopes, self._dropout(rows, cols) if request.dropout else None
 
     def _dropout(self, rows: range, cols: range) -> np.ndarray:
         axes = (
@@ -125,29 +125,29 @@ class _Sequence:
             for axis in ([self.batch], range(self.heads.start, self.heads.stop), rows, cols)
         )
         bits = position_hash(
-            spread_seed(seed_words(self.arrays.get("seed", self.settings.seed))), *np.ix_(*axes)
+            spread_seed(seed_rows(self.arrays.get("seed", self.request.seed))), *np.ix_(*axes)
         )[0]
-        return self.grouped((bits >= self.settings.threshold) * self.dtype.type(self.settings.kept_scale))
+        return self.grouped((bits >= self.request.threshold) * self.dtype.type(self.request.kept_scale))
 
 
-def _extents(settings: Settings, arrays: dict[str, np.ndarray]) -> list[tuple[range, range]]:
+def _extents(request: Request, arrays: dict[str, np.ndarray]) -> list[tuple[range, range]]:
     """Each sequence's queries and keys. What was on the GPU has not been checked yet."""
     sides = []
-    for side, most in (("q", settings.shape[2]), ("kv", settings.shape[3])):
+    for side, most in (("q", request.shape[2]), ("kv", request.shape[3])):
         if (offsets := arrays.get(f"{side}_offsets")) is not None:
             sequences.check_offsets_on_host(f"{side}_offsets", offsets, most)
             sides.append(list(map(range, offsets[:-1], offsets[1:])))
         else:
-            lengths = arrays.get(f"{side}_lengths", np.full(settings.shape[0], most))
+            lengths = arrays.get(f"{side}_lengths", np.full(request.shape[0], most))
             sequences.check_lengths_on_host(f"{side}_lengths", lengths, most)
             sides.append(list(map(range, lengths)))
-    if settings.form == "paged":
+    if request.form == "paged":
         sequences.check_table_on_host(arrays["page_table"], arrays["kv_lengths"], *arrays["k"].shape[::2])
     return list(zip(*sides, strict=True))
 
 
-def _source(function: Function, tensors: dict[str, Tensor], settings: Settings) -> Any:
-    values = function.values(tensors, settings.shape)
+def _source(function: Function, tensors: dict[str, Tensor], request: Request) -> Any:
+    values = function.values(tensors, request.shape)
     if function.is_array:
         return values[0].numpy()
     args = tuple(
@@ -157,21 +157,21 @@ def _source(function: Function, tensors: dict[str, Tensor], settings: Settings) 
     return function.compiled, around(tile_loop, function.compiled, 0, 0, 0, 0, *args), args
 
 
-def _sequences(settings: Settings, tensors: dict[str, Tensor]) -> list[_Sequence]:
+def _sequences(request: Request, tensors: dict[str, Tensor]) -> list[_Sequence]:
     arrays, (_, key_heads, _, dim) = (
         {name: tensor.numpy() for name, tensor in tensors.items()},
         tensors["k"].shape,
     )
-    chosen = {"mask": settings.mask, "bias": settings.bias}
-    functions = {name: _source(function, tensors, settings) for name, function in chosen.items() if function}
-    per_head = (min(settings.shape[2], _QUERIES) * settings.shape[1] // max(key_heads, 1) + dim // 4) * min(
-        settings.shape[3], _KEYS
+    chosen = {"mask": request.mask, "bias": request.bias}
+    functions = {name: _source(function, tensors, request) for name, function in chosen.items() if function}
+    per_head = (min(request.shape[2], _QUERIES) * request.shape[1] // max(key_heads, 1) + dim // 4) * min(
+        request.shape[3], _KEYS
     )
     together = max(_QUERIES * _KEYS // max(per_head, 1), 1)  # short heads share a tile
     return [
-        _Sequence(settings, arrays, functions, batch, slice(first, min(first + together, key_heads)), *extent)
-        for batch, extent in enumerate(_extents(settings, arrays))
-        for first in range(0, key_heads if settings.shape[1] else 0, together)
+        _Sequence(request, arrays, functions, batch, slice(first, min(first + together, key_heads)), *extent)
+        for batch, extent in enumerate(_extents(request, arrays))
+        for first in range(0, key_heads if request.shape[1] else 0, together)
     ]
 
 
@@ -189,8 +189,8 @@ def _run(name: str, items: list[Any], work: Any, serial: bool = False) -> None:
     in_parallel(name, len(items), some, grain=len(items) + 1 if serial else 1)
 
 
-def forward(settings: Settings, tensors: dict[str, Tensor]) -> None:
-    items = [(sequence, rows) for sequence in _sequences(settings, tensors) for rows in sequence.row_tiles()]
+def forward(request: Request, tensors: dict[str, Tensor]) -> None:
+    items = [(sequence, rows) for sequence in _sequences(request, tensors) for rows in sequence.row_tiles()]
     _clear(tensors, out=0, lse=-np.inf)
     _run("attention_cpu", items, _attend)
 
@@ -210,9 +210,9 @@ def _attend(sequence: _Sequence, rows: range) -> None:
         sequence.at_queries("lse", rows)[...] = (highest + np.log(total)).reshape(len(out), -1, 1)
 
 
-def backward(settings: Settings, tensors: dict[str, Tensor]) -> None:
-    items, dbias = _sequences(settings, tensors), tensors.get("dbias")
-    sums = dbias and np.zeros(dbias.shape, _dtypes.widened(settings.dtype))
+def backward(request: Request, tensors: dict[str, Tensor]) -> None:
+    items, dbias = _sequences(request, tensors), tensors.get("dbias")
+    sums = dbias and np.zeros(dbias.shape, _dtypes.widened(request.dtype))
     _clear(tensors, dq=0, dk=0, dv=0)
     _run("attention_backward_cpu", [(item, sums) for item in items], _differentiate, serial=dbias is not None)
     if dbias:
@@ -220,7 +220,7 @@ def backward(settings: Settings, tensors: dict[str, Tensor]) -> None:
 
 
 def _differentiate(sequence: _Sequence, dbias: np.ndarray | None) -> None:
-    keys, scale = sequence.keys, sequence.dtype.type(sequence.settings.scale)
+    keys, scale = sequence.keys, sequence.dtype.type(sequence.request.scale)
     targets = [
         sequence.arrays[name][sequence.entry, sequence.key_heads, keys.start : keys.stop]
         for name in ("dk", "dv")

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._compiler import ceil_div
 from .._dtypes import float32
-from .._runtime import Tensor
+from .._runtime import Tensor, minimum
 from ..device._arguments import divisor_of, matrix_of, output_of, tma_tensor_of
 from . import config, config_sm90
 from .kernels.decode import attention_few_queries
@@ -21,13 +21,8 @@ from .merge import merge
 
 def forward(launcher: Launcher) -> None:
     launcher.fill_unused_tokens(out=0, lse=-math.inf)
-    call, dtype, dim, value_dim = (
-        launcher.call,
-        launcher.settings.dtype,
-        launcher.tensors["q"].shape[3],
-        launcher.tensors["v"].shape[3],
-    )
-    few = launcher.tensor_cores and launcher.queries <= 16 and not launcher.features.varlen
+    call, dtype, dim, value_dim = launcher.call, launcher.request.dtype, launcher.dim, launcher.value_dim
+    few = launcher.tensor_cores and not launcher.features.varlen and launcher.queries <= 16
     if few and (few_tiling := config.few_queries_tiling(dtype, dim, value_dim, call.arch)):
         _few_queries(launcher, few_tiling)
         return
@@ -46,7 +41,7 @@ def forward(launcher: Launcher) -> None:
         args = chosen, params, scheduler, *inputs, launcher.output("out", staging=chosen.staging), lse
         call.launch(attention_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes)
         return
-    tiling: Any = config.scalar_tiling(launcher.dtype, value_dim, launcher.settings.tf32, backward=False)
+    tiling: Any = config.scalar_tiling(launcher.dtype, value_dim, launcher.request.tf32, backward=False)
     if launcher.tensor_cores:
         tiles = (
             (1 if launcher.features.varlen else launcher.sequences)
@@ -81,7 +76,7 @@ def _keys(launcher: Launcher, name: str) -> Any:
     matrix = launcher.matrix(name)
     if not launcher.features.paged:
         return matrix
-    table, size, zero = matrix_of(launcher.tensors["page_table"]), divisor_of(int(matrix.rows)), np.int32(0)
+    table, size, zero = matrix_of(launcher.tensors["page_table"]), divisor_of(matrix.rows.item()), np.int32(0)
     return Pages(matrix, table, size, zero, zero, matrix.cols, matrix.row_stride, matrix.col_stride)
 
 
@@ -103,8 +98,8 @@ def _few_queries(launcher: Launcher, tiling: config.ForwardTiling) -> None:
     tiles = launcher.sequences * launcher.key_heads * ceil_div(group * launcher.queries, 16)
     reach = (
         launcher.keys
-        if launcher.settings.left is None
-        else min(launcher.keys, launcher.settings.left + launcher.queries)
+        if launcher.request.left is None
+        else minimum(launcher.keys, launcher.request.left + launcher.queries)
     )
     num_splits = config.num_splits(tiles, reach, tiling.keys, call.multiprocessors)
     outs, lses = out, lse

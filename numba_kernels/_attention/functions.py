@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import UserFunction
-from .._runtime import Shape, Tensor, check_lengths, view
+from .._runtime import Shape, Tensor, as_index, as_int32, as_int64, as_scalar, check_lengths, view
 from .kernels.features import Array
 
 
@@ -34,7 +34,6 @@ class Function:
     args: tuple[Any, ...]
     is_array: bool
     varies: tuple[bool, bool]  # whether it can differ from batch entry to batch entry, and from head to head
-    arg_types: tuple[Any, ...]  # so that equal numbers of different types are told apart
 
     def values(self, tensors: dict[str, Tensor], shape: Shape) -> list[Any]:
         found = [tensors[arg] if isinstance(arg, str) else arg for arg in self.args]
@@ -45,12 +44,12 @@ def _argument(name: str, value: Any, dtype: np.dtype, tensors: dict[str, Tensor]
     if isinstance(value, bool | np.bool_):
         return np.bool_(value)
     if isinstance(value, numbers.Integral):
-        return np.int32(value) if -(2**31) <= int(value) < 2**31 else np.int64(value)
+        return as_int32(value) if -(2**31) <= as_index(value) < 2**31 else as_int64(value)
     if isinstance(value, numbers.Real):
-        return dtype.type(value)
+        return as_scalar(dtype, value)
     tensors[name] = tensor = view(name, value)
     check_lengths(**{name: tensor.shape})
-    if not tensor.size or not tensor.ndim or tensor.dtype.kind == "c":
+    if not tensor.size or tensor.dtype.kind == "c":
         raise ValueError(
             f"{name} is {tensor.dtype} of shape {tensor.shape}; expected a number, or an array of real ones"
         )
@@ -70,9 +69,13 @@ def function_of(
         return None
     if callable(given):
         values = tuple(_argument(f"{name}_args[{n}]", arg, dtype, tensors) for n, arg in enumerate(args))
-        compiled = UserFunction(name, given, (None,) * (4 + len(values)), result)
+        # An array with no axes is a number that the kernel reads itself, so the host need not wait for it.
+        boxed = {n: arg for n, arg in enumerate(values, 4) if isinstance(arg, str) and not tensors[arg].ndim}
+        for arg in boxed.values():
+            tensors[arg] = tensors[arg].as_vector()
+        compiled = UserFunction(name, given, (None,) * (4 + len(values)), result, tuple(boxed))
         varies = compiled.reads(0), compiled.reads(1)
-        return Function(compiled, values, False, varies, tuple(map(type, values)))
+        return Function(compiled, values, False, varies)
     if shape is None:
         raise TypeError(f"{name} is a {type(given).__name__}; for packed sequences, expected a function")
     tensors[name] = tensor = view(name, given)
@@ -83,11 +86,11 @@ def function_of(
     if tensor.ndim > 4 or any(n not in (1, m) for n, m in zip(tensor.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"{name} has shape {tensor.shape}; expected one that broadcasts to {shape}")
     batch, head = map(bool, tensor.broadcast_to(shape).strides[:2])
-    return Function(UserFunction(name, _read, (None,) * 5, result), (name,), True, (batch, head), ())
+    return Function(UserFunction(name, _read, (None,) * 5, result), (name,), True, (batch, head))
 
 
 def argument_of(value: Any) -> Any:
     """On the host: a tensor or a NumPy scalar, as a user's function gets it."""
-    if isinstance(value, np.generic):
+    if not isinstance(value, Tensor):
         return value
-    return Array(value, tuple(map(np.int32, value.shape)), tuple(map(np.int64, value.steps)))
+    return Array(value, tuple(map(as_int32, value.shape)), tuple(map(as_int64, value.steps)))

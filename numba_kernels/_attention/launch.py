@@ -1,14 +1,14 @@
 """What the forward and the backward launches share."""
 
-import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div
-from .._runtime import Call, Tensor, suits_tensor_map
+from .._runtime import Call, Tensor, as_int32, as_scalar, if_less, maximum, minimum, suits_tensor_map
 from ..device._arguments import can_stage, divisor_of, matrix_of, output_of, staged_output_of
 from ..device._staged_output import Staging
 from . import config, sequences
@@ -17,33 +17,34 @@ from .functions import argument_of
 from .kernels.features import FeatureArgs
 from .kernels.scheduler import AttentionParams, TileScheduler
 from .mask_plan import find_tables
-from .request import Settings, seed_words
+from .request import Request, seed_words
 
 _UNUSED = np.int32(0)
 
 
 class Launcher:
-    """`tensors` are here, and have four axes where attention's own arrays are concerned."""
+    """`tensors` are on the call's device, and have four axes where attention's own arrays are concerned."""
 
-    def __init__(self, call: Call, settings: Settings, tensors: dict[str, Tensor]) -> None:
-        self.call, self.settings, self.tensors = call, settings, tensors
-        self.sequences, self.heads, self.queries, self.keys = settings.shape
-        self.key_heads, self.dtype = tensors["k"].shape[1], _dtypes.widened(settings.dtype)
+    def __init__(self, call: Call, request: Request, tensors: dict[str, Tensor]) -> None:
+        self.call, self.request, self.tensors = call, request, tensors
+        self.sequences, self.heads, self.queries, self.keys = request.shape
+        self.key_heads, self.dtype = tensors["k"].shape[1], _dtypes.widened(request.dtype)
+        self.dim, self.value_dim = (int(tensors[name].shape[3]) for name in "qv")  # kernels depend on these
         self.features = Features(
             self.dtype,
-            wide=settings.dtype.itemsize > 2,
-            has_lengths=settings.form == "varlen" or bool(tensors.keys() & {"q_lengths", "kv_lengths"}),
-            varlen=settings.form == "varlen",
-            paged=settings.form == "paged",
-            has_left=settings.left is not None,
-            has_right=settings.right is not None,
-            top_left=settings.top_left,
-            scale_is_positive=settings.scale > 2**-100,
-            softcap=settings.softcap is not None,
+            wide=request.dtype.itemsize > 2,
+            has_lengths=request.form == "varlen" or bool(tensors.keys() & {"q_lengths", "kv_lengths"}),
+            varlen=request.form == "varlen",
+            paged=request.form == "paged",
+            has_left=request.left is not None,
+            has_right=request.right is not None,
+            top_left=request.top_left,
+            scale_is_positive=request.scale > 2**-100,
+            softcap=request.softcap is not None,
             alibi="alibi_slopes" in tensors,
-            dropout=settings.dropout > 0,
-            mask=settings.mask and settings.mask.compiled,
-            bias=settings.bias and settings.bias.compiled,
+            dropout=request.dropout > 0,
+            mask=request.mask and request.mask.compiled,
+            bias=request.bias and request.bias.compiled,
         )
         self.extents: Any = _UNUSED
         if self.features.has_lengths:
@@ -51,10 +52,10 @@ class Launcher:
             self.extents, self._any_broken = sequences.extents_by_kernel(
                 call, self.features, self.sequences, totals, tensors
             )
-        self.tensor_cores = config.has_tensor_cores(settings.dtype, call.arch)
+        self.tensor_cores = config.has_tensor_cores(request.dtype, call.arch)
         for name in ("q", "k", "v", "dout") if self.tensor_cores else ():
             if name in tensors:
-                tensors[name] = call.with_aligned_rows(tensors[name], settings.dtype)
+                tensors[name] = call.with_aligned_rows(tensors[name], request.dtype)
 
     @property
     def changes_scores(self) -> bool:
@@ -67,7 +68,7 @@ class Launcher:
 
     @property
     def suits_hopper(self) -> bool:
-        """The copy engine stops at a tensor's end only, so it could bring in NaN from past a sequence's."""
+        """TMA stops at a tensor's end only, so it could bring in NaN from past a sequence's."""
         inputs = [self.tensors[name] for name in ("q", "k", "v", "dout") if name in self.tensors]
         able = self.call.arch.has_wgmma and self.tensor_cores and not self.features.has_lengths
         return able and all(map(suits_tensor_map, inputs))
@@ -85,12 +86,12 @@ class Launcher:
 
         The lengths of packed sequences are not known here, so their kernels probe instead.
         """
-        mask, shape = self.settings.mask, self.settings.shape
+        mask, shape = self.request.mask, self.request.shape
         if (
             mask
             and "query_table" not in self.tensors
             and not self.features.varlen
-            and max(shape[2:]) > PLAN_TILE
+            and maximum(*shape[2:]) > PLAN_TILE
         ):
             self.tensors["query_table"], self.tensors["key_table"] = find_tables(
                 self.call, mask, self.tensors, shape
@@ -108,12 +109,12 @@ class Launcher:
 
     def output(self, name: str, scale: float = 1, staging: Staging | None = None) -> Any:
         tensor = self.batched(self.tensors[name])
-        out = output_of(tensor, self.dtype.type(scale), self.dtype.type(0))
+        out = output_of(tensor, as_scalar(self.dtype, scale), self.dtype.type(0))
         stages = staging and tensor.dtype == staging.tiles.layout.dtype and can_stage(tensor)
         return staged_output_of(out, staging) if staging and stages else out
 
     def params(self, rows: int, num_splits: int, **changes: Any) -> tuple[AttentionParams, int]:
-        """For tiles of so many rows; and the number of tasks."""
+        """The kernel's common argument for tiles of `rows` rows, and the number of its work tiles."""
         features, group = (
             replace(self.features, **changes),
             self.heads // self.key_heads if self.key_heads else 1,
@@ -121,44 +122,46 @@ class Launcher:
         heads = self.key_heads if features.by_keys or features.packed else self.heads
         length = self.keys if features.by_keys else self.queries * group if features.packed else self.queries
         tiles = length // rows + self.sequences if features.varlen else ceil_div(length, rows)
-        count = (1 if features.varlen else self.sequences) * heads * tiles * num_splits * bool(self.sequences)
+        count = (
+            (1 if features.varlen else self.sequences)
+            * heads
+            * tiles
+            * num_splits
+            * minimum(self.sequences, 1)
+        )
         if count >= 2**31 - 2**16:
             raise ValueError(f"the problem has {count:,} tiles; expected fewer than 2 ** 31")
-        sizes: Any = (np.int32(self.queries), np.int32(self.keys), self.extents, np.int32(self.sequences))
-        divisors: Any = (divisor_of(max(n, 1)) for n in (group, heads, tiles, num_splits))
+        sizes: Any = (as_int32(self.queries), as_int32(self.keys), self.extents, as_int32(self.sequences))
+        divisors: Any = (divisor_of(maximum(n, 1)) for n in (group, heads, tiles, num_splits))
         return AttentionParams(features, self._feature_args(features), *sizes, *divisors), count
 
     def scheduler(self, params: AttentionParams, count: int) -> tuple[TileScheduler, int]:
-        """For persistent blocks; and their number."""
-        tiles, most = int(params.tiles.value), self.call.multiprocessors
-        size = 2 if self.features.has_left != self.features.has_right and count > most else 1
-        pairs = count // tiles * math.ceil(tiles / size)
-        return TileScheduler(np.int32(pairs), divisor_of(math.ceil(tiles / size)), np.int32(size)), min(
+        """The scheduler that deals `count` work tiles to persistent blocks, and the number of those."""
+        tiles, most = params.tiles.value.item(), self.call.multiprocessors
+        size = if_less(most, count, 2, 1) if self.features.has_left != self.features.has_right else 1
+        pairs = count // tiles * ceil_div(tiles, size)
+        return TileScheduler(as_int32(pairs), divisor_of(ceil_div(tiles, size)), as_int32(size)), minimum(
             pairs, most
         )
 
     def _feature_args(self, features: Features) -> FeatureArgs:
-        settings, tensors, number = self.settings, self.tensors, self.dtype.type
+        request, tensors, number = self.request, self.tensors, partial(as_scalar, self.dtype)
         mask_args, bias_args = (
-            tuple(map(argument_of, function.values(tensors, settings.shape))) if function else ()
-            for function in (settings.mask, settings.bias)
+            tuple(map(argument_of, function.values(tensors, request.shape))) if function else ()
+            for function in (request.mask, request.bias)
         )
         table = tensors["key_table" if features.by_keys else "query_table"] if features.planned else None
         seed = tensors.get("seed")
         return FeatureArgs(
-            number(settings.scale),
-            np.int32(settings.left or 0),
-            np.int32(settings.right or 0),
-            number(settings.softcap or 0),
-            matrix_of(tensors["alibi_slopes"].broadcast_to(settings.shape[:2]))
-            if features.alibi
-            else _UNUSED,
+            number(request.scale),
+            as_int32(request.left if features.has_left else 0),
+            as_int32(request.right if features.has_right else 0),
+            number(request.softcap or 0),
+            matrix_of(tensors["alibi_slopes"].broadcast_to(request.shape[:2])) if features.alibi else _UNUSED,
             mask_args,
             bias_args,
-            matrix_of(table.broadcast_to(settings.shape[:2] + table.shape[2:])) if table else _UNUSED,
-            seed.restrided((2,), None, 0, np.dtype(np.uint32))
-            if seed
-            else tuple(seed_words(settings.seed).flat),
-            settings.threshold,
-            number(settings.kept_scale),
+            matrix_of(table.broadcast_to(request.shape[:2] + table.shape[2:])) if table else _UNUSED,
+            seed.restrided((2,), None, 0, np.dtype(np.uint32)) if seed else seed_words(request.seed),
+            request.threshold,
+            number(request.kept_scale),
         )

@@ -9,11 +9,9 @@ import math
 import operator
 from typing import Any
 
-import numpy as np
-
 from .._compiler import ceil_div
 from .._dtypes import float32, int32, uint8
-from .._runtime import Call, Shape, Tensor, handles
+from .._runtime import Call, Shape, Tensor, as_int32, handles
 from ..device._arguments import matrix_of
 from .config import PLAN_TILE, MaskFunction
 from .functions import Function, argument_of, function_of
@@ -29,8 +27,8 @@ def find_tables(
     kinds = call.empty((*members, *(ceil_div(length, PLAN_TILE) for length in shape[2:])), uint8)
     if kinds.size >= 2**31:
         raise ValueError(f"the mask has {kinds.size:,} tiles; expected fewer than 2 ** 31")
-    args, heads = tuple(map(argument_of, mask.values(tensors, shape))), np.int32(members[1])
-    sizes = map(np.int32, (kinds.size, *shape[2:]))
+    args, heads = tuple(map(argument_of, mask.values(tensors, shape))), as_int32(members[1])
+    sizes = map(as_int32, (kinds.size, *shape[2:]))
     call.each(
         classify_tiles, 32 * kinds.size, MaskFunction(mask.compiled), args, matrix_of(kinds), heads, *sizes
     )
@@ -38,17 +36,19 @@ def find_tables(
     for source in (kinds, kinds.transposed()):
         tables.append(table := call.empty(source.shape, int32, lasting))
         rows = math.prod(source.shape[:3])
-        call.each(link_tiles, rows, matrix_of(table), matrix_of(source), heads, np.int32(rows))
+        call.each(link_tiles, rows, matrix_of(table), matrix_of(source), heads, as_int32(rows))
     return tables
 
 
 class MaskPlan:
     """What `plan_mask` gives. Pass it as `mask=`."""
 
+    _read_by_fields = "_mask", "_args", "_shape", "_varies", "_tables"  # by a prepared call
+
     def __init__(
         self, mask: Any, args: tuple[Any, ...], shape: Shape, varies: Shape, tables: list[Tensor]
     ) -> None:
-        self._mask, self._args, self._shape, self._tables = mask, args, shape, tables
+        self._mask, self._args, self._shape, self._tables = mask, args, shape, tuple(tables)
         self._varies, self._numba_kernels_handle = (*varies, True, True), handles.new_handle(self)
 
     def _use(self, shape: Shape, args: Any, tensors: dict[str, Tensor]) -> tuple[Any, Any]:
@@ -91,8 +91,5 @@ def plan_mask(mask: Any, shape: tuple[int, ...], args: tuple[Any, ...] = ()) -> 
         tables = []
         if call.backend != "cpu" and all(lengths):
             here = {name: call.input(tensor) for name, tensor in tensors.items()}
-            tables = [
-                call.lasting(table, call.here) for table in find_tables(call, function, here, lengths, True)
-            ]
-            call.wait()
+            tables = [call.constant(t, call.device) for t in find_tables(call, function, here, lengths, True)]
     return MaskPlan(mask, tuple(args), lengths, function.varies, tables)

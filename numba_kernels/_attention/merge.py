@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._runtime import Call, Result, Tensor, record, view
+from .._runtime import Call, Result, Tensor, as_int32, as_int64, maximum, record, view
 from ..device._arguments import matrix_of
 from .kernels.combine import merge_parts
 from .request import TYPES
@@ -15,11 +15,11 @@ from .request import TYPES
 def merge(call: Call, outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor | None) -> None:
     """`outs` and `lses` are contiguous, with the parts first. `out` and `lse` have four axes."""
     rows = math.prod(out.shape[:3])
-    sizes = np.int32(lses.size // rows), np.int64(rows), np.int64(out.shape[1])
+    sizes = as_int32(lses.size // rows), as_int64(rows), as_int64(out.shape[1])
     results = matrix_of(out), matrix_of(lse or out.part(0, 0, axis=3))
     call.each(
         merge_parts,
-        rows * max(out.shape[3], 1),
+        rows * maximum(out.shape[3], 1),
         outs if outs.size else lses,
         lses,
         *sizes,

@@ -7,7 +7,7 @@ and its keys, or -1 if something about it is out of range.
 import numpy as np
 
 from .._dtypes import bool_, int32
-from .._runtime import Call, Tensor
+from .._runtime import Call, Tensor, as_int32
 from ..device._arguments import divisor_of, matrix_of
 from .config import Features
 from .kernels.sequences import fill_between, find_extents
@@ -46,8 +46,8 @@ def extents_by_kernel(
     columns = [
         matrix_of(tensors[name].with_axis(1) if name in tensors else extents.part(0, 0)) for name in names
     ]
-    pages = tuple(map(np.int32, tensors["k"].shape[::2]))
-    args = features, extents, any_broken, *columns, tuple(map(np.int32, totals))
+    pages = tuple(map(as_int32, tensors["k"].shape[::2]))
+    args = features, extents, any_broken, *columns, tuple(map(as_int32, totals))
     call.launch(
         find_extents,
         (*args, matrix_of(tensors.get("page_table", extents)), pages),
@@ -64,7 +64,7 @@ def fill_unused_tokens(
     if count := result.shape[1] * result.shape[2]:
         args = (
             matrix_of(result),
-            np.int32(count),
+            as_int32(count),
             divisor_of(result.shape[2]),
             matrix_of(offsets.with_axis(1)),
         )

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from .cache import cache_folder
 from .freezing import freeze, frozen_kernel
 from .functions import foreign_function, rebind
+from .host_assembly import REFUSED, HostFunction, assemble
 from .host_loops import around, native
 from .interrupts import uninterrupted
 from .language import (
@@ -28,12 +29,20 @@ from .language import (
     static_range,
     struct,
 )
-from .launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerArgument, flatten
+from .launches import (
+    ArrayArgument,
+    Binary,
+    BlobArgument,
+    BlockShape,
+    PointerArgument,
+    ScalarArgument,
+    flatten,
+)
 from .plain_arithmetic import as_element, gpu_math
 from .plain_kernels import with_numba_arithmetic
 from .registers import RegisterArray, make_array, register_array
 from .toolchain import toolchain_versions
-from .user_functions import UserFunction
+from .user_functions import UserFunction, UserFunctionError, fingerprint
 
 if find_spec("numba_cuda"):
     from .gpu import build, build_plainly

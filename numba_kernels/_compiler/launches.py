@@ -47,6 +47,13 @@ class ArrayArgument:
     tensor: Any
 
 
+class ScalarArgument:
+    """A number of a known `dtype`, whose value the launcher fills in. A complex one has `real` and `imag`."""
+
+    __slots__ = ("dtype",)
+    dtype: np.dtype
+
+
 class BlobArgument:
     """128 bytes that a kernel takes by value and sees as a pointer."""
 
@@ -62,9 +69,14 @@ def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:
         values.append(scalar[0](value))
         c_types.append(scalar[1])
         return scalar[2]
-    if isinstance(value, np.complexfloating):
-        flatten((value.real, value.imag), values, c_types)
-        return np.generic, value.dtype
+    if isinstance(value, np.complexfloating | ScalarArgument):
+        number: Any = value
+        if number.dtype.kind == "c":
+            flatten((number.real, number.imag), values, c_types)
+        else:
+            values.append(number)
+            c_types.append(None)
+        return np.generic, number.dtype
     if isinstance(value, PointerArgument):
         values.append(value)
         c_types.append(ctypes.c_void_p)

@@ -12,7 +12,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from .freezing import freeze
+from .freezing import Frozen, freeze
 from .functions import foreign_function, rebind
 from .language import declared, device_function, static
 from .plain_arithmetic import gpu_math
@@ -40,16 +40,26 @@ def _unwrapped(function: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
 
 
 @functools.cache
-def _caller_code(count: int, before: int, names: tuple[str, ...]) -> Any:
+def _caller_code(count: int, before: int, names: tuple[str, ...], boxed: tuple[int, ...]) -> Any:
     own = [f"x{n}" for n in range(count)]
-    given = [*(f"first{n}" for n in range(before)), *own, *(f"{name}=value_of_{name}" for name in names)]
+    passed = [name + "[0]" * (n in boxed) for n, name in enumerate(own)]
+    given = [*(f"first{n}" for n in range(before)), *passed, *(f"{name}=value_of_{name}" for name in names)]
     return compile(f"lambda {', '.join(own)}: function({', '.join(given)})", __file__, "eval")
 
 
-def _caller(function: Any, count: int, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def _caller(
+    function: Any, count: int, args: tuple[Any, ...], named: dict[str, Any], boxed: tuple[int, ...]
+) -> Any:
     """A function of exactly `count` arguments, which captures the rest. Kernels take no `*args`."""
     scope = {f"first{n}": arg for n, arg in enumerate(args)} | {f"value_of_{k}": x for k, x in named.items()}
-    return eval(_caller_code(count, len(args), tuple(named)), scope | {"function": function})
+    return eval(_caller_code(count, len(args), tuple(named), boxed), scope | {"function": function})
+
+
+def fingerprint(given: Any) -> Frozen:
+    """Equal for two callables only if a `UserFunction` of the one would equal that of the other."""
+    function, args, named = _unwrapped(given)
+    is_simple = foreign_function(function) and not args and not named
+    return freeze(function if is_simple else _caller(function, 0, args, named, ()))
 
 
 def casting(copy: Any) -> Any:
@@ -77,18 +87,21 @@ def casting(copy: Any) -> Any:
 class UserFunction:
     """`function` from `dtypes` to `result`, with what it captures frozen as it is at this moment.
 
-    It is a compile-time value: a kernel calls it as a field of its plan.
+    It is a compile-time value: a kernel calls it as a field of its configuration. At the positions in `boxed`
+    the kernel passes an array, and the function gets its one element.
     """
 
-    def __init__(self, role: str, function: Any, dtypes: tuple[Any, ...], result: np.dtype) -> None:
+    def __init__(
+        self, role: str, function: Any, dtypes: tuple[Any, ...], result: np.dtype, boxed: tuple[int, ...] = ()
+    ) -> None:
         self.role, self.dtypes, self.result = role, dtypes, result
         function, args, named = _unwrapped(function)
         if source := foreign_function(function):
             named = self._with_defaults(source, args, named)
         elif len(dtypes) > 2:  # it is a built-in such as max, operator.add or np.minimum
             raise TypeError(f"{role} is {function!r}; expected a plain Python function")
-        if not source or args or named:
-            function = _caller(function, len(dtypes), args, named)
+        if not source or args or named or boxed:
+            function = _caller(function, len(dtypes), args, named, boxed)
         self.code, self._first = (source or function).__code__, len(args)
         frozen = freeze(function)
         self._frozen, self._identity = frozen.function, f"UserFunction({frozen.key}, {dtypes}, {result})"

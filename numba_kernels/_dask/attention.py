@@ -55,7 +55,7 @@ def attention(
 
     shape, axes = job.request.out_shape, job.request.given["q"].ndim
     out_grid = [*grid, [range(shape[-1])]][-axes:]
-    wanted = [(out_grid, job.settings.dtype), (out_grid[:-1], job.dtype)][: 2 if return_lse else 1]
+    wanted = [(out_grid, job.request.dtype), (out_grid[:-1], job.dtype)][: 2 if return_lse else 1]
     results = [
         [
             graph.task(finish_attention, part, which, tuple(map(len, spans)), dtype)

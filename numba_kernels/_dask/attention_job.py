@@ -6,7 +6,7 @@ import numpy as np
 from dask.task_spec import TaskRef
 
 from .. import _dtypes
-from .._attention.request import Request, Settings
+from .._attention.request import Request
 from .._compiler import ceil_div
 from . import blocks, positions
 from .attention_tasks import Rules, attention_block, merge_parts
@@ -17,19 +17,15 @@ from .spans import Spans, between, choose, even, slices
 _LENGTH, _ROWS = 4096, 2**17  # by default, the most tokens in a chunk; and times its heads and batch entries
 
 
-def _check(arguments: dict[str, Any]) -> tuple[Request, Settings]:
+def _check(arguments: dict[str, Any]) -> Request:
     """The one-process checks."""
     for name in ("alibi_slopes", "q_lengths", "kv_lengths"):
         refuse_lazy(name, arguments[name], "an array in memory")
     for name in ("mask_args", "bias_args"):
         for n, arg in enumerate(arguments[name] if isinstance(arguments[name], tuple | list) else ()):
             refuse_lazy(f"{name}[{n}]", arg, "a number or an array in memory, since each task needs it whole")
-    request = Request("dense")
-    request.take_floats(**{name: stand_in(arguments[name]) for name in "qkv"})
-    shape = request.check_shapes()
-    request.take_lengths(shape, q_lengths=arguments["q_lengths"], kv_lengths=arguments["kv_lengths"])
     options = {name: stand_in(value) for name, value in arguments.items()}
-    return request, request.settings(shape, {**options, "dropout": 0, "seed": None})
+    return Request("dense", {**options, "dropout": 0, "seed": None})
 
 
 class ChunkedAttention:
@@ -47,9 +43,9 @@ class ChunkedAttention:
                 self.arrays[name] = dense(graph, name, arguments[name])
             else:
                 refuse_lazy(name, arguments[name], "a function, an array in memory, or a dask array")
-        self.request, self.settings = _check(arguments)
-        batch, heads, queries, keys = self.settings.shape
-        self.dtype = _dtypes.widened(self.settings.dtype)
+        self.request = _check(arguments)
+        batch, heads, queries, keys = self.request.shape
+        self.dtype = _dtypes.widened(self.request.dtype)
         self.group = heads // (1, *self.k.shape)[-3] if heads else 1
         self.lengths = [
             self._host(name).tolist() if name in self.request.given else [length] * batch
@@ -64,14 +60,14 @@ class ChunkedAttention:
             plain: Any = positions.read_bias if bias_count else positions.no_bias
             bias = positions.with_alibi(bias or plain, bias_count, self.dtype)
         options = {name: arguments[name] for name in ("softcap", "precision")}
-        self.rules = Rules(self.dtype, {**options, "scale": self.settings.scale}, mask, bias, mask_count)
+        self.rules = Rules(self.dtype, {**options, "scale": self.request.scale}, mask, bias, mask_count)
 
     def _host(self, name: str) -> np.ndarray:
         return blocks.on_host(name, self.request.given[name]).numpy()
 
     def _take(self, name: str) -> tuple[Any, int]:
         """The mask or the bias as a function for chunks, if it is one; and the extras that it needs."""
-        if (function := getattr(self.settings, name)) is None:
+        if (function := getattr(self.request, name)) is None:
             return None, 0
         if function.is_array:
             if name not in self.arrays:
@@ -84,7 +80,7 @@ class ChunkedAttention:
 
     def _wishes(self, axis: int, size: int) -> list[Spans]:
         """Along an axis of the scores, counted from the last."""
-        length = self.settings.shape[axis]
+        length = self.request.shape[axis]
         found = [(array, axis) for array in self.arrays.values()]
         found += [(self.q, axis)] if axis != -1 else []
         found += [(x, min(axis, -2)) for x in (self.k, self.v)] if axis != -2 else []
@@ -98,7 +94,7 @@ class ChunkedAttention:
 
     def grid(self, chunks: int | None) -> list[Spans]:
         """The spans of batch entries, heads, queries and keys."""
-        shape, group = self.settings.shape, self.group
+        shape, group = self.request.shape, self.group
         queries, keys = (choose(shape[axis], chunks, *self._wishes(axis, _LENGTH)) for axis in (-2, -1))
         members = max(_ROWS // max(*map(len, queries + keys), 1), 1)
         heads = choose(shape[1], None, even(shape[1], members), *self._wishes(-3, members))
@@ -121,11 +117,11 @@ class ChunkedAttention:
         return self.graph.tree(merge_parts, [part for part in parts if part is not None])
 
     def _part(self, batch: range, heads: range, rows: range, cols: range) -> TaskRef | None:
-        settings, spans = self.settings, (batch, heads, rows, cols)
+        request, spans = self.request, (batch, heads, rows, cols)
         queries, keys = (lengths[batch.start] for lengths in self.lengths)
-        shift = rows.start - cols.start + (0 if settings.top_left else keys - queries)
+        shift = rows.start - cols.start + (0 if request.top_left else keys - queries)
         used = min(rows.stop, queries) - rows.start, min(cols.stop, keys) - cols.start
-        if (band := positions.band_of(*used, shift, settings.left, settings.right)) is None:
+        if (band := positions.band_of(*used, shift, request.left, request.right)) is None:
             return None
         key_heads = range(heads.start // self.group, ceil_div(heads.stop, self.group))
         inputs = [

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from .._runtime import Call, Result, Tensor, check_lengths, check_product, rank, view, with_shortcuts
+from .._runtime import Result, Tensor, check_lengths, check_product, open_call, prepared, rank, view
 from . import cpu, launch
 from .epilogues import epilogue_of
 from .operands import Gemm
 
 
-@with_shortcuts
+@prepared
 def matmul(
     a: Any,
     b: Any,
@@ -54,16 +55,12 @@ def matmul(
     added, function = None if bias is None else view("bias", bias), epilogue_of(epilogue, product.alpha.dtype)
     if added:
         _check_bias(added, shape, product.result)
-    with Call(stream, left, right, target, added) as call:
+    with open_call(stream, left, right, target, added) as call:
         result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
         if math.prod(shape):
-
-            def work(*tensors: Any) -> None:
-                gemm = Gemm(product, function, *_as_matrices(*tensors))
-                (cpu if call.backend == "cpu" else launch).matmul(call, gemm)
-
             tensors = call.input(left), call.input(right), result.tensor, added and call.input(added)
-            call.repeatable(("matmul", product, function), work, *tensors)
+            gemm = Gemm(product, function, *_as_matrices(*tensors))
+            (cpu if call.backend == "cpu" else launch).matmul(call, gemm)
         return result.deliver()
 
 
@@ -73,10 +70,11 @@ def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(f"a has shape {a} and b {b}; expected at least one axis in each")
     if a[-1] != b[-2:][0]:
         raise ValueError(f"a has shape {a} and b {b}; expected b to have {a[-1]} rows, as a has columns")
-    try:
-        batch = a[:-2] if a[:-2] == b[:-2] else np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise ValueError(f"a has shape {a} and b {b}; expected batch axes that broadcast") from None
+    batch: list[int] = []
+    for left, right in zip_longest(a[-3::-1], b[-3::-1], fillvalue=1):
+        if left != right and left != 1 != right:
+            raise ValueError(f"a has shape {a} and b {b}; expected batch axes that broadcast")
+        batch.insert(0, right if left == 1 else left)
     return (*batch, *a[-2:-1], *b[1:][-1:])
 
 

@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
-from .._runtime import Architecture, Product
+from .._runtime import Architecture, Product, as_float, cheapest, if_less, maximum, minimum
 from ..device._tilings import FmaTiling, MmaTiling
 from ..layout import Padded
 
@@ -50,11 +49,11 @@ def route_of(
 
 def splits_of(
     out_shape: tuple[int, ...], k: int, rows: int, cols: int, depth: int, itemsize: int, slots: int
-) -> set[int]:
-    """1, and the number of parts of k that would fill `slots` places for blocks, if there is one."""
+) -> list[int]:
+    """The candidates for split-K: 1, and the number that would fill `slots` places for blocks."""
     tiles = math.prod(out_shape[:2]) * ceil_div(out_shape[2], rows) * ceil_div(out_shape[3], cols)
-    most = min(slots // tiles, k // (4 * depth), SCRATCH_BYTES // (math.prod(out_shape) * itemsize))
-    return {1, max(most, 1) if out_shape[0] == 1 else 1}
+    most = minimum(slots // tiles, k // (4 * depth), SCRATCH_BYTES // (math.prod(out_shape) * itemsize))
+    return [1, maximum(most, 1)] if out_shape[0] == 1 else [1]
 
 
 def _candidates(route: Route, arch: Architecture) -> list[tuple[int, ...]]:
@@ -69,11 +68,11 @@ def _candidates(route: Route, arch: Architecture) -> list[tuple[int, ...]]:
         return [(128, 64, depth, 2, 2), (64, 32, depth, 2, 2)]
     # Lines of 128 bytes need the fewest barriers, if two blocks still fit on a multiprocessor.
     depth = (128 if arch.shared_bytes > 192 * 1024 else 64) // size
-    wide = 128 if arch.number >= 80 else 64  # on sm_75 the copies need registers too
+    # On sm_75 the copies need registers too, and on sm_89 so do float8 products before they are added.
+    wide = 64 if arch.number < 80 or (arch.number == 89 and route.a_type in _dtypes.FLOAT8) else 128
     return [(128, wide, depth, 2, 2), (64, 64, 128 // size, 2, 2), (16, 128, 128 // size, 1, 4)]
 
 
-@lru_cache(4096)
 def tiling_of(
     route: Route,
     out_shape: tuple[int, ...],
@@ -93,7 +92,7 @@ def tiling_of(
         tiling, num_splits = choice
         waves = ceil_div(members * num_splits * ceil_div(m, tiling.rows) * ceil_div(n, tiling.cols), sms)
         per_k = tiling.rows * tiling.cols + 32 * (tiling.rows + tiling.cols)  # products, and loads
-        return float(waves * per_k * (k / num_splits + 4 * tiling.depth) + (num_splits > 1) * 2e6)
+        return as_float(waves * per_k * (k / num_splits + 4 * tiling.depth) + if_less(1, num_splits, 2e6, 0))
 
     kind = FmaTiling if route.kernel == "fma" else MmaTiling
     stages = 3 if arch.number >= 80 else 2  # copies that block gain nothing from a longer ring
@@ -106,7 +105,7 @@ def tiling_of(
         choices += [
             (tiling, s) for s in splits_of(out_shape, k, rows, cols, depth, tiling.sum_type.itemsize, 2 * sms)
         ]
-    return min(choices, key=cost)
+    return choices[cheapest(list(map(cost, choices)))]
 
 
 @static

@@ -1,6 +1,7 @@
 """The Hopper kernel's tile, stages, cluster and split of k, from a small model of their cost."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
+from .._runtime import as_float, cheapest, if_less, maximum, minimum, square_root
 from ..device import Ring, Roles, SharedPlan
 from ..device._staged_output import Staging, staging_layout
 from ..device._tiles import Tiles
@@ -40,7 +42,7 @@ class Choice(NamedTuple):
 
 
 def _nanoseconds(
-    choice: Choice, members: int, m: int, n: int, k_bytes: int, out_bytes: int, aligned: bool, sms: int
+    choice: Choice, members: int, m: int, n: int, k_bytes: int, out_bytes: int, misalignment: int, sms: int
 ) -> float:
     """An estimate, whose constants are a least-squares fit to the times of 30 shapes on an H100."""
     rows, cols, cluster, num_splits = choice
@@ -48,37 +50,38 @@ def _nanoseconds(
     waves, steps = ceil_div(tiles, sms), ceil_div(k_bytes, _STEP_BYTES * num_splits)
     # A line of a tile that is not a whole line of the cache costs nearly two.
     b_lines = cols / cluster * (1.8 if cols % 64 else 1)
-    loads = (min(rows, m) + b_lines) * _STEP_BYTES * (1 if aligned else 1.8)
+    loads = (minimum(rows, m) + b_lines) * _STEP_BYTES * if_less(0, misalignment, 1.8, 1)
     products = rows * cols / 52 + (rows / 5 if cols < 128 else 0)  # narrow ones wait for shared memory
-    computing = waves * (
-        steps * max(products, loads / 135) + rows * cols * (4 if num_splits > 1 else out_bytes) / 120
-    )
+    storing = rows * cols / 120 * if_less(1, num_splits, 4, out_bytes)
+    computing = waves * (steps * maximum(products, loads / 135) + storing)
     from_cache = tiles * steps * loads / 13_700
     from_memory = members * ((m + n) * k_bytes + m * n * out_bytes) / 2370
-    summing = 3850 + members * m * n * num_splits * 4 / 3300 if num_splits > 1 else 0
-    computing += from_cache / 10 if computing > 5e5 else 0  # a long run is limited by power, which loads draw
-    return float((computing**4 + from_cache**4 + from_memory**4) ** 0.25 + summing + 790 * (cluster > 1))
+    summing = if_less(1, num_splits, 3850 + members * m * n * num_splits * (4 / 3300), 0)
+    computing += if_less(
+        5e5, computing, from_cache / 10, 0
+    )  # a long run is limited by power, which loads draw
+    squares = [time * time for time in (computing, from_cache, from_memory)]
+    total = square_root(square_root(sum(square * square for square in squares))) + summing
+    # The blocks of a cluster lie one below the other, so it needs two rows of tiles.
+    return as_float(total if cluster == 1 else if_less(rows, m, total + 790, math.inf))
 
 
-@lru_cache(4096)
 def choose(
-    dtype: np.dtype, out_shape: tuple[int, ...], k: int, out_bytes: int, aligned: bool, sms: int
+    dtype: np.dtype, out_shape: tuple[int, ...], k: int, out_bytes: int, misalignment: int, sms: int
 ) -> Choice:
-    """`aligned` says whether the factors' lines start at multiples of 128 bytes."""
+    """`misalignment` is 0 if the factors' lines start at multiples of 128 bytes."""
     outer, inner, m, n = out_shape
     most = 128 * 192 if dtype in _dtypes.FLOAT8 else 192 * 192  # float8 needs a second set of accumulators
     choices = [
         Choice(rows, cols, cluster, num_splits)
         for (rows, cols), cluster in itertools.product(_TILES, (1, 2))
-        if rows * cols <= most and (cluster == 1 or m > rows >= 128)
+        if rows * cols <= most and (cluster == 1 or rows >= 128)
         for num_splits in splits_of(
             out_shape, k, rows * cluster, cols, _STEP_BYTES // dtype.itemsize, 4, sms // cluster
         )
     ]
-    return min(
-        choices,
-        key=lambda c: _nanoseconds(c, outer * inner, m, n, k * dtype.itemsize, out_bytes, aligned, sms),
-    )
+    sizes = outer * inner, m, n, k * dtype.itemsize, out_bytes
+    return choices[cheapest([_nanoseconds(choice, *sizes, misalignment, sms) for choice in choices])]
 
 
 @static

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._compiler import ceil_div
-from .._runtime import Call, Tensor, suits_tensor_map
+from .._runtime import Call, Tensor, as_int32, minimum, suits_tensor_map
 from ..device._arguments import (
     can_stage,
     divisor_of,
@@ -32,7 +32,7 @@ def matmul(call: Call, gemm: Gemm) -> None:
         gemm = gemm.transposed()  # so that stores run along rows
     a, b = gemm.a, gemm.b
     k_major = not a.is_column_major() and b.is_column_major()
-    route = config.route_of(gemm.product, a.dtype, b.dtype, k_major, min(gemm.out.shape[-2:]), call.arch)
+    route = config.route_of(gemm.product, a.dtype, b.dtype, k_major, minimum(*gemm.out.shape[-2:]), call.arch)
     for part in gemm.with_two_batch_axes():
         _copy_and_launch(call, part, route if a.shape[-1] else replace(route, kernel="tiled"))
 
@@ -74,8 +74,8 @@ def _launch(call: Call, gemm: Gemm, route: Route) -> None:
     stored = a if a_k_major else a.transposed(), b.transposed() if b_k_major else b
 
     if route.kernel == "wgmma" and all(map(suits_tensor_map, stored)):
-        aligned = all(tensor.has_aligned_rows(128) for tensor in stored)
-        choice = config_sm90.choose(a.dtype, shape, k, gemm.out.dtype.itemsize, aligned, sms)
+        misalignment = sum(tensor.misalignment(128) for tensor in stored)
+        choice = config_sm90.choose(a.dtype, shape, k, gemm.out.dtype.itemsize, misalignment, sms)
 
         def on_hopper(out: Output, part: int) -> None:
             target = out.matrix.data
@@ -95,7 +95,7 @@ def _launch(call: Call, gemm: Gemm, route: Route) -> None:
                 staged_output_of(out, chosen.staging) if chosen.staging else out,
                 schedule,
             )
-            blocks = min(int(schedule.count), sms // choice.cluster) * choice.cluster
+            blocks = minimum(schedule.count.item(), sms // choice.cluster) * choice.cluster
             call.launch(
                 gemm_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes, cluster=choice.cluster
             )
@@ -111,7 +111,7 @@ def _launch(call: Call, gemm: Gemm, route: Route) -> None:
     def on_any_gpu(out: Output, part: int) -> None:
         schedule = schedule_of(out.matrix.data.shape, k, tiling.rows, tiling.cols, k_per_split=part)
         args = tiling, matrix_of(a), matrix_of(b), out, schedule
-        call.launch(kernel, args, int(schedule.count), tiling.threads, tiling.shared_bytes)
+        call.launch(kernel, args, schedule.count.item(), tiling.threads, tiling.shared_bytes)
 
     _with_split_k(call, gemm, num_splits, tiling.depth, on_any_gpu)
 
@@ -136,8 +136,8 @@ def _with_split_k(
         sum_parts,
         count,
         parts,
-        np.int32(parts.shape[0]),
-        np.int32(count),
+        as_int32(parts.shape[0]),
+        as_int32(count),
         divisor_of(runs),
         divisor_of(rows),
         out,

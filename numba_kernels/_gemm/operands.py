@@ -30,7 +30,7 @@ class Gemm:
         merged = merge_axes(self.out.shape[:-2], *(tensor.strides[:-2] for tensor in tensors.values()))
         axes = [
             (1,) + (0,) * len(tensors),
-            *sorted(tuple(map(int, axis)) for axis in zip(*merged, strict=True)),
+            *sorted(tuple(number.item() for number in axis) for axis in zip(*merged, strict=True)),
         ]
         *walked, outer, inner = axes
         for index in np.ndindex(*(axis[0] for axis in walked)):

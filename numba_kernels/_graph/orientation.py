@@ -12,7 +12,7 @@ import scipy.sparse
 
 from .._compiler import ceil_div
 from .._dtypes import int32, int64
-from .._runtime import Call, Tensor
+from .._runtime import Call, Tensor, as_int32, prepared
 from .._runtime.products import MAX_LENGTH
 from .._sparse.assembly import assemble, assemble_pattern
 from .._sparse.canonical import checked_entries
@@ -45,6 +45,29 @@ def graph_source(graph: Any) -> Source:
     return source
 
 
+@prepared
+def _list_edges(call: Call, entries: Entries, labels: Tensor, keys: Tensor) -> None:
+    """Fill `labels` with the vertices by falling degree, and `keys` with the renumbered edges, sorted."""
+    count = labels.size
+    ranks, degrees, by_degree = (
+        call.empty((count,), int32),
+        call.zeros(count, int32),
+        call.empty((count,), int64),
+    )
+    stride = 7 if entries.layout.compressed and keys.size > _SAMPLED else 1
+    call.each(count_ends, ceil_div(keys.size, stride), degrees, entries, as_int32(stride))
+    sort(
+        call,
+        lambda into: call.each(degree_keys, count, into, degrees, entries),
+        by_degree,
+        HUB_DEGREE + 1,
+        1,
+        labels,
+    )
+    call.each(invert, count, ranks, labels, as_int32(count))
+    sort(call, lambda into: call.each(oriented_keys, keys.size, into, entries, ranks), keys, count, count)
+
+
 def orient(call: Call, source: Source) -> Oriented:
     count = source.shape[0]
     if call.backend == "cpu":
@@ -52,31 +75,8 @@ def orient(call: Call, source: Source) -> Oriented:
     labels = call.empty((count,), int32, lasting=True)
     with call.scope():
         entries = checked_entries(call, source)
-        ranks, keys = call.empty((count,), int32), call.empty(entries.minor.shape, int64)
-
-        def work(major: Tensor, minor: Tensor, labels: Tensor, ranks: Tensor, keys: Tensor) -> None:
-            stored = Entries(entries.layout, major, minor, entries.count, entries.majors)
-            degrees, by_degree = call.zeros(count, int32), call.empty((count,), int64)
-            stride = 7 if keys.size > _SAMPLED and entries.layout.compressed else 1
-            call.each(count_ends, ceil_div(keys.size, stride), degrees, stored, np.int32(stride))
-            sort(
-                call,
-                lambda into: call.each(degree_keys, count, into, degrees, stored),
-                by_degree,
-                HUB_DEGREE + 1,
-                1,
-                labels,
-            )
-            call.each(invert, count, ranks, labels, np.int32(count))
-            sort(
-                call,
-                lambda into: call.each(oriented_keys, keys.size, into, stored, ranks),
-                keys,
-                count,
-                count,
-            )
-
-        call.repeatable(("orient", entries.layout), work, entries.major, entries.minor, labels, ranks, keys)
+        keys = call.empty(entries.minor.shape, int64)
+        _list_edges(call, entries, labels, keys)
         return Oriented(assemble_pattern(call, count, keys), labels)
 
 
@@ -90,6 +90,6 @@ def symmetric(call: Call, graph: Oriented, dtype: np.dtype) -> CsrMatrix:
     doubled = call.empty((2 * edges,), dtype)
 
     def write(keys: Tensor) -> None:
-        call.each(both_ways, edges, keys, doubled, lower, np.int32(edges), graph.labels)
+        call.each(both_ways, edges, keys, doubled, lower, as_int32(edges), graph.labels)
 
     return assemble(call, (count, count), write, doubled, distinct=True)

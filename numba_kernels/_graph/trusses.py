@@ -9,9 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from .._dtypes import bool_, int32
-from .._runtime import Call, Tensor, progress
+from .._runtime import Call, prepared, progress
 from .._sparse.assembly import keep_only
-from .._sparse.rows import tensors_of
 from ..device._csr import CsrMatrix
 from . import cpu
 from .kernels.trusses import LAST, TAIL, Peeling, count_up, delete_edges, mark_strong, next_round, queue_weak
@@ -56,29 +55,23 @@ def _neighbours(call: Call, lower: CsrMatrix) -> CsrMatrix:
     return symmetric(call, Oriented(numbered, numbers), int32)
 
 
+@prepared
+def _delete_in_rounds(call: Call, peeling: Peeling, blocks: int) -> None:
+    for _ in range(_ROUNDS_AT_ONCE):  # a round with nothing to do costs less than asking
+        call.launch(next_round, (peeling.state,), 1, 1)
+        call.launch(delete_edges, (peeling,), blocks, 128, blocks_per_sm=8)
+
+
 def _peel(call: Call, lower: CsrMatrix, neighbours: CsrMatrix, least: int) -> None:
     """Afterwards the edges that stay have their true supports, and the others have less than `least`."""
     edges = lower.columns.size
     arrays = call.empty((edges,), int32), call.empty((edges,), int32), call.zeros(4, int32)
-    call.each(queue_weak, edges, Peeling(lower, neighbours, *arrays, np.int32(least)), np.int32(edges))
-
-    def work(*tensors: Tensor) -> None:
-        rows = CsrMatrix(lower.count, *tensors[:3]), CsrMatrix(lower.count, *tensors[3:6])
-        peeling = Peeling(*rows, tensors[6], tensors[7], tensors[8], np.int32(least))
-        for _ in range(_ROUNDS_AT_ONCE):  # a round with nothing to do costs less than asking
-            call.launch(next_round, (peeling.state,), 1, 1)
-            call.launch(
-                delete_edges,
-                (peeling,),
-                min(edges // 64 + 1, 16 * call.multiprocessors),
-                128,
-                blocks_per_sm=8,
-            )
-
+    peeling = Peeling(lower, neighbours, *arrays, np.int32(least))
+    call.each(queue_weak, edges, peeling, np.int32(edges))
     deleted = 0
     with progress("deleting", edges) as report:
         while True:
-            call.repeatable(("peel", least), work, *tensors_of(lower), *tensors_of(neighbours), *arrays)
+            _delete_in_rounds(call, peeling, min(edges // 64 + 1, 16 * call.multiprocessors))
             state = call.to_host(arrays[2])
             if state[LAST] == state[TAIL]:
                 return

@@ -1,50 +1,76 @@
-"""One call of an operation: where it runs, its operands there, its scratch memory and its launches."""
+"""One call of an operation: where it runs, on which stream, its memory and its launches."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _dtypes
-from .._compiler import BlockShape, build, flatten, frozen_kernel
-from . import driver, simulation
-from .copy_kernel import RUN, TILE, copy_rows_launch, fill_zeros, strided_copy, tiled_copy_launch
-from .libraries import NUMPY, Library, stream_handle
-from .recording import KernelLaunch, Recording
-from .settings import current_architecture, current_backend
-from .tensor import Shape, Tensor, merge_axes, packed_strides
-from .tracing import Code
+from .._compiler import BlockShape, build, ceil_div, flatten, frozen_kernel
+from . import driver, simulation, tracing
+from .buffers import Buffer, keep_until_done
+from .copies import Copying
+from .libraries import NUMPY, Library, stream_handle, view
+from .settings import backend_for, chosen, current_architecture
+from .symbols import ALIGNMENT
+from .tensor import Shape, Tensor
+from .tensor_maps import TensorMap, encode
 
 _EACH = 128  # threads in a block of an element-wise kernel
-RECORDINGS = 1024  # the most that are kept
-# A list, to which `Call.repeatable` adds its recording and its tensors.
-witness: ContextVar[list[Any] | None] = ContextVar("numba_kernels_witness", default=None)
 
 
-class Call:
+class KernelLaunch(NamedTuple):
+    code: tracing.Code
+    function: Any  # the driver's
+    blocks: int
+    threads: int
+    shared_bytes: int
+    overlaps: bool
+    values: list[Any]  # numbers, tensors and tensor maps
+    c_types: tuple[Any, ...]
+
+    def trace(self) -> None:
+        sizes = (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes
+        tracing.record(self.code.function.__name__, "cuda", *sizes, self.code)
+
+
+class Call(Copying):
     """A context around one call. The first of `operands` decides the result's library and the stream.
 
-    "Here" is where the backend computes: the GPU for "cuda", the host for "cpu" and "sim".
+    `device` is where the backend computes: a GPU's ordinal for "cuda", and None for "cpu" and "sim".
     """
 
     def __init__(self, stream: Any, *operands: Tensor | None) -> None:
-        self.backend = current_backend()
         self.operands = [tensor for tensor in operands if tensor is not None]
-        on_device = [tensor for tensor in self.operands if tensor.device is not None]
-        ordinals = sorted({tensor.device for tensor in on_device if tensor.device is not None})
-        if len(ordinals) > 1:
-            first, other = on_device[0], next(t for t in on_device if t.device != on_device[0].device)
-            found = f"{first.name} is on GPU {first.device} and {other.name} on GPU {other.device}"
-            raise ValueError(f"{found}; expected all the arrays on one")
-        self.result_on_device = bool(on_device)
-        self.library: Library = next((t.library for t in on_device or self.operands if t.library), NUMPY)
+        on_gpu = [tensor for tensor in self.operands if tensor.device is not None]
+        self.result_on_device = bool(on_gpu)
+        self.library: Library = next((t.library for t in on_gpu or self.operands if t.library), NUMPY)
+        self._choose_gpu(on_gpu)
+        self._choose_stream(stream, on_gpu)
+        self._scratch: list[Any] = []  # a library's arrays, or addresses from our pool
 
-        theirs = [tensor for tensor in on_device if tensor.stream is not None]
+    def _choose_gpu(self, on_gpu: list[Tensor]) -> None:
+        for other in on_gpu:
+            if other.device != (first := on_gpu[0]).device:
+                found = f"{first.name} is on GPU {first.device} and {other.name} on GPU {other.device}"
+                raise ValueError(f"{found}; expected all the arrays on one")
+        self.gpu: Any = driver.device(on_gpu[0].device or 0) if on_gpu else None
+        self.backend = backend_for(self.gpu)
+        if self.backend != "cuda":
+            self.device, self.arch = None, current_architecture()
+            self.multiprocessors = self.arch.multiprocessors
+            return
+        self.gpu = gpu = self.gpu or driver.default_device()
+        self.device, self.multiprocessors = gpu.ordinal, gpu.multiprocessors
+        self.arch = current_architecture(gpu.architecture)
+        if not self.arch.runs_on(gpu.number, gpu.shared_bytes):
+            raise ValueError(f"arch is {self.arch.name}, whose kernels {gpu.name} cannot run")
+
+    def _choose_stream(self, stream: Any, on_gpu: list[Tensor]) -> None:
+        theirs = [tensor for tensor in on_gpu if tensor.stream is not None]
         if stream is not None:
             # The caller has taken charge of the libraries' current streams, but not of the read-only copies
             # that we had made on them.
@@ -53,23 +79,10 @@ class Call:
         streams = [tensor.stream or 0 for tensor in theirs]
         self.stream = stream_handle(stream) if stream is not None else streams[0] if streams else 0
         self._other_streams = set(streams) - {self.stream}
-
-        self.gpu: Any = None
-        if ordinals or self.backend == "cuda":
-            self.gpu = driver.device(ordinals[0] if ordinals else driver.current_ordinal())
-        self.here: int | None = self.gpu.ordinal if self.backend == "cuda" else None
-        self.arch = current_architecture(self.gpu.architecture if self.backend == "cuda" else None)
-        if self.backend == "cuda" and not self.arch.runs_on(self.gpu.number, self.gpu.shared_bytes):
-            raise ValueError(f"arch is {self.arch.name}, whose kernels {self.gpu.name} cannot run")
-        self.multiprocessors: int = (self.gpu if self.backend == "cuda" else self.arch).multiprocessors
-        self._scratch: list[int] = []
-        self._recording: Recording | None = None
         # Memory whose owner does not know of our stream must not be reused before the work is done.
         ordered = {self.stream, *streams}
-        self._keep = [
-            t.owner
-            for t in on_device
-            if not (t.library and t.library.has_current_stream and t.stream in ordered)
+        self._kept = [
+            t for t in on_gpu if not (t.library and t.library.has_current_stream and t.stream in ordered)
         ]
 
     def __enter__(self) -> "Call":
@@ -84,173 +97,113 @@ class Call:
     def __exit__(self, kind: type | None, error: BaseException | None, _: TracebackType | None) -> None:
         if self.gpu:
             try:
-                for address in self._scratch:
-                    self.gpu.free(address, self.stream)
+                self._release_scratch(0)
                 for other in self._other_streams:
                     driver.order(self.stream, other)
-                if self._keep:
-                    self.gpu.keep_until_done(self._keep, self.stream)
+                if self._kept:
+                    memory = [(t.library or NUMPY).memory_of(t.owner) for t in self._kept]
+                    keep_until_done(self.gpu, memory, [t.owner for t in self._kept], self.stream)
             finally:
                 self.gpu.__exit__()
-
-    @contextmanager
-    def scope(self) -> Iterator[None]:
-        """Scratch memory taken inside the `with` block is free for reuse after it."""
-        outer = len(self._scratch)
-        yield
-        while len(self._scratch) > outer:
-            self.release_scratch()
-
-    def take_scratch(self, nbytes: int) -> int:
-        self._scratch.append(address := self.gpu.allocate(nbytes, self.stream))
-        if self._recording:
-            self._recording.note_allocation(nbytes)
-        return int(address)
-
-    def release_scratch(self) -> None:
-        """Give back the latest piece."""
-        self.gpu.free(self._scratch.pop(), self.stream)
-        if self._recording:
-            self._recording.note_release()
-
-    def empty(self, shape: Shape, dtype: np.dtype, lasting: bool = False) -> Tensor:
-        """Contiguous memory here, aligned to 16 bytes, that ends with the call unless it is `lasting`."""
-        return self._allocate(shape, dtype, self.here, lasting)
-
-    def _allocate(self, shape: Shape, dtype: np.dtype, device: int | None, lasting: bool = False) -> Tensor:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if device is None:
-            memory = np.empty(nbytes + 15, np.uint8)
-            if self.backend == "sim":
-                memory.fill(0xFF)  # NaN, so that an element that no thread wrote shows
-            return Tensor(-(-memory.ctypes.data // 16) * 16, shape, None, dtype, None, memory)
-        if lasting:
-            self._keep.append(buffer := driver.Buffer(self.gpu, nbytes, self.stream))
-            return Tensor(buffer.address, shape, None, dtype, device, buffer)
-        address = self.take_scratch(nbytes)
-        return Tensor(
-            address, shape, None, dtype, device, self._recording and self._recording.origin(address)
-        )
-
-    def lasting(self, tensor: Tensor, device: int | None) -> Tensor:
-        """A contiguous tensor on the host (None) or this call's GPU, in memory that only containers hold."""
-        if tensor.device == device and isinstance(tensor.owner, driver.Buffer):
-            kept = tensor.restrided(tensor.shape, None)
-        elif device is None:
-            return Tensor.of(self.to_host(tensor).copy())
-        elif tensor.device is None or self.here is None:
-            kept = self.upload(self.to_host(tensor), self._allocate(tensor.shape, tensor.dtype, device, True))
-        else:
-            kept = self.copy(self.empty(tensor.shape, tensor.dtype, lasting=True), tensor)
-        kept.library, kept.stream = NUMPY, self.stream  # so that a call on another stream waits for this one
-        return kept
 
     def keep(self, tensor: Tensor) -> None:
         """Hold a `lasting` tensor that is not an operand until the call's work has run."""
         if tensor.device is not None:
-            self._keep.append(tensor.owner)
+            self._kept.append(tensor)
 
     def wait(self) -> None:
         """Block until the work so far has run."""
         if self.gpu:
             driver.synchronize(self.stream)
 
-    def zeros(self, count: int, dtype: np.dtype) -> Tensor:
-        return self.clear(self.empty((count,), dtype))
+    def then(self, step: Callable[..., None], *args: Any) -> None:
+        """`step(*args)`, which may touch the tensors' values. A rehearsal keeps it for when there are any."""
+        step(*args)
 
-    def clear(self, tensor: Tensor) -> Tensor:
-        """Fill a contiguous tensor with zeros."""
-        if self.backend == "cpu":
-            tensor.numpy()[...] = 0
-        else:
-            self.each(fill_zeros, tensor.size, tensor, np.int64(tensor.size))
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Scratch memory taken inside the `with` block is free for reuse after it."""
+        outer = len(self._scratch)
+        yield
+        self._release_scratch(outer)
+
+    def _release_scratch(self, kept: int) -> None:
+        while len(self._scratch) > kept:
+            if isinstance(piece := self._scratch.pop(), int):
+                self.gpu.free(piece, self.stream)
+
+    def take_scratch(self, nbytes: int) -> tuple[Any, Any]:
+        """An address where the backend computes and, on the host, the memory's owner."""
+        if self.device is None:
+            memory = np.empty(nbytes + ALIGNMENT - 1, np.uint8)
+            if self.backend == "sim":
+                memory.fill(0xFF)  # NaN, so that an element that no thread wrote shows
+            return ceil_div(memory.ctypes.data, ALIGNMENT) * ALIGNMENT, memory
+        # Whatever memory is free is likely to lie in the allocator of the arrays' library.
+        library: Any = self.library
+        if self.result_on_device and library.lends_scratch(self.stream):
+            shape = (ceil_div(nbytes or 1, 16) * 16,)  # see `Device.take`
+            array = library.empty(shape, np.dtype(np.uint8), self.device, self.stream, None)
+            self._scratch.append(array)
+            return library.address_of(array), None
+        self._scratch.append(address := self.gpu.allocate(nbytes, self.stream))
+        return address, None
+
+    def empty(self, shape: Shape, dtype: np.dtype, lasting: bool = False) -> Tensor:
+        """Contiguous memory where the backend computes. It ends with the call, unless it is `lasting`."""
+        if lasting and self.device is not None:
+            return self._in_buffer(shape, dtype)
+        address, owner = self.take_scratch(math.prod(shape) * dtype.itemsize)
+        return Tensor(address, shape, None, dtype, self.device, owner)
+
+    def _in_buffer(self, shape: Shape, dtype: np.dtype) -> Tensor:
+        buffer = Buffer(self.gpu, math.prod(shape) * dtype.itemsize, self.stream)
+        self.keep(tensor := Tensor(buffer.address, shape, None, dtype, self.gpu.ordinal, buffer))
         return tensor
 
-    def upload(self, array: np.ndarray, target: Tensor) -> Tensor:
-        """Fill a contiguous device tensor."""
-        array = np.ascontiguousarray(array)
-        driver.upload(target.address, array.ctypes.data, array.nbytes, self.stream)
-        return target
+    def lasting(self, tensor: Tensor, device: int | None) -> Tensor:
+        """A contiguous tensor on the host (None) or this call's GPU, in memory that only containers hold."""
+        if tensor.device == device and isinstance(tensor.owner, Buffer):
+            kept = tensor.restrided(tensor.shape, None)
+        elif device is None:
+            return Tensor.of(self.to_host(tensor).copy())
+        elif tensor.device is None or self.device is None:
+            kept = self.upload(self.to_host(tensor), self._in_buffer(tensor.shape, tensor.dtype))
+        else:
+            kept = self.copy(self._in_buffer(tensor.shape, tensor.dtype), tensor)
+        kept.library, kept.stream = NUMPY, self.stream  # so that a call on another stream waits for this one
+        return kept
 
-    def to_host(self, tensor: Tensor) -> np.ndarray:
-        """A view if the tensor is on the host, else a copy, which is waited for."""
-        if tensor.device is None:
-            return tensor.numpy()
-        low, high = tensor.span()
-        data = np.empty(high - low, np.uint8)
-        driver.download(data.ctypes.data, low, data.nbytes, self.stream)
-        start = data.ctypes.data + tensor.address - low
-        return Tensor(start, tensor.shape, tensor.strides, tensor.dtype, None, data).numpy()
+    def constant(self, tensor: Tensor, device: int | None) -> Tensor:
+        """A `lasting` tensor that never changes. This waits, so that no later call has to."""
+        kept = self.lasting(tensor, device)
+        self.wait()
+        if device is not None:
+            kept.stream, kept.owner.is_lent = None, True
+        return kept
 
-    def input(self, tensor: Tensor) -> Tensor:
-        """The tensor here, with elements that a kernel can address."""
-        if tensor.device is None and self.here is not None:
-            if driver.is_capturing(self.stream):
-                raise ValueError("an array is on the host; a CUDA graph can only capture device arrays")
-            array = tensor.without_repeats().numpy()
-            if flip := tensor.is_column_major():
-                array = array.mT  # the kernels take either order, and transposing on the host is slow
-            moved = self.upload(array, self.empty(array.shape, array.dtype))
-            return (moved.transposed() if flip else moved).broadcast_to(tensor.shape)
-        if tensor.device is not None and self.here is None:
-            tensor = Tensor.of(self.to_host(tensor))
-        if tensor.is_aligned():
-            return tensor
-        return self.copy(self.empty(tensor.shape, tensor.dtype), tensor)
+    def new_result(self, shape: Shape, dtype: np.dtype) -> tuple[Any, Tensor]:
+        """An array for `hand_over`, and its view."""
+        self.library.check_result_type(dtype)
+        if self.result_on_device:
+            array = self.library.empty(shape, dtype, self.gpu.ordinal, self.stream, self.stream_owner)
+            return array, view("out", array)
+        array = self.empty(shape, dtype).numpy() if self.backend == "sim" else np.empty(shape, dtype)
+        return array, Tensor.of(array)
 
-    def packed(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
-        """An `input` as a contiguous array of `dtype`; a copy only if it is not one."""
-        if tensor.dtype == dtype and tensor.strides == packed_strides(tensor.shape, dtype.itemsize):
-            return tensor
-        return self.copy(self.empty(tensor.shape, dtype), tensor)
+    def hand_over(self, array: Any) -> Any:
+        """A new result that has been written, as an array of the call's library."""
+        if self.result_on_device:
+            return self.library.from_device(array, self.stream)
+        return self.library.from_host(array)
 
-    def with_aligned_rows(self, tensor: Tensor, dtype: np.dtype) -> Tensor:
-        """An `input` in `dtype`, with contiguous rows aligned to 16 bytes; a copy only if it is not so."""
-        if tensor.dtype == dtype and tensor.has_aligned_rows(16):
-            return tensor
-        source, chunk = tensor.without_repeats(), 16 // dtype.itemsize
-        source = source.broadcast_to((*source.shape[:-1], tensor.shape[-1]))
-        padded = self.empty((*source.shape[:-1], -(-source.shape[-1] // chunk) * chunk), dtype)
-        return self.copy(padded.restrided(source.shape, padded.strides), source).broadcast_to(tensor.shape)
-
-    def in_either_order(self, tensor: Tensor, dtype: np.dtype) -> tuple[Tensor, bool]:
-        """`with_aligned_rows` of the tensor (True) or of its transpose (False), whichever is nearer to it."""
-        flipped = tensor.transposed()
-        if tensor.has_aligned_rows(16) or not (flipped.has_aligned_rows(16) or tensor.is_column_major()):
-            return self.with_aligned_rows(tensor, dtype), True
-        return self.with_aligned_rows(flipped, dtype).transposed(), False
-
-    def copy(self, target: Tensor, source: Tensor) -> Tensor:
-        """target[...] = source, both here. Unaligned tensors must be of one type."""
-        if self.backend == "cpu":
-            target.numpy()[...] = source.numpy()
-            return target
-        into = target
-        if not (target.is_aligned() and source.is_aligned()):
-            into, source = target.as_bytes(), source.as_bytes()
-        elif target.dtype == source.dtype and target.dtype in _dtypes.NARROW_FLOATS:
-            bits = np.dtype(f"u{target.dtype.itemsize}")
-            into, source = (
-                tensor.restrided(tensor.shape, tensor.strides, 0, bits) for tensor in (target, source)
-            )
-        if (
-            into.ndim
-            and RUN // 2 <= into.shape[-1] < 2**30
-            and into.steps[-1] == source.steps[-1] == 1
-            and source.dtype.itemsize > 1
-        ):
-            self.launch(*copy_rows_launch(into, source))
-            return target
-        if into.ndim > 1 and min(into.shape[-2:]) >= TILE // 2:
-            self.launch(*tiled_copy_launch(into, source))
-            return target
-        axes = merge_axes(into.shape, into.steps, source.steps)
-        self.each(strided_copy, into.size, into, source, np.int64(into.size), *axes)
-        return target
+    def hand_back(self, array: Any, target: Tensor) -> Any:
+        """The caller's `out`, which has been written."""
+        return target.library.mark_written(array)
 
     def each(self, kernel: Any, count: int, *args: Any, overlaps: bool = False) -> None:
         """Launch at least `count` threads."""
-        self.launch(kernel, args, -(-count // _EACH), _EACH, overlaps=overlaps)
+        self.launch(kernel, args, ceil_div(count, _EACH), _EACH, overlaps=overlaps)
 
     def launch(
         self,
@@ -263,63 +216,42 @@ class Call:
         cluster: int = 1,
         overlaps: bool = False,
     ) -> None:
-        """Arguments are tensors here, NumPy scalars, static values, and tuples and structs of those."""
+        """`args` are tensors on `device`, NumPy scalars, static values, and tuples and structs of those."""
         if blocks >= 2**31:
             raise ValueError(f"the problem needs {blocks:,} thread blocks; one launch can have {2**31 - 1:,}")
-        if blocks:
-            self._launch(
-                kernel, args, blocks, BlockShape(threads, blocks_per_sm, cluster, overlaps), shared_bytes
-            )
+        if not blocks:
+            return
+        if (swapped := chosen().kernels) and str(kernel.py_func.__module__).startswith("numba_kernels."):
+            kernel = swapped.get(kernel.py_func.__name__, kernel)
+        self._launch(
+            kernel, args, blocks, BlockShape(threads, blocks_per_sm, cluster, overlaps), shared_bytes
+        )
 
     def _launch(self, kernel: Any, args: Any, blocks: int, shape: BlockShape, shared_bytes: int) -> None:
-        grid, block = (blocks, 1, 1), (shape.threads, 1, 1)
         values: list[Any] = []
         c_types: list[Any] = []
         key = (frozen_kernel(kernel), flatten(args, values, c_types), shape, self.arch.number)
+        hash(key)  # on the simulator too, a static value that holds a length must show
         target = self.arch.number if self.backend == "sim" else self.gpu.number
         compile = partial(build, *key[:3], min(self.arch.number, target), target)
         if self.backend == "sim":
-            simulation.run(kernel, args, grid, block, shared_bytes, self.arch, False, compile, shape.cluster)
+            sizes = (blocks, 1, 1), (shape.threads, 1, 1), shared_bytes
+            self.then(simulation.run, kernel, args, *sizes, self.arch, False, compile, shape.cluster)
             return
         if (function := self.gpu.functions.get(key)) is None:
             function = self.gpu.functions[key] = self.gpu.load(compile())
-        overlaps = shape.overlaps and self.arch.has_wgmma
-        sizes = blocks, shape.threads, shared_bytes
-        launch = KernelLaunch(
-            Code(kernel.py_func, compile), function, *sizes, overlaps, values, tuple(c_types)
-        )
-        launch.run(self.stream)
-        if self._recording:
-            self._recording.note_launch(launch)
-
-    def repeatable(self, key: Any, work: Callable[..., None], *tensors: Tensor | None) -> None:
-        """`work(*tensors)`, or on the GPU a replay of what it did the last time.
-
-        The tensors must be here, and be all that its kernels touch apart from scratch memory. Its launches
-        may depend only on `key` and on the tensors' types, shapes, strides and alignment.
-        """
-        if self.backend != "cuda":
-            work(*tensors)
-            return
-        layouts = [t and (t.dtype, t.shape, t.strides, t.address % 128) for t in tensors]
-        key, known = (key, self.arch.number, *layouts), self.gpu.recordings
-        if recording := known.get(key):
-            recording.replay(self.stream, [tensor.address for tensor in tensors if tensor])
-        else:
-            recording = self._record(work, tensors)
-            if len(known) >= RECORDINGS:
-                known.clear()
-            known[key] = recording
-        if (seen := witness.get()) is not None:
-            seen.append((recording, [tensor for tensor in tensors if tensor]))
-
-    def _record(self, work: Callable[..., None], tensors: tuple[Tensor | None, ...]) -> Recording:
-        self._recording = recording = Recording(self.gpu)
-        work(
-            *(
-                t and Tensor(t.address, t.shape, t.strides, t.dtype, t.device, recording.origin(t.address))
-                for t in tensors
+        code, overlaps = tracing.Code(kernel.py_func, compile), shape.overlaps and self.arch.has_wgmma
+        self._send(
+            KernelLaunch(
+                code, function, blocks, shape.threads, shared_bytes, overlaps, values, tuple(c_types)
             )
         )
-        self._recording = None
-        return recording
+
+    def _send(self, launch: KernelLaunch) -> None:
+        values = tuple(
+            v.address if isinstance(v, Tensor) else encode(v.description()) if isinstance(v, TensorMap) else v
+            for v in launch.values
+        )
+        sizes = launch.blocks, launch.threads, launch.shared_bytes
+        driver.launch(launch.function, *sizes, launch.overlaps, self.stream, (values, launch.c_types))
+        launch.trace()

@@ -2,12 +2,14 @@
 
 import glob
 import os
+import sys
 import threading
-from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
-from .._compiler import Binary, toolchain_versions
+from .._compiler import Binary, ceil_div, toolchain_versions
 from . import architectures
 
 try:
@@ -15,7 +17,7 @@ try:
 except ImportError:  # macOS has no CUDA packages
     cu = None
 
-_POOL_KEEPS = 1 / 16  # of the GPU's memory: freed scratch memory that is held for reuse
+POOL_KEEPS = 1 / 16  # of the GPU's memory: freed scratch memory that is held for reuse
 FORKED = (
     "this process was forked after its parent had started CUDA, and so cannot use the GPU. Start it with "
     "multiprocessing.get_context('spawn'), or keep to host arrays and nk.using('cpu')"
@@ -47,12 +49,16 @@ def _start() -> Any:
 def check(result: tuple[Any, ...]) -> Any:
     """What a driver call returned, or its error."""
     if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryError("the GPU is out of memory")
+        raise _memory_error("the GPU is out of memory")
     if result[0]:
         raise RuntimeError(
             f"the CUDA driver reports {result[0].name}: {cu.cuGetErrorString(result[0])[1].decode()}"
         )
     return result[1] if len(result) > 1 else None
+
+
+def check_status(status: int) -> None:
+    check((cu.CUresult(status),))
 
 
 class Problem(NamedTuple):
@@ -74,12 +80,13 @@ def problem() -> Problem | None:
         return Problem("the NVIDIA driver sees no GPU", False)
     try:
         check((status,))
-        gpu, supported = device(current_ordinal()), check(cu.cuDriverGetVersion()) // 1000
+        supported = check(cu.cuDriverGetVersion()) // 1000
         installed = int(toolchain_versions()["nvJitLink"].partition(".")[0])
+        gpu = default_device()
     except RuntimeError as error:
         return Problem(str(error), True)
-    if gpu.number < 75:
-        return Problem(f"{gpu.name} is sm_{gpu.number}; sm_75 or later is needed", True)
+    if gpu.problem:
+        return Problem(gpu.problem, True)
     if installed > supported:
         return Problem(
             f"the driver supports CUDA {supported}, but CUDA {installed} is installed (see cu12)", True
@@ -90,6 +97,13 @@ def problem() -> Problem | None:
 def current_ordinal() -> int:
     status, handle = cu.cuCtxGetDevice()
     return 0 if status else int(handle)
+
+
+def default_device() -> "Device":
+    """Where arrays from the host go: the current GPU or, if that is too old, the first that is not."""
+    if not (current := device(current_ordinal())).problem:
+        return current
+    return next((gpu for gpu in map(device, range(check(cu.cuDeviceGetCount()))) if not gpu.problem), current)
 
 
 def ordinal_of(address: int) -> int:
@@ -111,12 +125,13 @@ class Device:
         self.multiprocessors = self._read("MULTIPROCESSOR_COUNT")
         self.memory_bytes = int(check(cu.cuDeviceTotalMem(self._handle)))
         self.architecture = architectures.nearest(self.number, self.shared_bytes)
+        self.problem = (
+            f"{self.name} is sm_{self.number}; sm_75 or later is needed" if self.number < 75 else None
+        )
         self.functions: dict[Any, Any] = {}
-        self.recordings: dict[Any, Any] = {}
         self._context: Any = None
         self._context_handle = -1
-        self.returned: list[int] = []  # see `LentBuffer`
-        self._in_use: deque[tuple[Any, Any]] = deque()
+        self.returned: list[int] = []  # lent memory that has been dropped; see `Buffer`
         self._lock = threading.RLock()
 
     def _read(self, attribute: str) -> int:
@@ -148,37 +163,52 @@ class Device:
             context = check(cu.cuDevicePrimaryCtxRetain(self._handle))
             check(cu.cuCtxPushCurrent(context))
             try:
-                wanted = cu.CUmemPoolProps()
-                wanted.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-                wanted.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-                wanted.location.id = self.ordinal
-                self._pool = check(cu.cuMemPoolCreate(wanted))
-                threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-                check(
-                    cu.cuMemPoolSetAttribute(
-                        self._pool, threshold, cu.cuuint64_t(int(self.memory_bytes * _POOL_KEEPS))
-                    )
-                )
-                self.idle_stream = int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+                with beside_captures():
+                    self._pool = self._new_pool() if self._read("MEMORY_POOLS_SUPPORTED") else None
+                    flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+                    self.idle_stream = int(_making_room(lambda: cu.cuStreamCreate(flags)))
             finally:
                 cu.cuCtxPopCurrent()
             self._context_handle, self._context = int(context), context
 
+    def _new_pool(self) -> Any:
+        wanted = cu.CUmemPoolProps()
+        wanted.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wanted.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        wanted.location.id = self.ordinal
+        pool = _making_room(lambda: cu.cuMemPoolCreate(wanted))
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        check(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(int(self.memory_bytes * POOL_KEEPS))))
+        return pool
+
     def allocate(self, nbytes: int, stream: int) -> int:
-        """Memory in stream order: it costs no wait, and can be captured in a graph."""
+        """`take`, after freeing what has been returned."""
         if self.returned and not is_capturing(stream):
             self.free_returned()
+        return self.take(nbytes, stream)
+
+    def take(self, nbytes: int, stream: int) -> int:
+        """Memory in stream order: it costs no wait, and can be captured in a graph.
+
+        A virtual GPU, or one under Windows' TCC driver, has no pools, and so gets a plain allocation.
+        """
         if nbytes > self.memory_bytes:
             raise out_of_memory(nbytes)
         # compute-sanitizer takes a `cp.async` of a row's last few bytes for a read of all 16.
-        rounded = -(-nbytes // 16) * 16 or 16
+        rounded = ceil_div(nbytes, 16) * 16 or 16
         try:
-            return int(check(cu.cuMemAllocFromPoolAsync(rounded, self._pool, stream)))
+            if self._pool is None:
+                return int(_making_room(lambda: cu.cuMemAlloc(rounded)))
+            return int(_making_room(lambda: cu.cuMemAllocFromPoolAsync(rounded, self._pool, stream)))
         except MemoryError:
             raise out_of_memory(nbytes) from None
 
     def free(self, address: int, stream: int) -> None:
-        cu.cuMemFreeAsync(address, stream)
+        if self._pool is None:
+            cu.cuStreamSynchronize(stream)
+            cu.cuMemFree(address)
+        else:
+            cu.cuMemFreeAsync(address, stream)
 
     def free_returned(self) -> None:
         """Free them once all the work now on any stream has run."""
@@ -195,19 +225,9 @@ class Device:
         for address in addresses:
             self.free(address, self.idle_stream)
 
-    def keep_until_done(self, things: Any, stream: int) -> None:
-        """Hold a reference to `things` until the work now on `stream` has run."""
-        if is_capturing(stream):
-            _kept_for_graphs.append(things)
-            return
-        with self._lock:
-            while self._in_use and not cu.cuEventQuery(self._in_use[0][0])[0]:
-                cu.cuEventDestroy(self._in_use.popleft()[0])
-            self._in_use.append((_mark(stream), things))
-
     def load(self, binary: Binary) -> Any:
-        module = check(cu.cuModuleLoadData(binary.cubin))
-        function = check(cu.cuModuleGetFunction(module, binary.entry.encode()))
+        module = _making_room(lambda: cu.cuModuleLoadData(binary.cubin))
+        function = _making_room(lambda: cu.cuModuleGetFunction(module, binary.entry.encode()))
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         static = check(
             cu.cuFuncGetAttribute(cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
@@ -222,62 +242,68 @@ def device(ordinal: int) -> Device:
 
 
 _devices: dict[int, Device] = {}
-_kept_for_graphs: list[Any] = []  # a graph may be replayed at any time
-
-
-class Buffer:
-    """Memory that outlives a call. Calls that use it keep it alive until they have run."""
-
-    def __init__(self, gpu: Device, nbytes: int, stream: int) -> None:
-        self.address = gpu.allocate(nbytes, stream)
-        self.gpu, self.nbytes = gpu, nbytes
-
-    def __del__(self) -> None:
-        if hasattr(self, "gpu") and cu is not None and not is_forked():  # modules are cleared at exit
-            self._release()
-
-    def _release(self) -> None:
-        with self.gpu:
-            self.gpu.free(self.address, self.gpu.idle_stream)
-
-
-class LentBuffer(Buffer):
-    """A result for Numba or JAX. Numba's own allocator waits for the whole GPU whenever it frees memory.
-
-    Their kernels may still be using it, on any stream, when it is dropped. Ordering the release after those
-    would spoil a graph that is being captured, so a small one waits for our next allocation.
-    """
-
-    def __init__(self, gpu: Device, nbytes: int, stream: int, stream_owner: Any) -> None:
-        super().__init__(gpu, nbytes, stream)
-        self._stream_owner = stream_owner  # the array names that stream
-        if is_capturing(stream):
-            _kept_for_graphs.append(self)
-
-    def _release(self) -> None:
-        self.gpu.returned.append(self.address)
-        if self.nbytes > _POOL_KEEPS * self.gpu.memory_bytes:
-            with self.gpu:
-                self.gpu.free_returned()
 
 
 def out_of_memory(nbytes: int) -> MemoryError:
-    return MemoryError(f"the GPU is out of memory: {nbytes:,} bytes were asked for")
+    return _memory_error(f"the GPU is out of memory: {nbytes:,} bytes were asked for")
+
+
+def _memory_error(message: str) -> MemoryError:
+    """Programs that halve their batch until it fits look for PyTorch's error."""
+    theirs = getattr(sys.modules.get("torch"), "OutOfMemoryError", None)
+    return _also(theirs)(message) if theirs else MemoryError(message)
+
+
+@cache
+def _also(theirs: type) -> Any:
+    def reduce(error: Any) -> Any:
+        return _memory_error, error.args
+
+    return type("OutOfMemoryError", (MemoryError, theirs), {"__reduce__": reduce})
+
+
+def _making_room(attempt: Callable[[], tuple[Any, ...]]) -> Any:
+    """What a driver call returns. PyTorch and CuPy keep freed memory, which they give up if asked."""
+    if (result := attempt())[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        if "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()
+        if "cupy" in sys.modules:
+            sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+        result = attempt()
+    return check(result)
+
+
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Allow calls that would otherwise spoil any CUDA graph that is being captured, on whatever stream."""
+    mode = check(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(mode)
 
 
 def is_capturing(stream: int) -> bool:
     return bool(stream) and bool(check(cu.cuStreamIsCapturing(stream)))
 
 
-def _mark(stream: int) -> Any:
+def mark(stream: int) -> Any:
     event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
     check(cu.cuEventRecord(event, stream))
     return event
 
 
+def has_happened(event: Any) -> bool:
+    """If so, the event is destroyed."""
+    if cu.cuEventQuery(event)[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+        return False
+    cu.cuEventDestroy(event)
+    return True
+
+
 def order(first: int, then: int) -> None:
     """Make later work on stream `then` wait for the work now on stream `first`."""
-    event = _mark(first)
+    event = mark(first)
     check(cu.cuStreamWaitEvent(then, event, 0))
     cu.cuEventDestroy(event)
 
@@ -302,21 +328,24 @@ def download(target: int, source: int, nbytes: int, stream: int) -> None:
     synchronize(stream)
 
 
-def configuration(blocks: int, threads: int, shared_bytes: int, overlaps: bool) -> Any:
-    """For `launch`, on the default stream until its `hStream` is set."""
+def launch(
+    function: Any, blocks: int, threads: int, shared_bytes: int, overlaps: bool, stream: int, parameters: Any
+) -> None:
+    """`parameters` is (values, C types)."""
     made = cu.CUlaunchConfig()
     made.gridDimX, made.gridDimY, made.gridDimZ = blocks, 1, 1
     made.blockDimX, made.blockDimY, made.blockDimZ = threads, 1, 1
-    made.sharedMemBytes = shared_bytes
+    made.sharedMemBytes, made.hStream = shared_bytes, stream
     if overlaps:
         attribute = cu.CUlaunchAttribute()
         attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attribute.value.programmaticStreamSerializationAllowed = 1
         made.attrs, made.numAttrs = [attribute], 1
-    return made
+    check(cu.cuLaunchKernelEx(made, function, parameters, 0))
 
 
-def launch(configuration: Any, function: Any, parameters: Any) -> None:
-    """`parameters` is (values, C types), or the address of a table of pointers to them."""
-    if (result := cu.cuLaunchKernelEx(configuration, function, parameters, 0))[0]:
-        check(result)
+@cache
+def address_of(name: str) -> int:
+    """Where a function of the driver is, for compiled host code to call."""
+    flags = cu.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+    return int(check(cu.cuGetProcAddress(name.encode(), 12000, flags)))

@@ -16,6 +16,8 @@ from numba import cuda
 
 from .. import _dtypes
 from . import dlpack, driver
+from .buffers import Buffer
+from .symbols import is_symbolic
 from .tensor import Shape, Tensor
 
 
@@ -23,6 +25,7 @@ class Library:
     """NumPy on the host and Numba on the device, which also serve arrays of unknown origin."""
 
     has_current_stream = False  # if not, each array names a stream of its own
+    knows_graphs = False  # whether its allocator sets aside the memory that a CUDA graph uses
 
     def view(self, array: Any) -> Tensor:
         if cuda.devicearray.is_cuda_ndarray(array):
@@ -41,17 +44,25 @@ class Library:
 
     def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int, stream_owner: Any) -> Any:
         """A new device array. The device's context is current."""
-        buffer = driver.LentBuffer(
-            driver.device(device), math.prod(shape) * dtype.itemsize, stream, stream_owner
-        )
+        buffer = Buffer(driver.device(device), math.prod(shape) * dtype.itemsize, stream)
+        buffer.is_lent, buffer.stream_owner = True, stream_owner  # Numba's own would wait whenever it frees
         interface = {"shape": shape, "typestr": dtype, "data": (buffer.address, False), "version": 3}
         return cuda.from_cuda_array_interface(interface | {"stream": stream or None}, buffer, sync=False)
+
+    def lends_scratch(self, stream: int) -> bool:
+        """Whether an array from `empty` may be dropped as soon as the work on it has been queued."""
+        return self.knows_graphs or (self.has_current_stream and not driver.is_capturing(stream))
+
+    def memory_of(self, array: Any) -> Any:
+        """What keeps the array's memory from being freed, if possible without keeping the array."""
+        return getattr(array, "gpu_data", array)
 
     def check_result_type(self, dtype: np.dtype) -> None:
         """Refuse a type that the library would silently change."""
 
-    def mark_written(self, array: Any) -> None:
-        """Tell the library that its array was changed in place."""
+    def mark_written(self, array: Any) -> Any:
+        """Tell the library that its array was changed in place. Gives the array."""
+        return array
 
     def check_transforms(self, array: Any) -> None:
         """Refuse an array whose derivative a call would lose, or whose library is recording operations."""
@@ -83,7 +94,7 @@ def _from_interface(array: Any, dtype: np.dtype, stream: int | None) -> Tensor:
 
 
 class _Torch(Library):
-    has_current_stream = True
+    has_current_stream = knows_graphs = True
 
     @cached_property
     def current_stream(self) -> Callable[[int], int]:
@@ -93,15 +104,33 @@ class _Torch(Library):
             torch._C, "_cuda_getCurrentRawStream", lambda n: torch.cuda.current_stream(n).cuda_stream
         )
 
-    def may_be_transformed(self) -> bool:
+    @cached_property
+    def may_be_transformed(self) -> Callable[[], Any]:
         """Whether forward-mode differentiation, `torch.func`, a tracer or a dispatch mode is at work."""
-        torch = sys.modules["torch"]
-        return bool(
-            torch.autograd.forward_ad._current_level >= 0
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._is_tracing()
-            or torch._C._len_torch_dispatch_stack()
-        )
+        forward, core = sys.modules["torch"].autograd.forward_ad, sys.modules["torch"]._C
+        functorch, tracing = core._are_functorch_transforms_active, core._is_tracing
+        modes = core._len_torch_dispatch_stack
+        return lambda: forward._current_level >= 0 or functorch() or tracing() or modes()
+
+    def is_plain(self, array: Any) -> bool:
+        """Whether the tensor is just what its address and strides say, and has no derivative to lose."""
+        needs_gradient = array.requires_grad and sys.modules["torch"].is_grad_enabled()
+        return not (needs_gradient or array.is_neg() or array.is_conj() or self.may_be_transformed())
+
+    def own_type(self, dtype: np.dtype) -> Any:
+        return getattr(sys.modules["torch"], dtype.name)
+
+    @cached_property
+    def empty_now(self) -> Callable[[Shape, Shape, Any], tuple[Any, int]]:
+        """A tensor for the current device and stream, and its address, as torch.compile's code makes one."""
+        allocate = sys.modules["torch"]._C._dynamo.guards._empty_strided_cuda
+        return lambda shape, steps, dtype: (array := allocate(shape, steps, dtype), array.data_ptr())
+
+    def address_of(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def memory_of(self, array: Any) -> Any:
+        return array.untyped_storage()
 
     def check_transforms(self, array: Any) -> None:
         torch = sys.modules["torch"]
@@ -122,9 +151,10 @@ class _Torch(Library):
                 "use numba_kernels.torch, whose operators can be traced"
             )
 
-    def mark_written(self, array: Any) -> None:
+    def mark_written(self, array: Any) -> Any:
         """Or autograd would use the new values where it had saved the old ones."""
         sys.modules["torch"].autograd.graph.increment_version(array)
+        return array
 
     def view(self, array: Any) -> Tensor:
         torch = sys.modules["torch"]
@@ -167,8 +197,25 @@ class _CuPy(Library):
         tensor = Tensor(
             array.data.ptr, array.shape, array.strides, _dtypes.parse(array.dtype), array.device.id, array
         )
-        tensor.stream = stream_handle(sys.modules["cupy"].cuda.get_current_stream(array.device.id).ptr)
+        tensor.stream = self.current_stream(array.device.id)
         return tensor
+
+    def current_stream(self, device: int) -> int:
+        handle: int = sys.modules["cupy"].cuda.get_current_stream(device).ptr
+        return 0 if handle == 1 else handle
+
+    def own_type(self, dtype: np.dtype) -> Any:
+        return dtype
+
+    def empty_now(self, shape: Shape, steps: Shape, dtype: Any) -> tuple[Any, int]:
+        array = sys.modules["cupy"].ndarray(shape, dtype)
+        return array, array.data.ptr
+
+    def address_of(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def memory_of(self, array: Any) -> Any:
+        return array.data
 
     def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int, stream_owner: Any) -> Any:
         cupy = sys.modules["cupy"]
@@ -230,6 +277,10 @@ def library_of(array: Any) -> Library:
 
 def view(name: str, array: Any, detached: bool = False) -> Tensor:
     """The caller's argument `name` as a tensor. `detached` is for uses that can lose no gradient."""
+    if isinstance(array, Tensor) and is_symbolic(array.address):  # a rehearsal's stand-in
+        tensor = array.restrided(array.shape, array.strides)
+        tensor.library, tensor.name = array.library, name
+        return tensor
     library = library_of(array)
     try:
         if not detached:
@@ -240,6 +291,13 @@ def view(name: str, array: Any, detached: bool = False) -> Tensor:
         raise kind(f"{name} ({type(array).__name__}) cannot be used: {error}") from None
     tensor.library, tensor.name = library, name
     return tensor
+
+
+def device_of(name: str, array: Any) -> int | None:
+    """The ordinal of the array's GPU, or None."""
+    if getattr(array, "is_cuda", False) and hasattr(array, "get_device"):  # in a tenth of the time
+        return int(array.get_device())
+    return view(name, array, detached=True).device
 
 
 def stream_handle(stream: Any) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import _dtypes
 from .results import check_out
+from .symbols import as_scalar, maximum
 from .tensor import Shape, Tensor
 
 MAX_LENGTH = 2**31 - 2**16  # kernels count along an axis in int32, up to a tile past its end
@@ -17,7 +18,7 @@ _FACTORS = (*_RESULTS, _dtypes.int8, *_dtypes.FLOAT8)
 
 def check_lengths(**shapes: Shape) -> None:
     for name, shape in shapes.items():
-        if max(shape, default=0) > MAX_LENGTH:
+        if maximum(0, *shape) > MAX_LENGTH:
             raise ValueError(f"{name} has shape {shape}; expected at most {MAX_LENGTH:,} along each axis")
 
 
@@ -101,12 +102,12 @@ def _names(dtypes: Any) -> str:
 def _scalar(name: str, value: Any, dtype: np.dtype) -> Any:
     value = _dtypes.number(name, value)
     if dtype.kind == "c":
-        return dtype.type(value)
+        return as_scalar(dtype, value)
     real: Any = value.real
     if value.imag:
         raise TypeError(f"{name} is {value!r}; expected a real number, since the result is real")
-    if dtype.kind == "i" and not (np.iinfo(dtype).min <= real <= np.iinfo(dtype).max and real == int(real)):
+    if dtype.kind == "i" and not (np.iinfo(dtype).min <= real <= np.iinfo(dtype).max and real == round(real)):
         raise ValueError(
             f"{name} is {value!r}; expected an {dtype} value, or else a floating-point out_dtype"
         )
-    return dtype.type(real)
+    return as_scalar(dtype, real)

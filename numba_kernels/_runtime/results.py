@@ -6,7 +6,7 @@ import numpy as np
 
 from . import driver
 from .call import Call
-from .libraries import NUMPY, view
+from .libraries import NUMPY
 from .tensor import Shape, Tensor
 
 
@@ -39,18 +39,12 @@ class Result:
     ) -> None:
         self.call, self.is_new = call, target is None
         if target is None:
-            call.library.check_result_type(dtype)
-        if target is None and call.result_on_device:
-            out = call.library.empty(shape, dtype, call.gpu.ordinal, call.stream, call.stream_owner)
-            target = view("out", out)
-        elif target is None:
-            out = np.empty(shape, dtype) if call.backend != "sim" else call.empty(shape, dtype).numpy()
-            target = Tensor.of(out)
+            out, target = call.new_result(shape, dtype)
         self.array, self.target, self.tensor = out, target, target
         clashes = not self.is_new and any(
             other is not target and other.overlaps(target) for other in call.operands
         )
-        if target.device != call.here or clashes or not target.is_aligned():
+        if target.device != call.device or clashes or not target.is_aligned():
             self.tensor = call.empty(shape, dtype)
             if keep_old:
                 call.copy(self.tensor, call.input(target))
@@ -58,28 +52,30 @@ class Result:
     def deliver(self) -> Any:
         call, target, tensor = self.call, self.target, self.tensor
         if tensor is not target and target.size:
-            if target.device == call.here:
+            if target.device == call.device:
                 call.copy(target, tensor)
-            elif self.is_new and target.device is None:
-                driver.download(target.address, tensor.address, self.array.nbytes, call.stream)
-            elif target.device is None:
-                target.numpy()[...] = call.to_host(tensor)
-            else:  # computed on the host for a device array: what lies between its elements is kept
-                staged = Tensor.of(call.to_host(target))
-                staged.numpy()[...] = tensor.numpy()
-                low, high = target.span()
-                driver.upload(low, staged.span()[0], high - low, call.stream)
-        if not self.is_new:
-            if self.array is not None:
-                target.library.mark_written(self.array)
-            return self.array
-        if target.device is None:
-            return call.library.from_host(self.array)
-        return call.library.from_device(self.array, call.stream)
+            else:
+                call.then(_transfer, call, target, tensor)
+        if self.is_new:
+            return call.hand_over(self.array)
+        return None if self.array is None else call.hand_back(self.array, target)
+
+
+def _transfer(call: Call, target: Tensor, source: Tensor) -> None:
+    """Between the host and the GPU. `source` is contiguous."""
+    if target.device is None and target.strides == source.strides:
+        driver.download(target.address, source.address, source.size * source.dtype.itemsize, call.stream)
+    elif target.device is None:
+        target.numpy()[...] = call.to_host(source)
+    else:  # computed on the host for a device array: what lies between its elements is kept
+        staged = Tensor.of(call.to_host(target))
+        staged.numpy()[...] = source.numpy()
+        low, high = target.span()
+        driver.upload(low, staged.span()[0], high - low, call.stream)
 
 
 def copy_of(call: Call, tensor: Tensor, dtype: np.dtype) -> Any:
-    """A tensor that is here, as a new array of the call's library."""
+    """A tensor on the call's device, as a new array of the call's library."""
     result = Result(call, tensor.shape, dtype)
     call.copy(result.tensor, tensor)
     return result.deliver()
@@ -94,7 +90,7 @@ def fetch_to_host(tensor: Tensor) -> np.ndarray:
 def to_device(tensor: Tensor) -> Any:
     """A copy where the backend computes. From the host to a GPU, it becomes a Numba array."""
     with Call(None, tensor) as call:
-        if call.here is not None and tensor.device is None:
+        if call.device is not None and tensor.device is None:
             call.result_on_device, call.library = True, NUMPY
         array = copy_of(call, call.input(tensor), tensor.dtype)
         call.wait()

@@ -1,17 +1,33 @@
-"""Which backend and architecture a call uses."""
+"""Which backend, architecture and kernels a call uses."""
 
 import os
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from . import driver
 from .architectures import ARCHITECTURES, Architecture
 
 BACKENDS = ("cuda", "cpu", "sim")
-_chosen: ContextVar[tuple[str | None, str | None]] = ContextVar("numba_kernels_using", default=(None, None))
+
+
+class Choice(NamedTuple):
+    """The arguments of the `using` blocks that are open."""
+
+    backend: str | None = None
+    arch: str | None = None
+    kernels: Mapping[str, Any] | None = None
+
+
+_chosen: ContextVar[Choice] = ContextVar("numba_kernels_using", default=Choice())  # noqa: B039
+chosen = _chosen.get
+# `os.environ.get` takes a microsecond to miss, which is a tenth of a whole call.
+_environment, _VARIABLE = vars(os.environ)["_data"], os.environ.encodekey("NUMBA_KERNELS_BACKEND")
 
 
 def _check_backend(name: str, backend: str) -> None:
@@ -21,8 +37,29 @@ def _check_backend(name: str, backend: str) -> None:
         raise RuntimeError(f"the cuda backend is not available: {problem.cause}")
 
 
+@cache
+def _shipped_kernels() -> frozenset[str]:
+    """Their names, from the source: importing every family would take a second."""
+    files = Path(__file__).parents[1].glob("*/kernels/*.py")
+    return frozenset(
+        name for file in files for name in re.findall(r"@cuda.jit\ndef (\w+)", file.read_text("utf-8"))
+    )
+
+
+def _check_kernels(kernels: Any) -> None:
+    if not isinstance(kernels, Mapping):
+        raise TypeError(f"kernels is a {type(kernels).__name__}; expected {{launch.kernel: your kernel}}")
+    for name, kernel in kernels.items():
+        if name not in _shipped_kernels():
+            raise ValueError(f"kernels has {name!r}; expected among {', '.join(sorted(_shipped_kernels()))}")
+        if not hasattr(kernel, "py_func"):
+            raise TypeError(f"kernels[{name!r}] is {kernel!r}; expected a @cuda.jit function")
+
+
 @contextmanager
-def using(backend: str | None = None, arch: str | None = None) -> Iterator[None]:
+def using(
+    backend: str | None = None, arch: str | None = None, kernels: Mapping[str, Any] | None = None
+) -> Iterator[None]:
     """Choose where the calls inside a `with` block run. Blocks nest, and are local to the thread or task.
 
     Parameters
@@ -30,22 +67,21 @@ def using(backend: str | None = None, arch: str | None = None) -> Iterator[None]
     backend : "cuda" (the kernels on the GPU), "sim" (the same kernels, thread by thread on the CPU) or
         "cpu" (compiled CPU code)
     arch : run the kernels meant for "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100" or "sm_120"
+    kernels : `{launch.kernel: mine}` launches your kernel in the shipped one's place, on "cuda" and "sim"
     """
     if backend is not None:
         _check_backend("backend", backend)
     if arch is not None and arch not in list(ARCHITECTURES):
         raise ValueError(f"arch is {arch!r}; expected one of {', '.join(ARCHITECTURES)}")
-    outer_backend, outer_arch = _chosen.get()
-    token = _chosen.set((backend or outer_backend, arch or outer_arch))
+    if kernels is not None:
+        _check_kernels(kernels)
+    outer = chosen()
+    kernels = {**(outer.kernels or {}), **(kernels or {})} or None
+    token = _chosen.set(Choice(backend or outer.backend, arch or outer.arch, kernels))
     try:
         yield
     finally:
         _chosen.reset(token)
-
-
-def chosen() -> tuple[str | None, str | None]:
-    """The arguments for a `using` that repeats the present choice, as in another process."""
-    return _chosen.get()
 
 
 @cache
@@ -60,21 +96,30 @@ def _detected_backend() -> tuple[str, str]:
 
 def default_backend() -> tuple[str, str]:
     """The backend outside any `using` block, and why."""
-    if backend := os.environ.get("NUMBA_KERNELS_BACKEND"):
-        _check_backend("NUMBA_KERNELS_BACKEND", backend)
+    if _environment.get(_VARIABLE):
+        _check_backend("NUMBA_KERNELS_BACKEND", backend := os.environ["NUMBA_KERNELS_BACKEND"])
         return backend, "set by NUMBA_KERNELS_BACKEND"
     return _detected_backend()
 
 
-def choice() -> tuple[object, ...]:
-    """All that decides the backend and the architecture."""
-    return _chosen.get(), os.environ.get("NUMBA_KERNELS_BACKEND")
-
-
 def current_backend() -> str:
-    return _chosen.get()[0] or default_backend()[0]
+    return chosen().backend or default_backend()[0]
+
+
+def backend_for(gpu: driver.Device | None) -> str:
+    """The backend of a call whose arrays lie on that GPU, or on the host."""
+    backend, choice = current_backend(), chosen()
+    if backend == "cuda" and gpu and gpu.problem:
+        if choice.backend or _environment.get(_VARIABLE):
+            raise RuntimeError(f"the cuda backend is not available on GPU {gpu.ordinal}: {gpu.problem}")
+        warnings.warn(f"numba_kernels runs this call on the CPU: {gpu.problem}", RuntimeWarning, stacklevel=2)
+        return "cpu"
+    if backend == "cpu" and choice.kernels and not choice.backend:
+        message = "the cpu backend runs no kernels, and so not yours; say nk.using('sim', kernels=...)"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return backend
 
 
 def current_architecture(default: Architecture | None = None) -> Architecture:
-    name = _chosen.get()[1]
+    name = chosen().arch
     return ARCHITECTURES[name] if name else default or ARCHITECTURES["sm_90"]

@@ -34,7 +34,7 @@ def info() -> Info:
         facts["toolchain"] = ", ".join(f"{name} {version}" for name, version in toolchain_versions().items())
     except RuntimeError as error:
         facts["toolchain"] = str(error)
-    facts["device"] = "none" if driver.problem() else driver.device(driver.current_ordinal()).describe()
+    facts["device"] = "none" if driver.problem() else driver.default_device().describe()
     facts["backend"], facts["reason"] = default_backend()
     facts["cache"] = str(cache_folder())
     return facts

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._compiler import PointerArgument
+from .symbols import as_int64, if_less, maximum, minimum
 
 Shape = tuple[int, ...]
 
@@ -15,7 +16,7 @@ def packed_strides(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for length in reversed(shape):
         strides.append(itemsize)
-        itemsize *= max(length, 1)
+        itemsize *= maximum(length, 1)
     return tuple(reversed(strides))
 
 
@@ -95,21 +96,28 @@ class Tensor(PointerArgument):
         shape, strides = self.shape, self.strides
         return self.restrided((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]))
 
+    def as_vector(self) -> "Tensor":
+        """A caller's array with no axes, as that caller's array of one element."""
+        vector = self.with_axis(0)
+        vector.library, vector.name, vector.stream = self.library, self.name, self.stream
+        return vector
+
     def part(self, start: int, stop: int, axis: int = 0) -> "Tensor":
         """`self[start:stop]` along an axis."""
         shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
         return self.restrided(shape, self.strides, start * self.strides[axis])
 
     def broadcast_to(self, shape: Shape) -> "Tensor":
-        kept = [stride if length > 1 else 0 for length, stride in zip(self.shape, self.strides, strict=True)]
+        kept = [
+            if_less(1, length, stride, 0) for length, stride in zip(self.shape, self.strides, strict=True)
+        ]
         return self.restrided(shape, (0,) * (len(shape) - self.ndim) + tuple(kept))
 
     def without_repeats(self) -> "Tensor":
         """With each broadcast axis cut to length 1."""
         pairs = zip(self.shape, self.strides, strict=True)
-        return self.restrided(
-            tuple([length if stride else min(length, 1) for length, stride in pairs]), self.strides
-        )
+        lengths = [if_less(0, abs(stride), length, minimum(length, 1)) for length, stride in pairs]
+        return self.restrided(tuple(lengths), self.strides)
 
     def as_bytes(self) -> "Tensor":
         return self.restrided(
@@ -121,12 +129,12 @@ class Tensor(PointerArgument):
         if not self.size:
             return self.address, self.address
         reaches = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
-        low = self.address + sum(reach for reach in reaches if reach < 0)
+        low = self.address + sum(minimum(reach, 0) for reach in reaches)
         return low, low + sum(map(abs, reaches)) + self.dtype.itemsize
 
     def overlaps(self, other: "Tensor") -> bool:
         (low, high), (other_low, other_high) = self.span(), other.span()
-        return self.device == other.device and max(low, other_low) < min(high, other_high)
+        return self.device == other.device and maximum(low, other_low) < minimum(high, other_high)
 
     def overlaps_itself(self) -> bool:
         covered = self.dtype.itemsize
@@ -139,22 +147,26 @@ class Tensor(PointerArgument):
     def is_column_major(self) -> bool:
         """Whether neighbours in a column lie closer together than neighbours in a row."""
         return (
-            self.ndim > 1 and min(self.shape[-2:]) > 1 and 0 < abs(self.strides[-2]) < abs(self.strides[-1])
+            self.ndim > 1
+            and minimum(*self.shape[-2:]) > 1
+            and 0 < abs(self.strides[-2]) < abs(self.strides[-1])
         )
 
     def is_aligned(self) -> bool:
         """Whether a kernel can address the elements one by one."""
-        return self.address % self.dtype.alignment == 0 and self._strides_divide(
-            self.dtype.itemsize, self.ndim
-        )
+        return not self.address % self.dtype.alignment + self._remainders(self.dtype.itemsize, self.ndim)
 
     def has_aligned_rows(self, nbytes: int) -> bool:
         """Whether the last axis is contiguous, and every row starts at a multiple of `nbytes`."""
         contiguous = self.strides[-1] == self.dtype.itemsize or self.shape[-1] == 1
-        return contiguous and self.address % nbytes == 0 and self._strides_divide(nbytes, self.ndim - 1)
+        return contiguous and not self.misalignment(nbytes)
 
-    def _strides_divide(self, nbytes: int, axes: int) -> bool:
-        return all(self.strides[axis] % nbytes == 0 or self.shape[axis] == 1 for axis in range(axes))
+    def misalignment(self, nbytes: int) -> int:
+        """0 if every row starts at a multiple of `nbytes`, and else more."""
+        return self.address % nbytes + self._remainders(nbytes, self.ndim - 1)
+
+    def _remainders(self, nbytes: int, axes: int) -> int:
+        return sum(if_less(1, self.shape[axis], self.strides[axis] % nbytes, 0) for axis in range(axes))
 
 
 def merge_axes(shape: Shape, *all_steps: Shape) -> list[tuple[Any, ...]]:
@@ -166,5 +178,5 @@ def merge_axes(shape: Shape, *all_steps: Shape) -> list[tuple[Any, ...]]:
         elif length != 1:
             axes.append((length, *steps))
     return [
-        tuple(map(np.int64, column)) for column in zip(*axes or [(1, *[0] * len(all_steps))], strict=True)
+        tuple(map(as_int64, column)) for column in zip(*axes or [(1, *[0] * len(all_steps))], strict=True)
     ]

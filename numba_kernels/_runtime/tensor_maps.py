@@ -1,12 +1,18 @@
-"""Tensor maps: how Hopper's copy engine (TMA) is told a tensor's shape and the tile to move."""
+"""Tensor maps: how Hopper's tensor memory accelerator (TMA) is told a tensor's shape and the tile to move."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._compiler import BlobArgument
 from . import driver
 from .driver import cu
+from .symbols import if_less
 from .tensor import Shape, Tensor
+
+# The values of the driver's enums.
+_UNSIGNED, _TFLOAT32 = {1: 0, 2: 1, 4: 2, 8: 4}, 11
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
 
 def suits_tensor_map(tensor: Tensor) -> bool:
@@ -30,44 +36,42 @@ class TensorMap(BlobArgument):
         self.tensor, self.rows, self.cols = tensor, rows, cols
         self.rounds = rounds  # float32 to the nearest tf32, on the way in
 
-    def encoded(self) -> Any:
-        """The kernel parameter."""
-        return _encode_once(self.tensor.address, *self._facts())
-
-    def encoded_anew(self, address: int) -> Any:
-        """The same for a tensor like this one at `address`. It is the caller's own, to `move_map`."""
-        return _encode(address, *self._facts())
-
-    def _facts(self) -> tuple[Any, ...]:
-        tensor = self.tensor
-        return tensor.shape, tensor.strides, tensor.dtype.itemsize, self.rows, self.cols, self.rounds
+    def description(self) -> "Description":
+        tensor, itemsize = self.tensor, self.tensor.dtype.itemsize
+        steps = [if_less(1, n, stride, 16) for n, stride in zip(tensor.shape, tensor.strides, strict=True)]
+        kind = _TFLOAT32 if self.rounds else _UNSIGNED[itemsize]
+        modes = _NOT_INTERLEAVED, _SWIZZLES[self.cols * itemsize], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
+        box = self.cols, self.rows, 1, 1
+        return Description(kind, tensor.address, tensor.shape[::-1], tuple(steps[-2::-1]), box, modes)
 
 
-def move_map(encoded: Any, address: int) -> None:
-    if (result := cu.cuTensorMapReplaceAddress(encoded, address))[0]:
-        driver.check(result)
+class Description(NamedTuple):
+    """The arguments of `cuTensorMapEncodeTiled`, with the last axis first."""
+
+    element_type: int
+    address: int
+    shape: Shape
+    strides: Shape
+    box: Shape
+    modes: tuple[int, ...]
 
 
-def _encode(
-    address: int, shape: Shape, strides: Shape, itemsize: int, rows: int, cols: int, rounds: bool
-) -> Any:
-    kind = "TFLOAT32" if rounds else {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[itemsize]
-    steps = [stride if length > 1 else 16 for length, stride in zip(shape, strides, strict=True)]
+@lru_cache(1024)
+def encode(description: Description) -> Any:
+    """The kernel parameter."""
+    kind, address, shape, strides, box, (interleave, swizzle, promotion, fill) = description
     return driver.check(
         cu.cuTensorMapEncodeTiled(
-            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+            cu.CUtensorMapDataType(kind),
             4,
             address,
-            list(map(cu.cuuint64_t, shape[::-1])),
-            list(map(cu.cuuint64_t, steps[-2::-1])),
-            list(map(cu.cuuint32_t, (cols, rows, 1, 1))),
+            list(map(cu.cuuint64_t, shape)),
+            list(map(cu.cuuint64_t, strides)),
+            list(map(cu.cuuint32_t, box)),
             [cu.cuuint32_t(1)] * 4,
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{cols * itemsize}B"),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            cu.CUtensorMapInterleave(interleave),
+            cu.CUtensorMapSwizzle(swizzle),
+            cu.CUtensorMapL2promotion(promotion),
+            cu.CUtensorMapFloatOOBfill(fill),
         )
     )
-
-
-_encode_once = lru_cache(1024)(_encode)

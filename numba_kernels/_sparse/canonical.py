@@ -19,7 +19,7 @@ def canonical(call: Call, source: Source) -> CsrMatrix:
     """The source's rows, on the host or the GPU as it is. They may share its memory. Repeats add up."""
     if source.library == "csr":
         return CsrMatrix(np.int32(source.shape[0]), source.major, source.minor, source.values)
-    return (by_scipy if source.values.device is None or call.here is None else by_kernels)(call, source)
+    return (by_scipy if source.values.device is None or call.device is None else by_kernels)(call, source)
 
 
 def _refuse(source: Source, bad_starts: Any, out_of_range: Any) -> None:
@@ -79,7 +79,7 @@ def checked_entries(call: Call, source: Source) -> Entries:
     """The source's indices where the backend computes, checked but not put in order."""
     if source.library == "csr":
         return _entries(call, source, source.major, source.minor)
-    if source.minor.device is None or call.here is None:
+    if source.minor.device is None or call.device is None:
         return _entries(
             call,
             source,

@@ -37,7 +37,7 @@ class Csr:
     def to_device(self) -> "Csr":
         """The matrix on the GPU. On a backend other than "cuda", a copy on the host."""
         with Call(None, *tensors_of(self._rows)) as call:
-            moved = Csr.__new__(Csr)._hold(call, self._rows, self._shape, call.here)
+            moved = Csr.__new__(Csr)._hold(call, self._rows, self._shape, call.device)
             call.wait()
             return moved
 

@@ -3,13 +3,13 @@
 import numpy as np
 
 from .._dtypes import int32, int64
-from .._runtime import Call, Tensor
+from .._runtime import Call, Tensor, as_int64
 from .kernels.scans import CHUNK, scan_chunks, sum_chunks
 
 
 def _chunk_sums(call: Call, values: Tensor, dtype: np.dtype) -> Tensor:
     sums = call.empty((values.size // CHUNK + 1,), dtype)
-    call.each(sum_chunks, 32 * sums.size, sums, values, np.int64(values.size))
+    call.each(sum_chunks, 32 * sums.size, sums, values, as_int64(values.size))
     return sums
 
 
@@ -32,6 +32,6 @@ def prefix_sums(call: Call, values: Tensor) -> Tensor:
     before = call.empty((values.size + 1,), int32)
     before_chunk = before if values.size < CHUNK else prefix_sums(call, _chunk_sums(call, values, int32))
     call.each(
-        scan_chunks, 32 * (values.size // CHUNK + 1), before, values, np.int64(values.size), before_chunk
+        scan_chunks, 32 * (values.size // CHUNK + 1), before, values, as_int64(values.size), before_chunk
     )
     return before

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._compiler import ceil_div
 from .._dtypes import int32, int64
-from .._runtime import Call, Tensor
+from .._runtime import Call, Tensor, as_int32, maximum
 from .config import Carrying
 from .kernels.sorting import DIGITS, TILE, WARPS, Digit, Keys, count_digits, deal_digits, sort_few
 from .scans import prefix_sums
@@ -29,9 +29,9 @@ def sort(
 
     Their halves are below `highs` and `lows`. With `lows` 1, they are sorted by the upper half alone.
     """
-    carrying, count = Carrying(origins is not None), np.int32(keys.size)
-    low_bits = max(lows - 1, 0).bit_length()
-    shifts = range(0, max(max(highs - 1, 0).bit_length() + low_bits, 1), 8)
+    carrying, count = Carrying(origins is not None), as_int32(keys.size)
+    low_bits = maximum(lows - 1, 0).bit_length()
+    shifts = range(0, 8 * ceil_div(maximum(maximum(highs - 1, 0).bit_length() + low_bits, 1), 8), 8)
     tiles = ceil_div(keys.size, TILE)
     shared_bytes = TILE * (12 if origins else 8) + 4 * ((WARPS + 1) * DIGITS + WARPS)
     with call.scope():
@@ -42,12 +42,12 @@ def sort(
             source, target = target, source
         write(source.keys)
         if keys.size <= _FEW:
-            call.each(sort_few, keys.size, target, source.keys, count, Digit(np.int32(low_bits), np.int32(0)))
+            call.each(sort_few, keys.size, target, source.keys, count, Digit(as_int32(low_bits), np.int32(0)))
             return
         counts = call.empty((DIGITS * tiles,), int32)
         for shift in shifts:
             with call.scope():
-                digit = Digit(np.int32(low_bits), np.int32(shift))
+                digit = Digit(as_int32(low_bits), as_int32(shift))
                 call.launch(count_digits, (counts, source.keys, count, digit), tiles, DIGITS, 4 * DIGITS, 4)
                 args = target, source, count, digit, prefix_sums(call, counts)
                 call.launch(deal_digits, args, tiles, DIGITS, shared_bytes, 4 if call.arch.has_wgmma else 2)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import UserFunction, static
-from .._runtime import Architecture
+from .._runtime import Architecture, maximum, minimum
 from .._sparse.semiring import Semiring
 
 LONG = 48  # entries in the two lists together, past which a merge by one thread is the slow way
@@ -68,7 +68,7 @@ def _select(select: Any, mask: np.dtype) -> Callable[[Any], Any]:
 
 def group_size(rows: int, entries: int) -> int:
     """Threads to a mask row in the merge kernel: about as many as the average row has entries."""
-    return min(1 << (entries // max(rows, 1)).bit_length(), 32)
+    return minimum(1 << (entries // maximum(rows, 1)).bit_length(), 32)
 
 
 @static

@@ -3,14 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from .. import _dtypes
 from .._compiler import ceil_div
 from .._dtypes import int32
-from .._runtime import Call, Tensor
+from .._runtime import Call, Tensor, as_int32, maximum, minimum, prepared
 from .._runtime.products import MAX_LENGTH
-from .._sparse.rows import tensors_of
 from .._sparse.scans import prefix_sums
 from ..device._csr import CsrMatrix
 from . import config, cpu
@@ -45,49 +42,33 @@ def masked_values(
         if call.backend == "cpu":
             cpu.masked_product(product, first, last)
         else:
-            _repeatable_band(call, product, first, last)
+            with call.scope():
+                _launch_band(call, product, first, last)
         if report:
             call.wait()
             report(last - first)
     return found
 
 
-def _repeatable_band(call: Call, product: MaskedProduct, first: int, last: int) -> None:
-    matrices = product.a, product.b, product.mask
-
-    def work(out: Tensor, found: Tensor, *tensors: Tensor) -> None:
-        a, b, mask = (CsrMatrix(rows.count, *tensors[3 * i : 3 * i + 3]) for i, rows in enumerate(matrices))
-        with call.scope():
-            _launch_band(
-                call,
-                MaskedProduct(product.config, a, b, mask, product.init, product.identity, out, found),
-                first,
-                last,
-            )
-
-    key = "masked", product.config, product.init.tobytes(), product.identity.tobytes(), first
-    call.repeatable(
-        key, work, product.out, product.found, *(t for rows in matrices for t in tensors_of(rows))
-    )
-
-
+@prepared
 def _launch_band(call: Call, product: MaskedProduct, first: int, last: int) -> None:
-    entries, rows, owners = last - first, int(product.mask.count), int(product.a.count) + int(product.b.count)
+    entries, rows = last - first, product.mask.count.item()
+    owners = product.a.count.item() + product.b.count.item()
     is_worth_it = product.a.columns.size + product.b.columns.size > config.LONG and owners <= MAX_LENGTH
     sharing = config.sharing_of(product.config.reorder and is_worth_it)
     records, counts = (
         call.empty((4 * entries * sharing.bins,), int32),
         call.zeros((owners + 2) * sharing.bins, int32),
     )
-    counters = counts.part(max(counts.size - 2, 0), counts.size)
-    bins = Bins(sharing, np.int32(first), np.int32(last), records, counts, counters, counts, counts, counts)
+    counters = counts.part(maximum(counts.size - 2, 0), counts.size)
+    bins = Bins(sharing, as_int32(first), as_int32(last), records, counts, counters, counts, counts, counts)
     group = config.group_size(rows, product.mask.columns.size)
-    call.each(masked_merge, rows * group, product, bins, np.int32(group))
-    if min(product.mask.columns.size, int(product.b.count)) > config.HUB:
+    call.each(masked_merge, rows * group, product, bins, as_int32(group))
+    if minimum(product.mask.columns.size, product.b.count.item()) > config.HUB:
         call.each(masked_merge_hubs, 32 * ceil_div(entries, config.HUB), product, bins)
     if not sharing.bins:
         return
-    most_tasks = entries // sharing.task + min(entries // sharing.fewest, owners)
+    most_tasks = entries // sharing.task + minimum(entries // sharing.fewest, owners)
     bins.starts, bins.filed = prefix_sums(call, counts.part(0, owners)), call.empty((entries,), int32)
     bins.tasks = call.empty((2 * most_tasks,), int32)
     call.launch(
@@ -98,5 +79,5 @@ def _launch_band(call: Call, product: MaskedProduct, first: int, last: int) -> N
         blocks_per_sm=8 if product.config.dtype.itemsize <= 4 else 4,
     )
     per_sm = config.tables_per_sm(sharing, product.config.dtype, call.arch)
-    blocks = min(most_tasks, per_sm * call.multiprocessors)
+    blocks = minimum(most_tasks, per_sm * call.multiprocessors)
     call.launch(masked_hash, (product, bins), blocks, sharing.threads, config.TABLE_BYTES + 16, per_sm)

@@ -3,10 +3,11 @@
 from typing import Any
 
 from .._dtypes import FLOAT8
-from .._runtime import Call, Result, check_lengths, check_product, view
+from .._runtime import Fixed, Result, check_lengths, check_product, device_of, open_call, prepared, view
 from . import cpu, launch
 from .container import BlockedEll
-from .product import multiply
+from .pattern import opened
+from .product import product_with
 
 
 def spmm(
@@ -37,10 +38,10 @@ def spmm(
         As for `matmul`.
     """
     _require_blocked("a", a)
-    return multiply(
-        a._pattern, a.values, b, alpha=alpha, beta=beta, out=out, conj_a=conj_a, trans_b=trans_b,
-        out_dtype=out_dtype, precision=precision, stream=stream,
-    )  # fmt: skip
+    listing = a._pattern.beside(values := a._values, stream)
+    return product_with(
+        listing, values, b, False, alpha, beta, out, conj_a, trans_b, out_dtype, precision, stream=stream
+    )
 
 
 def sddmm(pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, stream: Any = None) -> BlockedEll:
@@ -59,32 +60,38 @@ def sddmm(pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, stream:
         As for `matmul`.
     """
     _require_blocked("pattern", pattern)
-    left, right, stored = view("x", x), view("y", y), view("pattern.values", pattern.values, detached=True)
+    stored, blocks = pattern._values, pattern._pattern
+    # The pattern's values are not read, but have a say in where the result goes if x and y are on the host.
+    first = x if device_of("x", x) is not None else y if device_of("y", y) is not None else stored
+    listing, place = blocks.beside(first, stream), stored if first is stored else None
+    values = _sampled(listing, x, y, place, stored.shape[1], out_dtype, stream=stream)
+    return BlockedEll._of(blocks, values)
+
+
+@prepared
+def _sampled(listing: Fixed, x: Any, y: Any, place: Any, width: int, out_dtype: Any, *, stream: Any) -> Any:
+    """The result's values, which have `width` columns."""
+    left, right, (facts, index) = view("x", x), view("y", y), opened(listing)
     check_lengths(x=left.shape, y=right.shape)
-    (rows, cols), depth = pattern.shape, left.shape[1:]
+    (rows, cols), depth = facts.shape, left.shape[1:]
     if len(depth) > 1 or left.shape != (rows, *depth) or right.shape != (cols, *depth):
         found = f"x has shape {left.shape} and y {right.shape}"
         raise ValueError(
-            f"{found}; expected ({rows}, n) and ({cols}, n), for a pattern of shape {pattern.shape}"
+            f"{found}; expected ({rows}, n) and ({cols}, n), for a pattern of shape {facts.shape}"
         )
     for name, tensor in (("x", left), ("y", right)):
         if tensor.dtype in FLOAT8:
             raise TypeError(f"{name} is {tensor.dtype}; expected a wider type, since sddmm has no float8")
-    product = check_product(left.dtype, right.dtype, stored.shape, 1, 0, None, out_dtype, "ieee", "xy")
-    first = next((tensor for tensor in (left, right, stored) if tensor.device is not None), left)
-    facts, index = pattern._pattern.facts, pattern._pattern.index_beside(first, stream)
-    with Call(stream, left, right, stored, index) as call:
-        result = Result(call, stored.shape, product.result)
-        if stored.size:
+    shape = facts.block_rows * facts.size, width
+    product = check_product(left.dtype, right.dtype, shape, 1, 0, None, out_dtype, "ieee", "xy")
+    stored = None if place is None else view("pattern.values", place, detached=True)
+    with open_call(stream, left, right, stored, index) as call:
+        result = Result(call, shape, product.result)
+        if result.tensor.size:
+            factors = [call.input(t) if depth else call.input(t).with_axis(1) for t in (left, right)]
             run = cpu.sddmm if call.backend == "cpu" else launch.sddmm
-            factors = [
-                call.input(tensor) if depth else call.input(tensor).with_axis(1) for tensor in (left, right)
-            ]
-            tensors = *factors, result.tensor, call.input(index)
-            call.repeatable(
-                ("sddmm", product, facts), lambda *here: run(call, product, facts, *here), *tensors
-            )
-        return BlockedEll._of(pattern._pattern, result.deliver())
+            run(call, product, facts, factors[0], factors[1], result.tensor, call.input(index))
+        return result.deliver()
 
 
 def _require_blocked(name: str, value: Any) -> None:

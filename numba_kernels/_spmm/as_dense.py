@@ -1,11 +1,9 @@
 """The route through the dense product, for a matrix so full that multiplying its zeros is quicker."""
 
-import numpy as np
-
 from .._compiler import ceil_div
 from .._gemm.launch import matmul
 from .._gemm.operands import Gemm
-from .._runtime import Call
+from .._runtime import Call, as_int32, minimum
 from ..device._arguments import matrix_of, output_of
 from . import config, routes
 from .copies import placed
@@ -18,23 +16,23 @@ def multiply(call: Call, options: Options, operands: Operands) -> None:
     (values, b, out, index), product, facts = operands, options.product, options.facts
     size, table = facts.size, facts.table(index)
     height = routes.dense_panel(options, b.shape[1])
-    for top in range(0, out.shape[0], height):
-        rows = range(top, min(top + height, out.shape[0]))
+    for panel in range(ceil_div(out.shape[0], height)):
+        top, bottom = panel * height, minimum((panel + 1) * height, out.shape[0])
         with call.scope():
-            into = out.part(rows.start, rows.stop)
+            into = out.part(top, bottom)
             old = call.copy(call.empty(into.shape, into.dtype), into) if product.beta != 0 else into
-            a = placed(call, "column", facts, index, values, product.factors, rows)
+            a = placed(call, "column", facts, index, values, product.factors, top, bottom - top)
             matmul(call, Gemm(product, None, a, b, into, None))
             matrices = (
                 matrix_of(table.part(top // size, facts.block_rows)),
-                matrix_of(values.part(top, rows.stop)),
+                matrix_of(values.part(top, bottom)),
             )
             call.each(
                 mend_columns,
-                ceil_div(len(rows), MENDED_ROWS) * b.shape[1],
+                ceil_div(bottom - top, MENDED_ROWS) * b.shape[1],
                 config.general(options, 1, False),
                 *matrices,
-                np.int32(size),
+                as_int32(size),
                 matrix_of(b),
                 matrix_of(old),
                 output_of(into, product.alpha, product.beta),

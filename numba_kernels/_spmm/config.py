@@ -1,4 +1,4 @@
-"""Tiles and teams, from the pattern's facts, the shape and the architecture."""
+"""Tiles and subwarps, from the pattern's facts, the shape and the architecture."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
-from .._runtime import Architecture, Tensor
+from .._runtime import Architecture, Tensor, maximum, minimum
 from ..device._tilings import FmaTiling, MmaTiling
 from .operands import Options
 from .pattern import Facts
@@ -14,8 +14,8 @@ from .pattern import Facts
 SUBWARP_BLOCK = 256  # threads
 
 
-def _power_of_two_above(count: int) -> int:
-    return 1 << (max(count, 1) - 1).bit_length()
+def _power_of_two_above(count: int, least: int, most: int) -> int:
+    return int(1 << (minimum(maximum(count, least), most) - 1).bit_length())
 
 
 def has_mma(dtype: np.dtype, tf32: bool, arch: Architecture) -> bool:
@@ -39,7 +39,7 @@ def mma_tiling(
     """As wide as fills the GPU, since each tile reads its blocks of A anew."""
     rows = _tile_rows(facts.size, 64 if dtype.itemsize == 8 or arch.number < 80 else 128)
     widest = (128 if rows >= 64 else 256) // (2 if dtype.itemsize == 8 else 1)
-    width = min(max(_power_of_two_above(cols), 64), widest)
+    width = _power_of_two_above(cols, 64, widest)
     while width > 64 and facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, width) < sms:
         width //= 2
     line_bytes = 128 if dtype.itemsize == 8 or (arch.shared_bytes > 128 * 1024 and width <= 128) else 64
@@ -122,7 +122,7 @@ class SubwarpConfig:
 
     @property
     def parts(self) -> int:
-        """Teams to a block row."""
+        """Subwarps to a block row."""
         return ceil_div(self.size, self.rows)
 
     @property
@@ -145,7 +145,7 @@ class SubwarpConfig:
 def vector_of(b: Tensor) -> int:
     """The columns of B that a thread reads at once."""
     itemsize = b.dtype.itemsize
-    count = min(_power_of_two_above(b.shape[1]), 16 // itemsize, 8)
+    count = _power_of_two_above(b.shape[1], 1, min(16 // itemsize, 8))
     return count if count * itemsize >= 4 else 1
 
 
@@ -159,7 +159,7 @@ def subwarps(
 ) -> SubwarpConfig:
     """For so many block rows, of about so many `blocks` each."""
     size, dtype, cols = options.facts.size, options.product.accumulator, vector_of(b)
-    across = min(_power_of_two_above(ceil_div(b.shape[1], cols)), 32)
+    across = _power_of_two_above(ceil_div(b.shape[1], cols), 1, 32)
     most = max(min(128 // (cols * dtype.itemsize), 8 if size <= 8 or across > 4 else 4), 1)
     rows = ceil_div(size, ceil_div(size, most))
     itemsize = values.dtype.itemsize

@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
+from .._runtime import if_less, minimum
 from ..device import Ring, Roles, SharedPlan
 from ..device._held_output import panel_layout
 from ..device._staged_output import Staging, staging_layout
@@ -94,14 +95,10 @@ def clusters_of(config: SpmmConfig, groups: int, tiles: int, is_uneven: bool, sm
     """Blocks that stay hide one tile's stores behind the next one's loads."""
     if is_uneven:
         return tiles  # only the GPU's own dealing of blocks can balance those
-    most = min(tiles, sms // config.ring.cluster)
+    most = minimum(tiles, sms // config.ring.cluster)
     # If each stays with one group, that group's values are cached in only one half of the L2 cache.
-    fewer = most - most % groups
-    return (
-        fewer
-        if config.grouping.members == 1 and fewer and ceil_div(tiles, fewer) == ceil_div(tiles, most)
-        else most
-    )
+    fewer = if_less(most, groups, most, most - most % groups) if config.grouping.members == 1 else most
+    return if_less(ceil_div(tiles, most), ceil_div(tiles, fewer), most, fewer)
 
 
 @static

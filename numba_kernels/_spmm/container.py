@@ -7,12 +7,23 @@ import scipy.sparse
 
 from .. import _dtypes
 from .._compiler import ceil_div
-from .._runtime import Call, Result, check_lengths, copy_of, fetch_to_host, to_device, view
+from .._runtime import (
+    Call,
+    Fixed,
+    Result,
+    check_lengths,
+    copy_of,
+    fetch_to_host,
+    open_call,
+    prepared,
+    to_device,
+    view,
+)
 from .._sparse import Csr
 from ..layout._pictures import shaded_grid
 from . import conversions, copies, cpu
-from .pattern import Pattern
-from .product import multiply
+from .pattern import Pattern, opened
+from .product import multiply, product_with
 
 _CELLS = 128  # the most along each side of the picture
 
@@ -26,6 +37,17 @@ def _checked_columns(columns: np.ndarray, index_base: int, block_cols: int) -> n
     checked = np.maximum(columns.astype(np.int64), -(2**31) + 1).astype(np.int32)
     checked.flags.writeable = False
     return checked
+
+
+@prepared
+def _transposed(by_columns: Fixed, values: Any) -> Any:
+    stored, (facts, index) = view("values", values), opened(by_columns)
+    with open_call(None, stored, index) as call:
+        result = Result(call, (facts.block_rows * facts.size, facts.longest * facts.size), stored.dtype)
+        if result.tensor.size:
+            run = cpu.transpose if call.backend == "cpu" else copies.transpose
+            run(call, facts, call.input(stored), result.tensor, call.input(index))
+        return result.deliver()
 
 
 class BlockedEll:
@@ -71,13 +93,13 @@ class BlockedEll:
             raise TypeError(f"values is {stored.dtype}; expected a wider type, since spmm has no float8")
         self._values = stored.numpy() if isinstance(values, list | tuple) else values
         self._pattern = Pattern(_checked_columns(fetch_to_host(indices), base, block_cols), shape, size, base)
-        self._pattern.index_beside(stored)
+        self._pattern.beside(self._values)
 
     @classmethod
     def _of(cls, pattern: Pattern, values: Any) -> "BlockedEll":
         made = cls.__new__(cls)
         made._pattern, made._values = pattern, values
-        pattern.index_beside(view("values", values, detached=True))
+        pattern.beside(values)
         return made
 
     @classmethod
@@ -130,17 +152,10 @@ class BlockedEll:
         conversions.refuse_if_too_large(
             facts.block_rows, facts.longest, size, stored, "use rmatvec, which needs no padding"
         )
-        index = listing.index_beside(stored)
-        with Call(None, stored, index) as call:
-            result = Result(call, (facts.block_rows * size, facts.longest * size), stored.dtype)
-            if result.tensor.size:
-                run = cpu.transpose if call.backend == "cpu" else copies.transpose
-                tensors = call.input(stored), result.tensor, call.input(index)
-                call.repeatable(("transpose", facts), lambda *here: run(call, facts, *here), *tensors)
-            return self._of(self._pattern.transposed, result.deliver())
+        return self._of(self._pattern.transposed, _transposed(listing.beside(self._values), self._values))
 
     def __matmul__(self, b: Any) -> Any:
-        return multiply(self._pattern, self._values, b)
+        return product_with(self._pattern.beside(self._values), self._values, b)
 
     def matvec(self, x: Any) -> Any:
         """`self @ x`, by the name that SciPy's iterative solvers look for."""

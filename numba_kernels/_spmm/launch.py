@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div
-from .._runtime import Call, Product, Tensor, suits_tensor_map
+from .._runtime import Call, Product, Tensor, as_int32, as_int64, maximum, minimum, suits_tensor_map
 from ..device._arguments import (
     can_stage,
     divisor_of,
@@ -50,20 +50,20 @@ def strip_scheduler_of(
     if (count := order.size * strips) * parts >= 2**31 - 2**16:
         raise ValueError(f"the result has {count * parts:,} tiles; expected fewer than 2 ** 31")
     return StripScheduler(
-        np.int32(count),
+        as_int32(count),
         order,
         np.bool_(is_whole and not heavy),
-        np.int32(heavy),
+        as_int32(heavy),
         divisor_of(strips),
-        divisor_of(order.size - heavy or 1),
+        divisor_of(maximum(order.size - heavy, 1)),
     )
 
 
 def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tensor, Tensor, bool]:
-    """The values and B as the copy engine can take them, and whether B is then row-major."""
+    """The values and B as TMA can take them, and whether B is then row-major."""
     (values, b, _, index), facts, dtype = operands, options.facts, options.product.factors
     if facts.is_ragged or values.dtype != dtype or not suits_tensor_map(values):
-        values = placed(call, "slot", facts, index, values, dtype, range(values.shape[0]))
+        values = placed(call, "slot", facts, index, values, dtype, 0, values.shape[0])
     b, by_rows = call.in_either_order(b, dtype)
     if not suits_tensor_map(b if by_rows else b.transposed()):  # its lines repeat, or go backwards
         b, by_rows = _padded_copy(call, b, dtype, 8).part(0, b.shape[1], axis=1), True
@@ -76,11 +76,11 @@ def _stream(call: Call, options: Options, operands: Operands) -> None:
     chosen = config_sm90.stream_config(product.factors, not by_rows)
     groups = ceil_div(facts.block_rows, chosen.ring.consumer_warps)
     tiles = groups * ceil_div(b.shape[1], chosen.cols)
-    counts = divisor_of(groups), np.int32(tiles), np.int32(ceil_div(b.shape[0], chosen.depth))
+    counts = divisor_of(groups), as_int32(tiles), as_int32(ceil_div(b.shape[0], chosen.depth))
     factors = matrix_of(values), tma_tensor_of(b, chosen.b_tiles.layout)
     output = output_of(out.transposed(), product.alpha, product.beta)
     args = chosen, facts.stored_blocks(index, in_order=True), *counts, *factors, output
-    call.launch(spmm_stream, args, min(tiles, call.multiprocessors), chosen.threads, chosen.shared_bytes)
+    call.launch(spmm_stream, args, minimum(tiles, call.multiprocessors), chosen.threads, chosen.shared_bytes)
 
 
 def _wgmma(call: Call, options: Options, operands: Operands) -> None:
@@ -99,13 +99,13 @@ def _wgmma(call: Call, options: Options, operands: Operands) -> None:
     cluster = chosen.ring.cluster
     scheduler = strip_scheduler_of(order, facts.heavy_groups, ceil_div(b.shape[1], chosen.cols * cluster))
     steps, starts = facts.section(index, "steps"), facts.section(index, "step_starts")
-    tiles = GroupScheduler(chosen, scheduler, steps, starts, np.int64(steps.size + starts.size))
+    tiles = GroupScheduler(chosen, scheduler, steps, starts, as_int64(steps.size + starts.size))
     factors = (
         tma_tensor_of(values, chosen.a_tiles.layout, cluster),
         tma_tensor_of(b, chosen.b_tiles.layout),
     )
     blocks = cluster * config_sm90.clusters_of(
-        chosen, order.size, int(scheduler.count), facts.heavy_groups > 0, sms
+        chosen, order.size, scheduler.count.item(), facts.heavy_groups > 0, sms
     )
     args = chosen, tiles, *factors, output
     call.launch(spmm_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes, cluster=cluster)
@@ -122,7 +122,7 @@ def _mma(call: Call, options: Options, operands: Operands) -> None:
     (values, b, out, index), product, facts = operands, options.product, options.facts
     dtype = product.factors
     if facts.is_ragged or facts.has_gaps:
-        values = placed(call, "next", facts, index, values, dtype, range(values.shape[0]))
+        values = placed(call, "next", facts, index, values, dtype, 0, values.shape[0])
     values = call.with_aligned_rows(values, dtype)
     b, by_rows = _in_chunks_of_blocks(call, b, dtype, facts.size)
     tiling = config.mma_tiling(dtype, facts, b.shape[1], not by_rows, call.arch, call.multiprocessors)
@@ -132,7 +132,7 @@ def _mma(call: Call, options: Options, operands: Operands) -> None:
     )
     matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
     args = tiling, BlockSize(facts.size), facts.stored_blocks(index), scheduler, *matrices
-    call.launch(spmm_mma, args, int(scheduler.count) * parts, tiling.threads, tiling.shared_bytes)
+    call.launch(spmm_mma, args, scheduler.count.item() * parts, tiling.threads, tiling.shared_bytes)
 
 
 def _padded_copy(call: Call, b: Tensor, dtype: np.dtype, multiple: int) -> Tensor:
@@ -149,7 +149,7 @@ def _subwarps(call: Call, options: Options, operands: Operands) -> None:
     order, sms = facts.section(index, "order"), call.multiprocessors
     usual = config.subwarps(options, values, b, order.size, facts.blocks / order.size, sms)
     shares = [(usual, order, facts.heavy)]
-    if facts.heavy and facts.longest * facts.size > 64 * usual.run * usual.along:  # those get larger teams
+    if facts.heavy and facts.longest * facts.size > 64 * usual.run * usual.along:  # those get larger subwarps
         larger = config.subwarps(options, values, b, 1, facts.longest, sms)
         shares = [(larger, order.part(0, facts.heavy), 0), (usual, order.part(facts.heavy, order.size), 0)]
     for subwarps, rows, heavy in shares:
@@ -157,7 +157,7 @@ def _subwarps(call: Call, options: Options, operands: Operands) -> None:
             rows, heavy, ceil_div(b.shape[1], subwarps.across * subwarps.cols), subwarps.parts, rows is order
         )
         matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
-        blocks = ceil_div(int(scheduler.count) * subwarps.parts * subwarps.threads, config.SUBWARP_BLOCK)
+        blocks = ceil_div(scheduler.count.item() * subwarps.parts * subwarps.threads, config.SUBWARP_BLOCK)
         args = subwarps, facts.stored_blocks(index), scheduler, *matrices
         call.launch(spmm_subwarps, args, blocks, config.SUBWARP_BLOCK, subwarps.shared_bytes, 2)
 
@@ -165,7 +165,7 @@ def _subwarps(call: Call, options: Options, operands: Operands) -> None:
 def _general(call: Call, options: Options, operands: Operands) -> None:
     (values, b, out, index), product, facts = operands, options.product, options.facts
     general = config.general(options, b.shape[1], out.is_column_major())
-    a = matrix_of(facts.table(index)), matrix_of(values), np.int32(facts.size)
+    a = matrix_of(facts.table(index)), matrix_of(values), as_int32(facts.size)
     args = general, *a, matrix_of(b), output_of(out, product.alpha, product.beta)
     call.launch(
         spmm_general, args, facts.block_rows * ceil_div(b.shape[1], general.cols), general.rows * general.cols
@@ -187,7 +187,7 @@ def sddmm(
         tiling,
         BlockSize(facts.size),
         facts.stored_blocks(index),
-        np.int32(strips),
+        as_int32(strips),
         *map(matrix_of, (x, y, values)),
     )
     blocks = facts.block_rows * ceil_div(facts.size, tiling.rows) * strips

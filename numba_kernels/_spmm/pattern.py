@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._compiler import ceil_div
-from .._runtime import Call, Tensor, driver, handles
+from .._runtime import Call, Fixed, Tensor, device_of, driver, handles, view
 from .kernels.blocks import StoredBlocks
 from .row_order import heavy_first
 from .steps import grouping_of, list_steps
@@ -94,21 +94,23 @@ class Listing:
             tuple(zip(arrays, ends, ends[1:], strict=False)),
         )
         index = np.concatenate(list(arrays.values()), axis=None, dtype=np.int32, casting="unsafe")
-        self._copies: dict[int | None, Tensor] = {None: Tensor.of(index)}
+        self._copies: dict[int | None, Fixed] = {None: Fixed((self.facts, Tensor.of(index)))}
 
-    def index_beside(self, values: Tensor, stream: Any = None) -> Tensor:
-        """On the values' device. The first time, this waits for the upload."""
-        if values.device not in self._copies:
-            with Call(stream, values) as call:
-                if driver.is_capturing(call.stream):
-                    raise ValueError(
-                        "a pattern is not yet on the GPU; make this call once before capturing it"
-                    )
-                copy = call.lasting(self._copies[None], values.device)
-                call.wait()
-            copy.stream = None  # it is ready and never changes, so no stream has to wait for it
-            self._copies[values.device] = copy
-        return self._copies[values.device]
+    def beside(self, array: Any, stream: Any = None) -> Fixed:
+        """The facts and the index on that array's device, for `opened`. The first time, this waits."""
+        if known := self._copies.get(device_of("values", array)):
+            return known
+        with Call(stream, tensor := view("values", array, detached=True)) as call:
+            if driver.is_capturing(call.stream):
+                raise ValueError("a pattern is not yet on the GPU; make this call once before capturing it")
+            index = call.constant(self._copies[None].value[1], tensor.device)
+        return self._copies.setdefault(tensor.device, Fixed((self.facts, index)))
+
+
+def opened(listing: Fixed) -> tuple[Facts, Tensor]:
+    """Kernels are compiled for a block size, but for no other number of a pattern."""
+    facts, index = listing.value
+    return facts._replace(size=int(facts.size)), index
 
 
 class Pattern(Listing):

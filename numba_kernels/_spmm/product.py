@@ -4,17 +4,22 @@ import math
 from typing import Any
 
 from .._dtypes import FLOAT8
-from .._runtime import Call, Result, check_lengths, check_product, view
+from .._runtime import Fixed, Result, check_lengths, check_product, open_call, prepared, view
 from . import cpu, launch
 from .operands import Operands, Options
-from .pattern import Pattern
+from .pattern import Pattern, opened
 
 
-def multiply(
-    pattern: Pattern,
+def multiply(pattern: Pattern, values: Any, b: Any, *, transposed: bool = False, **options: Any) -> Any:
+    listing = (pattern.by_columns if transposed else pattern).beside(values, options.get("stream"))
+    return product_with(listing, values, b, transposed, **options)
+
+
+@prepared
+def product_with(
+    listing: Fixed,
     values: Any,
     b: Any,
-    *,
     transposed: bool = False,
     alpha: complex = 1,
     beta: complex = 0,
@@ -23,20 +28,20 @@ def multiply(
     trans_b: str = "N",
     out_dtype: Any = None,
     precision: str = "ieee",
+    *,
     stream: Any = None,
 ) -> Any:
     if not (isinstance(trans_b, str) and trans_b in ("N", "T", "C")):
         raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
     stored, dense, target = view("a.values", values), view("b", b), None if out is None else view("out", out)
-    listing = pattern.by_columns if transposed else pattern
-    shape = result_shape(listing.facts.shape, dense.shape, trans_b)
+    facts, index = opened(listing)
+    shape = result_shape(facts.shape, dense.shape, trans_b)
     if dense.dtype in FLOAT8:
         raise TypeError(f"b is {dense.dtype}; expected a wider type, since spmm has no float8")
     product = check_product(stored.dtype, dense.dtype, shape, alpha, beta, target, out_dtype, precision)
     conjugates = bool(conj_a) and stored.dtype.kind == "c", trans_b == "C" and dense.dtype.kind == "c"
-    options = Options(product, listing.facts, *conjugates, transposed)
-    index = listing.index_beside(stored, stream)
-    with Call(stream, dense, stored, target, index) as call:
+    options = Options(product, facts, *conjugates, transposed)
+    with open_call(stream, dense, stored, target, index) as call:
         result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
         if math.prod(shape):
             dense, into = call.input(dense), result.tensor
@@ -44,9 +49,8 @@ def multiply(
                 dense, into = dense.with_axis(1), into.with_axis(1)
             elif trans_b != "N":
                 dense = dense.transposed()
-            run = cpu.spmm if call.backend == "cpu" else launch.spmm
-            tensors = call.input(stored), dense, into, call.input(index)
-            call.repeatable(options, lambda *here: run(call, options, Operands(*here)), *tensors)
+            operands = Operands(call.input(stored), dense, into, call.input(index))
+            (cpu if call.backend == "cpu" else launch).spmm(call, options, operands)
         return result.deliver()
 
 

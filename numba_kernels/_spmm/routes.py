@@ -7,7 +7,7 @@ import numpy as np
 from .. import _dtypes
 from .._compiler import ceil_div
 from .._gemm.config import SCRATCH_BYTES
-from .._runtime import Architecture, Tensor
+from .._runtime import Architecture, Tensor, cheapest, maximum
 from . import config_sm90
 from .config import has_mma, reads_in_vectors
 from .operands import Options
@@ -44,7 +44,7 @@ def route_of(options: Options, b: Tensor, arch: Architecture, sms: int) -> str:
         times["stream"] = _streaming(facts, cols, sms)
     if dense_panel(options, cols) and not facts.has_repeats and product.result.kind != "c":
         times["dense"] = _dense(options, cols, arch)  # where repeats would be rounded when added up
-    return min(times, key=times.__getitem__)
+    return list(times)[cheapest(list(times.values()))]
 
 
 def _dense_rate(dtype: np.dtype, arch: Architecture) -> float:
@@ -56,7 +56,7 @@ def _gathering(facts: Facts, cols: int, dtype: np.dtype, arch: Architecture, sms
     products = facts.blocks * facts.size**2 * cols
     loading = products * dtype.itemsize * (1 / min(facts.size, 128) + 1 / 128) / _FROM_CACHE
     waves = ceil_div(facts.block_rows * ceil_div(cols, 256 if facts.size < 64 else 64), 4 * sms)
-    return 3000 * (waves + 1) + max(loading, 2 * products / _dense_rate(dtype, arch))
+    return 3000 * (waves + 1) + maximum(loading, 2 * products / _dense_rate(dtype, arch))
 
 
 def _grouped(facts: Facts, cols: int, sms: int) -> float:
@@ -67,22 +67,24 @@ def _grouped(facts: Facts, cols: int, sms: int) -> float:
     pieces = facts.blocks * facts.size**2 / piece / facts.steps  # in a step
     loading = 2 * (grouping.depth * width + pieces * piece) / 72
     multiplying = 2 * pieces * piece * width / (5500 * grouping.height / (grouping.height + 16))
-    tile = facts.steps / groups * max(250 + 30 * pieces, loading, multiplying) + 2500
+    tile = facts.steps / groups * maximum(250 + 30 * pieces, loading, multiplying) + 2500
     return 1000 + ceil_div(groups * ceil_div(cols, width), sms) * tile
 
 
 def _streaming(facts: Facts, cols: int, sms: int) -> float:
     warps = config_sm90.STREAM_WARPS
     tiles = ceil_div(facts.block_rows, warps) * ceil_div(cols, config_sm90.STREAM_COLS)
-    blocks = max(facts.blocks / facts.block_rows * warps, 4 * facts.longest)  # one warp cannot keep the pace
-    return 1000 + ceil_div(tiles, sms) * max(4.6 * facts.shape[1], 2.1 * facts.shape[1] + 11.8 * blocks)
+    blocks = maximum(
+        facts.blocks / facts.block_rows * warps, 4 * facts.longest
+    )  # one warp cannot keep the pace
+    return 1000 + ceil_div(tiles, sms) * maximum(4.6 * facts.shape[1], 2.1 * facts.shape[1] + 11.8 * blocks)
 
 
 def dense_panel(options: Options, cols: int) -> int:
     """The rows that go through the dense product at a time: whole blocks, in equal shares. 0 if none fit."""
     product, facts = options.product, options.facts
     old_bytes = cols * product.result.itemsize if product.beta else 0
-    row_bytes = max(ceil_div(facts.shape[1] * product.factors.itemsize, 128) * 128, old_bytes)
+    row_bytes = maximum(ceil_div(facts.shape[1] * product.factors.itemsize, 128) * 128, old_bytes)
     most = SCRATCH_BYTES // (row_bytes * facts.size)
     return most and ceil_div(facts.block_rows, ceil_div(facts.block_rows, most)) * facts.size
 
@@ -91,7 +93,7 @@ def _dense(options: Options, cols: int, arch: Architecture) -> float:
     facts, dtype = options.facts, options.product.factors
     elements, panels = math.prod(facts.shape), ceil_div(facts.shape[0], dense_panel(options, cols))
     spreading = (elements + facts.blocks * facts.size**2) * dtype.itemsize / _FROM_MEMORY
-    multiplying = max(
+    multiplying = maximum(
         2 * elements * cols / _dense_rate(dtype, arch), elements * dtype.itemsize / _FROM_MEMORY
     )
     return spreading + multiplying + 10_000 * panels

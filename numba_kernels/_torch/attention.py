@@ -1,6 +1,7 @@
 """Attention."""
 
 import numbers
+from types import NoneType
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from .. import _attention
 from .._attention.mask_plan import MaskPlan
 from .._compiler import foreign_function
 from .._runtime import handles
-from .operands import prepared, refuse_derivatives, refuse_tangents
+from .operands import checked_operands, refuse_derivatives, refuse_tangents
+from .operators import needs_only_values, register
 
 _compiled_in: list[Any] = []  # functions that compiled code may ask for at any time
 _OPTIONS = (
@@ -19,6 +21,7 @@ _OPTIONS = (
     "SymInt mask_id, str causal, float? scale, SymInt? left, SymInt? right, float? softcap, float dropout, "
     "str precision"
 )
+_NO_ARGS = ()
 _ARRAYS = "q", "k", "v", "bias", "mask", "alibi_slopes", "q_lengths", "kv_lengths", "seed"
 
 
@@ -47,7 +50,21 @@ def attention(
 
     With no `seed`, dropout draws one from PyTorch's generator for the tensors' device.
     """
-    q, k, v = prepared(q=q, k=k, v=v)
+    has_no_arrays = alibi_slopes is q_lengths is kv_lengths is None and mask_args is bias_args is _NO_ARGS
+    only_scales = window is softcap is None and type(scale) in (float, NoneType) and type(dropout) is float
+    if has_no_arrays and only_scales and not dropout and needs_only_values(q, k, v, mask, bias):
+        return _attention.attention(
+            q,
+            k,
+            v,
+            causal=causal,
+            scale=scale,
+            mask=mask,
+            bias=bias,
+            return_lse=return_lse,
+            precision=precision,
+        )
+    q, k, v = checked_operands(q=q, k=k, v=v)
     if not isinstance(causal, bool) and causal != "top_left":
         raise ValueError(f"causal is {causal!r}; expected False, True or 'top_left'")
     if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
@@ -131,32 +148,23 @@ def _keywords(inputs: tuple[Any, ...]) -> dict[str, Any]:
         if number:
             keywords[name] = handles.object_of(number, name)
         if args:
-            keywords[f"{name}_args"] = tuple(arg if arg.ndim else arg.item() for arg in args)
+            keywords[f"{name}_args"] = tuple(arg if arg.ndim or arg.is_cuda else arg.item() for arg in args)
     keywords["causal"] = causal if causal == "top_left" else bool(causal)
     keywords |= {"scale": scale, "window": (left, right), "softcap": softcap}
     return keywords | {"dropout": dropout, "precision": precision}
 
 
-@torch.library.custom_op(
-    "numba_kernels::attention", mutates_args=(), schema=f"({_OPTIONS}) -> (Tensor, Tensor)"
-)
-def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
+def _attend(*inputs: Any) -> tuple[Tensor, Tensor]:
     return _attention.attention(**_keywords(inputs), return_lse=True)
 
 
-@_forward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+def _fake_attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(q.dtype, torch.promote_types(k.dtype, v.dtype))
     out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
     return out, q.new_empty(q.shape[:-1], dtype=torch.promote_types(dtype, torch.float32))
 
 
-@torch.library.custom_op(
-    "numba_kernels::attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, bool wants_dbias, {_OPTIONS}) -> Tensor[]",
-)
-def _gradients(
+def _differentiate(
     dout: Tensor, dlse: Any, out: Tensor, lse: Tensor, wants_dbias: bool, *inputs: Any
 ) -> list[Tensor]:
     gradients = _attention.attention_backward(
@@ -166,8 +174,9 @@ def _gradients(
     return [gradient.to(operand.device) for gradient, operand in zip(gradients, inputs, strict=False)]
 
 
-@_gradients.register_fake
-def _(dout: Tensor, dlse: Any, out: Tensor, lse: Tensor, wants_dbias: bool, *inputs: Any) -> list[Tensor]:
+def _fake_gradients(
+    dout: Tensor, dlse: Any, out: Tensor, lse: Tensor, wants_dbias: bool, *inputs: Any
+) -> list[Tensor]:
     return [operand.new_empty(operand.shape) for operand in inputs[: 3 + wants_dbias]]
 
 
@@ -191,4 +200,12 @@ def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, 
     return *found, *unused, *([None] * len(each) for each in lists), *[None] * len(ctx.options)
 
 
-_forward.register_autograd(_backward, setup_context=_remember)
+_forward = register(
+    "attention", f"({_OPTIONS}) -> (Tensor, Tensor)", _attend, _fake_attend, _remember, _backward
+)
+_gradients = register(
+    "attention_backward",
+    f"(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, bool wants_dbias, {_OPTIONS}) -> Tensor[]",
+    _differentiate,
+    _fake_gradients,
+)

@@ -9,7 +9,8 @@ from torch import Tensor
 from .._attention.request import MAX_DIM
 from .attention import attention
 from .matmul import matmul
-from .operands import prepared
+from .operands import checked_operands
+from .operators import needs_only_values
 
 
 def scaled_dot_product_attention(
@@ -27,10 +28,13 @@ def scaled_dot_product_attention(
     `attn_mask` and `is_causal` may be given together. Nested tensors are refused; see `nk.attention_varlen`.
     Dropout follows PyTorch's generator, but drops other weights than PyTorch would.
     """
-    operands = prepared(query=query, key=key, value=value)
+    causal: bool | str = "top_left" if is_causal else False
+    is_plain = key is not None and value is not None and needs_only_values(query, key, value, attn_mask)
+    if is_plain and _needs_no_broadcasting(query.shape, key.shape, value.shape, enable_gqa):
+        return of_any_width(query, key, value, *mask_and_bias(attn_mask), causal, scale, dropout_p)
+    operands = checked_operands(query=query, key=key, value=value)
     if min(operand.ndim for operand in operands) < 2:
         raise _refuse(operands, "each to have a length and a last axis")
-    causal: bool | str = "top_left" if is_causal else False
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
         raise TypeError(f"attn_mask is a {type(attn_mask).__name__}; expected a tensor")
     if type(attn_mask).__name__ == "CausalBias":  # of torch.nn.attention.bias, which holds no elements
@@ -53,6 +57,13 @@ def scaled_dot_product_attention(
 
     out = of_any_width(q, k, v, *mask_and_bias(attn_mask), causal, scale, dropout_p)
     return out.reshape((*batch, *out.shape[1:])[-axes:])
+
+
+def _needs_no_broadcasting(q: Any, k: Any, v: Any, enable_gqa: bool) -> bool:
+    """For the three shapes."""
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    return bool(q[1] == k[1] or (enable_gqa and k[1] and q[1] % k[1] == 0))
 
 
 def _refuse(operands: list[Tensor], expected: str) -> ValueError:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._compiler import ceil_div
 from .._dtypes import integer
 from .._spmm import BlockedEll
-from .operands import prepared
+from .operands import checked_operands
 from .patterns import checked_pattern, pattern_of
 from .spmm import product
 
@@ -73,7 +73,7 @@ class BlockSparseLinear(nn.Module):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, values = prepared(x=x, values=self.values)
+        x, values = checked_operands(x=x, values=self.values)
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"x has shape {tuple(x.shape)}; expected a last axis of {self.in_features}")
         y = product(

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.types import Number
 
 from .. import _gemm
-from .operands import gradient_for, prepared, product_type, refuse_tangents
+from .operands import checked_operands, gradient_for, product_type, refuse_tangents
+from .operators import needs_only_values, register
 
 _HALF_ROOT_2, _BELL_HEIGHT = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 
@@ -48,12 +49,13 @@ def matmul(
         raise ValueError(
             f"epilogue is {epilogue!r}; expected 'relu', 'gelu' or 'silu', whose slopes are known"
         )
-    a, b, *added = prepared(a=a, b=b) if bias is None else prepared(a=a, b=b, bias=bias)
+    if type(alpha) in (int, float) and needs_only_values(a, b, bias):
+        return _product(a, b, bias, alpha, epilogue, out_dtype, precision)
+    a, b, *added = checked_operands(a=a, b=b) if bias is None else checked_operands(a=a, b=b, bias=bias)
     return _matmul(a, b, added[0] if added else None, alpha, epilogue, out_dtype, precision)
 
 
-@torch.library.custom_op("numba_kernels::matmul", mutates_args=())
-def _matmul(
+def _product(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
@@ -62,14 +64,17 @@ def _matmul(
     out_dtype: torch.dtype | None,
     precision: str,
 ) -> Tensor:
+    if bias is epilogue is out_dtype is None and precision == "ieee" and type(alpha) is int and alpha == 1:
+        return _gemm.matmul(a, b)  # each option that is passed costs a tenth of a microsecond
     function = _SLOPES.get(epilogue or "", epilogue)
     return _gemm.matmul(
         a, b, alpha=alpha, bias=bias, epilogue=function, out_dtype=out_dtype, precision=precision
     )
 
 
-@_matmul.register_fake
-def _(a: Tensor, b: Tensor, bias: Any, alpha: Any, epilogue: Any, out_dtype: Any, precision: str) -> Tensor:
+def _fake(
+    a: Tensor, b: Tensor, bias: Any, alpha: Any, epilogue: Any, out_dtype: Any, precision: str
+) -> Tensor:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=product_type(a, b, out_dtype))
 
@@ -106,4 +111,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return da, db, dbias, None, None, None, None
 
 
-_matmul.register_autograd(_backward, setup_context=_remember)
+_SCHEMA = (
+    "(Tensor a, Tensor b, Tensor? bias, Scalar alpha, str? epilogue, ScalarType? out_dtype, str precision)"
+    " -> Tensor"
+)
+_matmul = register("matmul", _SCHEMA, _product, _fake, _remember, _backward)

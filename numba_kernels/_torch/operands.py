@@ -9,7 +9,7 @@ from .. import _dtypes
 from .._runtime import check_product
 
 
-def prepared(**tensors: Any) -> list[Tensor]:
+def checked_operands(**tensors: Any) -> list[Tensor]:
     """An operator's main operands, in autocast's type where that is on."""
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():

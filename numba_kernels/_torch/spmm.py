@@ -9,7 +9,8 @@ from torch import Tensor
 from .. import _spmm
 from .._spmm import BlockedEll
 from .._spmm.product import multiply
-from .operands import gradient_for, prepared, product_type, refuse_tangents
+from .operands import checked_operands, gradient_for, product_type, refuse_tangents
+from .operators import needs_only_values, register
 from .patterns import SCHEMA, pattern_of
 
 
@@ -28,7 +29,11 @@ def spmm(
         raise TypeError(f"a is a {type(a).__name__}; expected a BlockedEll (see BlockedEll.from_dense)")
     if trans_b not in ("N", "T", "C"):
         raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
-    values, b = prepared(**{"a.values": a.values, "b": b})
+    if type(alpha) in (int, float) and needs_only_values(a.values, b):
+        return _spmm.spmm(
+            a, b, alpha=alpha, conj_a=conj_a, trans_b=trans_b, out_dtype=out_dtype, precision=precision
+        )
+    values, b = checked_operands(**{"a.values": a.values, "b": b})
     if b.ndim not in (1, 2):
         raise ValueError(f"b has shape {tuple(b.shape)}; expected a vector or a matrix")
     values, b = values.conj() if conj_a else values, b.conj() if trans_b == "C" else b
@@ -38,13 +43,7 @@ def spmm(
     return out.squeeze(1) if b.ndim == 1 else out
 
 
-@torch.library.custom_op(
-    "numba_kernels::spmm",
-    mutates_args=(),
-    schema="(Tensor values, Tensor b, bool transposed, bool by_columns, Scalar alpha, ScalarType? out_dtype, "
-    f"str precision, {SCHEMA}) -> Tensor",
-)
-def product(*inputs: Any) -> Tensor:
+def _multiply(*inputs: Any) -> Tensor:
     """alpha * a @ b, or with `transposed` alpha * a.T @ b. `by_columns` is the order of the result."""
     values, b, transposed, _, alpha, _, precision, *described = inputs
     pattern = pattern_of(*described)
@@ -63,23 +62,16 @@ def _empty_product(*inputs: Any) -> Tensor:
     return b.new_empty_strided(shape, strides, dtype=product_type(values, b, out_dtype))
 
 
-product.register_fake(_empty_product)
-
-
-@torch.library.custom_op(
-    "numba_kernels::sddmm",
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor y, SymInt width, {SCHEMA}) -> Tensor",
-)
-def _sampled(x: Tensor, y: Tensor, width: int, *described: Any) -> Tensor:
+def _sample(x: Tensor, y: Tensor, width: int, *described: Any) -> Tensor:
     """The values, `width` to a row, of x @ y.T at the pattern's blocks."""
     pattern = pattern_of(*described)
     unread = x.new_empty(()).expand(pattern.facts.block_rows * pattern.facts.size, width)
     return _spmm.sddmm(BlockedEll._of(pattern, unread), x, y).values
 
 
-@_sampled.register_fake
-def _(x: Tensor, y: Tensor, width: int, columns: Any, handle: int, rows: int, cols: int, size: int) -> Tensor:
+def _fake_sample(
+    x: Tensor, y: Tensor, width: int, columns: Any, handle: int, rows: int, cols: int, size: int
+) -> Tensor:
     return x.new_empty(((rows + size - 1) // size * size, width), dtype=product_type(x, y, None))
 
 
@@ -113,5 +105,10 @@ def _sampled_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return gradient_for(x.shape, x.dtype, dx), gradient_for(y.shape, y.dtype, dy), *[None] * 6
 
 
-product.register_autograd(_product_backward, setup_context=_remember)
-_sampled.register_autograd(_sampled_backward, setup_context=_remember)
+_PRODUCT = (
+    "(Tensor values, Tensor b, bool transposed, bool by_columns, Scalar alpha, ScalarType? out_dtype, "
+    f"str precision, {SCHEMA}) -> Tensor"
+)
+_SAMPLED = f"(Tensor x, Tensor y, SymInt width, {SCHEMA}) -> Tensor"
+product = register("spmm", _PRODUCT, _multiply, _empty_product, _remember, _product_backward)
+_sampled = register("sddmm", _SAMPLED, _sample, _fake_sample, _remember, _sampled_backward)

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div
-from .._runtime import Tensor, TensorMap, suits_tensor_map
+from .._runtime import Tensor, TensorMap, as_int32, as_int64, as_uint32, maximum, minimum, suits_tensor_map
 from ..layout import Swizzled
 from ._held_output import HeldOutput
 from ._matrix import Matrix
@@ -19,15 +19,15 @@ from ._tma import TmaBoxes, TmaTensor
 
 def matrix_of(tensor: Any) -> Matrix:
     """On the host: a tensor of two to four axes, as a kernel argument."""
-    outer, inner, down, across = map(np.int64, (0, 0, *tensor.steps)[-4:])
+    outer, inner, down, across = map(as_int64, (0, 0, *tensor.steps)[-4:])
     return Matrix(
-        tensor, np.int32(tensor.shape[-2]), np.int32(tensor.shape[-1]), down, across, (outer, inner)
+        tensor, as_int32(tensor.shape[-2]), as_int32(tensor.shape[-1]), down, across, (outer, inner)
     )
 
 
 def divisor_of(value: int) -> Divisor:
     shift = 31 + (value - 1).bit_length()
-    return Divisor(np.int32(value), np.uint32(ceil_div(1 << shift, value)), np.uint32(shift))
+    return Divisor(as_int32(value), as_uint32(ceil_div(1 << shift, value)), as_uint32(shift))
 
 
 def output_of(tensor: Any, alpha: Any, beta: Any, bias: Any = None, epilogue: Any = None) -> Output:
@@ -54,11 +54,11 @@ def schedule_of(
     down, across = ceil_div(out_shape[2], rows * cluster), ceil_div(out_shape[3], cols)
     if (count := out_shape[0] * out_shape[1] * down * across) >= 2**31 - 2**16:
         raise ValueError(f"the result has {count:,} tiles; expected fewer than 2 ** 31")
-    height = min(max(_BAND // (rows * cluster), 1), down)
-    divisors = (out_shape[1], down * across, height * across, height, down % height or 1)
-    numbers = np.int32(down // height), np.int32(k), np.int32(k_per_split)
+    height = minimum(max(_BAND // (rows * cluster), 1), down)
+    divisors = (out_shape[1], down * across, height * across, height, maximum(down % height, 1))
+    numbers = as_int32(down // height), as_int32(k), as_int32(k_per_split)
     fields: Any = (*map(divisor_of, divisors), *numbers)
-    return Schedule(TileShape(rows, cols, cluster), np.int32(count), *fields)
+    return Schedule(TileShape(rows, cols, cluster), as_int32(count), *fields)
 
 
 def tma_tensor_of(
@@ -71,7 +71,7 @@ def tma_tensor_of(
     stored = tensor.transposed() if layout.by_columns else tensor
     stored = stored.without_repeats().broadcast_to((1, 1, *stored.without_repeats().shape)[-4:])
     boxes, zero = TmaBoxes(layout, (lines or layout.lines) // cluster, cluster), np.int32(0)
-    last = tuple(np.int32(length - 1) for length in stored.shape[:2])
+    last = tuple(as_int32(length - 1) for length in stored.shape[:2])
     return TmaTensor(boxes, TensorMap(stored, boxes.lines, layout.width, tf32), last, zero, zero)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._attention.kernels.scores import position_hash, spread_seed
-from .._attention.request import seed_words
+from .._attention.request import seed_rows
 from ._bounds import assert_within, roundoff, wide
 
 
@@ -63,7 +63,7 @@ def attention_reference(
     total = weights.sum(-1, keepdims=True)
     weights = rounded(weights / np.maximum(total, 1))
     if dropout:
-        bits = position_hash(spread_seed(seed_words(seed)), *(x.astype(np.uint32) for x in indices))
+        bits = position_hash(spread_seed(seed_rows(seed)), *(x.astype(np.uint32) for x in indices))
         kept = (bits >= dropout * 2**32) / (1 - dropout)
     with np.errstate(divide="ignore"):
         results = {

@@ -35,7 +35,7 @@ def layouts() -> Any:
 
 
 def runnable_architectures() -> list[str]:
-    gpu = None if driver.problem() else driver.device(driver.current_ordinal())
+    gpu = None if driver.problem() else driver.default_device()
     return [
         name for name, arch in ARCHITECTURES.items() if not gpu or arch.runs_on(gpu.number, gpu.shared_bytes)
     ]

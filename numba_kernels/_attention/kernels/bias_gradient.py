@@ -6,7 +6,7 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._runtime.copy_kernel import strided_offset
+from numba_kernels._runtime.kernels.copy import strided_offset
 
 
 @cuda.jit

@@ -1,19 +1,17 @@
 """The copies behind every change of type, strides or alignment."""
 
-import math
 from typing import Any
 
 import numpy as np
 from numba import cuda
 
-from .._compiler import device_function, static_range
-from ..ptx import register_array, shared_memory, thread_id, thread_index
-from .tensor import Tensor, merge_axes
+from numba_kernels._compiler import device_function, static_range
+from numba_kernels.ptx import register_array, shared_memory, thread_id, thread_index
 
 ROW_THREADS, _IN_FLIGHT = 64, 8  # the compiler will not move a load above a store by itself
 RUN = ROW_THREADS * _IN_FLIGHT
 TILE = 32
-_LINES = 4  # of a tile, that a block moves at a time
+LINES = 4  # of a tile, that a block moves at a time
 
 
 @device_function
@@ -61,13 +59,6 @@ def copy_rows(
             place[i * ROW_THREADS] = held[i]
 
 
-def copy_rows_launch(target: Tensor, source: Tensor) -> tuple[Any, ...]:
-    """The arguments of `Call.launch`."""
-    *rows, length = target.shape
-    args = target, source, np.int32(length), *merge_axes(tuple(rows), target.steps[:-1], source.steps[:-1])
-    return copy_rows, args, math.prod(rows) * -(-length // RUN), ROW_THREADS, 0, 16
-
-
 @cuda.jit
 def tiled_copy(
     target: Any, source: Any, lengths: Any, target_steps: Any, source_steps: Any, batch: Any
@@ -79,12 +70,12 @@ def tiled_copy(
     source += strided_offset(np.int64(member), batch[0], batch[2])
     target += strided_offset(np.int64(member), batch[0], batch[1])
     staged = shared_memory(target.dtype, 0)
-    for line in range(0, TILE, _LINES):
+    for line in range(0, TILE, LINES):
         inside, offset, place = _element(line, corner, lengths, source_steps)
         if inside:
             staged[place] = source[offset]
     cuda.syncthreads()
-    for line in range(0, TILE, _LINES):
+    for line in range(0, TILE, LINES):
         inside, offset, place = _element(line, corner, lengths, target_steps)
         if inside:
             target[offset] = staged[place]
@@ -97,12 +88,3 @@ def _element(line: Any, corner: Any, lengths: Any, steps: Any) -> tuple[Any, Any
     row, col = (slow, fast) if abs(steps[1]) <= abs(steps[0]) else (fast, slow)
     inside = corner[0] + row < lengths[0] and corner[1] + col < lengths[1]
     return inside, (corner[0] + row) * steps[0] + (corner[1] + col) * steps[1], row * (TILE + 1) + col
-
-
-def tiled_copy_launch(target: Tensor, source: Tensor) -> tuple[Any, ...]:
-    """The arguments of `Call.launch`."""
-    *batch, rows, cols = target.shape
-    matrix = [tuple(map(np.int64, pair)) for pair in ((rows, cols), target.steps[-2:], source.steps[-2:])]
-    args = (target, source, *matrix, tuple(merge_axes(tuple(batch), target.steps[:-2], source.steps[:-2])))
-    blocks = math.prod(batch) * -(-rows // TILE) * -(-cols // TILE)
-    return tiled_copy, args, blocks, TILE * _LINES, TILE * (TILE + 1) * target.dtype.itemsize, 8
