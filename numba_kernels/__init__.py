@@ -12,6 +12,7 @@ from .ptx import SimulationError
 _LATE = {
     "device": ["device"],
     "layout": ["layout"],
+    "originals": ["originals"],
     "testing": ["testing"],
     "_gemm": ["matmul"],
     "_attention": [
@@ -29,7 +30,7 @@ _LATE = {
     "_graph": ["clustering", "jaccard", "k_truss", "triangle_count", "triangles"],
 }
 if _TYPE_CHECKING:
-    from . import device, layout, testing
+    from . import device, layout, originals, testing
     from ._attention import (
         attention,
         attention_backward,
@@ -77,6 +78,7 @@ __all__ = [
     "masked_spgemm",
     "matmul",
     "merge_attention",
+    "originals",
     "plan_mask",
     "read_graph",
     "sddmm",

@@ -17,7 +17,7 @@ LAYERS = [
     ["_simulator"],
     ["_runtime"],
     ["device"],
-    ["_sparse"],
+    ["_sparse", "originals"],
     ["_gemm", "_attention", "_spgemm"],
     ["_spmm", "_graph"],
     ["testing", "_torch"],
