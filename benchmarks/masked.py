@@ -12,23 +12,23 @@ from cuda.bindings import driver as cu
 from numba import cuda
 
 import numba_kernels as nk
+from numba_kernels import originals
 from numba_kernels._runtime import driver
 
-from . import baselines, graphs, suitesparse
+from . import graphs, suitesparse
 from .device_graphs import Matrix, from_edges, lower_triangle, of_scipy, rmat_edges, rmat_symmetric
 from .timing import Case, Suite, require
 
 
 def _scalar_merge(a: Matrix, b: Matrix, mask: Matrix) -> Callable[[], Any]:
-    out, is_one = torch.empty_like(mask.values), a is b is mask
-    arrays = [
-        cuda.as_cuda_array(array, sync=False)
-        for array in (*a[:3], *([] if is_one else b[:3] + mask[:2]), out)
-    ]
-    kernel = baselines.scalar_merge if is_one else baselines.scalar_merge_of_three
+    """The fixed baseline: spla's method with a warp for each row. Do not tune it."""
+    out, rows = torch.empty_like(mask.values), mask.shape[0]
+    # Ours reads only the mask's pattern, so the merge must not pay for reading its values either.
+    selected = mask.values.new_ones(1).expand(len(out))
+    arrays = [cuda.as_cuda_array(array, sync=False) for array in (*a[:3], *b[:3], *mask[:2], selected, out)]
 
     def run() -> Any:
-        kernel[min(mask.shape[0], 65536), 32](*arrays)
+        originals.mxmT_masked[min(rows, 65536), (1, 32)](*arrays, np.float32(0), rows)
         return out
 
     return run
