@@ -1,5 +1,6 @@
 """Work that Ctrl-C must not cut short: Numba fills its tables as it goes, and they would stay incomplete."""
 
+import gc
 import signal
 import threading
 from collections.abc import Iterator
@@ -37,6 +38,18 @@ def uninterrupted() -> Iterator[None]:
 
 
 @contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba makes so many objects that Python would search the whole process for cycles again and again."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
 def compiling() -> Iterator[None]:
-    with uninterrupted(), global_compiler_lock:
+    with uninterrupted(), global_compiler_lock, _collector_paused():
         yield

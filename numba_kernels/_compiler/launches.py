@@ -1,7 +1,9 @@
 """What a launch hands the compiler, and what it gets back."""
 
 import ctypes
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +20,16 @@ _SCALARS = {
 @dataclass(frozen=True)
 class Binary:
     entry: str
-    ptx: str
+    cubin: bytes
+    find_ptx: Callable[[], str] = field(repr=False, compare=False)
     registers: int
     local_bytes: int  # per thread: arrays that did not stay in registers, and spills
     spill_bytes: int
-    cubin: bytes
+
+    @cached_property
+    def ptx(self) -> str:
+        """A launch does not need it, so some kernels only make it now."""
+        return self.find_ptx()
 
 
 class BlockShape(NamedTuple):

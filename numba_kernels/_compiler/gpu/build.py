@@ -4,12 +4,11 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from cuda.bindings import nvjitlink
 from numba import cuda
 from numba.cuda import compiler, dispatcher, types
 from numba.cuda.np.numpy_support import from_dtype
@@ -23,6 +22,7 @@ from ..language import device_function
 from ..launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerArgument
 from ..toolchain import toolchain_versions
 from .callables import i32
+from .linking import assemble, needs_whole_program, ptx_of, translate
 from .pipeline import compile_function
 from .pointers import BLOB, PointerType
 from .structs import Struct
@@ -51,29 +51,26 @@ def build(kernel: Frozen, key: Any, shape: BlockShape, source_arch: int, target_
     The PTX uses the instructions of `source_arch`; the cubin runs on `target_arch`, which may be newer.
     """
     kinds, name = tuple(_numba_type(key)), kernel.function.__name__
+    # The "a" targets unlock instructions that only this very architecture has.
+    suffix = "a" if source_arch == target_arch == 90 else ""
+    source, target = f"{source_arch}{suffix}", f"{target_arch}{suffix}"
 
     def make() -> Entry:
-        entry, library = _lower(kernel, kinds, shape)
-        # The "a" targets unlock instructions that only this very architecture has.
-        suffix = "a" if source_arch == target_arch == 90 else ""
+        entry, modules = _lower(kernel, kinds, shape)
+        whole_program = needs_whole_program(modules)
         with compiling():
-            ptx = library.get_asm_str(cc=(cc := (*divmod(source_arch, 10), suffix)))
-            # Given PTX, the linker allows for calls between modules, and so ignores `setmaxnreg`.
-            whole_program = "setmaxnreg" in ptx
-            code = library.get_ltoir(cc=cc) if whole_program else ptx.encode()
-        cubin, report = _assemble(code, f"sm_{target_arch}{suffix}", whole_program)
-        if loss := re.search(r"Potential Performance Loss: (.*)", report):
+            code = translate(modules, source, whole_program)
+        made = assemble(code, target, whole_program)
+        if loss := re.search(r"Potential Performance Loss: (.*)", made.report):
             warnings.warn(f"{name}: {loss[1]}", RuntimeWarning, stacklevel=1)
-        return {"entry": entry, "ptx": ptx, **_resources(report)}, cubin
+        layout = {"cubin_bytes": len(made.cubin), "whole_program": whole_program}
+        return {"entry": entry, "resources": made.resources, **layout}, made.cubin + code
 
     identity = (kernel.key, list(map(str, kinds)), shape, source_arch, target_arch)
-    facts, cubin = cached(name, (identity, toolchain_versions()), make)
-    return Binary(**facts, cubin=cubin)
-
-
-def _resources(report: str) -> dict[str, Any]:
-    words = {"registers": "registers", "local_bytes": "bytes stack", "spill_bytes": "bytes spill stores"}
-    return {name: int(re.findall(rf"(\d+) {what}", report)[0]) for name, what in words.items()}
+    facts, both = cached(name, (identity, toolchain_versions()), make)
+    cubin, code = both[: facts["cubin_bytes"]], both[facts["cubin_bytes"] :]
+    find_ptx = partial(ptx_of, code, target, facts["whole_program"])
+    return Binary(facts["entry"], cubin, find_ptx, **facts["resources"])
 
 
 def build_plainly(kernel: Frozen, examples: tuple[Any, ...], arch: int) -> Binary:
@@ -92,8 +89,8 @@ def build_plainly(kernel: Frozen, examples: tuple[Any, ...], arch: int) -> Binar
             raise TypeError(
                 f"{function.__name__} calls np.{missing.__name__}, which Numba lacks on a GPU"
             ) from None
-    cubin, report = _assemble(ptx.encode(), f"sm_{arch}{suffix}", False)
-    return Binary(function.__name__, ptx, **_resources(report), cubin=cubin)
+    made = assemble(ptx.encode(), f"{arch}{suffix}", False)
+    return Binary(function.__name__, made.cubin, partial(str, ptx), **made.resources)
 
 
 def _with_new_helpers(kernel: Frozen, if_plain: Callable[[Any], Any]) -> Any:
@@ -119,14 +116,16 @@ def _with_new_helpers(kernel: Frozen, if_plain: Callable[[Any], Any]) -> Any:
 
 
 @cache
-def _lower(kernel: Frozen, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[str, Any]:
+def _lower(kernel: Frozen, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[str, tuple[str, ...]]:
+    """The kernel's symbol, and the NVVM IR of the kernel and of all that it calls."""
     with compiling(), _no_device_needed():
         result = compile_function(_with_new_helpers(kernel, device_function), kinds, inline=False)
         entry = result.fndesc.llvm_func_name
         function = result.library.get_function(entry)
         compiler.kernel_fixup(function, debug=False)
         _annotate(function, shape)
-    return entry, result.library
+        # Numba lists a module once for each way in which the kernel reaches it.
+        return entry, tuple(map(str, dict.fromkeys(result.library.modules)))
 
 
 def _annotate(function: Any, shape: BlockShape) -> None:
@@ -152,31 +151,3 @@ def _no_device_needed() -> Iterator[None]:
         yield
     finally:
         dispatcher.get_current_device = original
-
-
-def _assemble(code: bytes, arch: str, whole_program: bool) -> tuple[bytes, str]:
-    # A cubin loads on any driver of the same major version; PTX from a newer toolkit would not.
-    options = [f"-arch={arch}", "-Xptxas=-v", "-no-cache"] + ["-lto"] * whole_program
-    kind = nvjitlink.InputType.LTOIR if whole_program else nvjitlink.InputType.PTX
-    linker = nvjitlink.create(len(options), options)
-    try:
-        try:
-            nvjitlink.add_data(linker, kind, code, len(code), "kernel")
-            nvjitlink.complete(linker)
-        except nvjitlink.nvJitLinkError as error:
-            log = _fetch(linker, "error_log").decode()
-            if re.search(r"Undefined reference.*(__half|bfloat16)", log):
-                raise TypeError(
-                    "the kernel computes with an array's 16-bit floats, for which Numba links CUDA C++; "
-                    "expected them to go through a tile, or for float16 through np.float32"
-                ) from None
-            raise RuntimeError(f"cannot assemble for {arch}: {log}") from error
-        return _fetch(linker, "linked_cubin"), _fetch(linker, "info_log").decode()
-    finally:
-        nvjitlink.destroy(linker)
-
-
-def _fetch(linker: int, what: str) -> bytes:
-    buffer = bytearray(getattr(nvjitlink, f"get_{what}_size")(linker))
-    getattr(nvjitlink, f"get_{what}")(linker, buffer)
-    return bytes(buffer)
