@@ -18,6 +18,7 @@ from numba.cuda.typing import signature
 
 from .callables import Builtin, f64
 from .constant_arrays import constant_array
+from .values import Named
 
 _NAMES = ("add", "sub", "mul", "floordiv", "mod", "truediv", "lshift", "rshift", "and_", "or_", "xor")
 _ARITHMETIC = {getattr(operator, name) for name in _NAMES} | {
@@ -72,6 +73,23 @@ def _ordinary(kind: Any) -> Any:
     return types.float64 if kind == _python_float else kind
 
 
+def _is_fixed(kind: Any) -> bool:
+    """Whether Numba has nothing more to find out about this type, as it has about a list's."""
+    return all(map(_is_fixed, kind)) if _is_tuple(kind) else _is_number(kind) or isinstance(kind, Named)
+
+
+@functools.cache
+def _remembered_call_type(context: Any, function: Any, args: tuple[Any, ...]) -> Any:
+    return context.resolve_function_type(function, args, {})
+
+
+def _call_type(context: Any, function: Any, args: Any, kws: Any) -> Any:
+    """Numba tries dozens of templates for an operator, at each place and in each round of its inference."""
+    if isinstance(function, types.Function) and not kws and all(map(_is_fixed, args)):
+        return _remembered_call_type(context, function, tuple(args))
+    return context.resolve_function_type(function, args, kws)
+
+
 class NumPyTyping:
     """A view of Numba's typing context with these rules."""
 
@@ -110,20 +128,18 @@ class NumPyTyping:
             common = promote(*args)
             operands = [_ordinary(common)] * len(args)
             if key in _COMPARISONS:
-                return self._context.resolve_function_type(function, operands, kws)
+                return _call_type(self._context, function, operands, kws)
             whole_division = key in (operator.truediv, operator.itruediv) and common in types.integer_domain
             if key in _ARITHMETIC and common != types.boolean and not whole_division:
-                self._context.resolve_function_type(function, operands, kws)  # raises if it makes no sense
+                _call_type(self._context, function, operands, kws)  # raises if it makes no sense
                 return signature(common, *operands)
             if key in (min, max, abs, operator.neg, operator.invert) and common != types.boolean:
-                return self._context.resolve_function_type(function, operands, kws).replace(
-                    return_type=common
-                )
+                return _call_type(self._context, function, operands, kws).replace(return_type=common)
             if key is range:
                 args = operands
         if not isinstance(function, Builtin):  # only our own functions know a Python float from a float64
             args = tuple(map(_ordinary, args))
-        return self._context.resolve_function_type(function, args, kws)
+        return _call_type(self._context, function, args, kws)
 
 
 class NumPyLower(lowering.CUDALower):
@@ -136,6 +152,10 @@ class NumPyLower(lowering.CUDALower):
     def lower_binop(self, result_type: Any, expr: Any, op: Any) -> Any:
         typed = self.fndesc.calltypes[expr]
         kind = _ordinary(typed.return_type)
+        if op in _COMPARISONS and all(map(_is_number, typed.args)):
+            operands = map(self._cast_var, (expr.lhs, expr.rhs), typed.args)
+            value = self.context.get_function(op, typed)(self.builder, tuple(operands))
+            return self.context.cast(self.builder, value, kind, result_type)
         if op not in _ARITHMETIC or not _is_number(kind) or typed.args != (kind, kind):
             return super().lower_binop(result_type, expr, op)
         left, right = (self._cast_var(operand, kind) for operand in (expr.lhs, expr.rhs))

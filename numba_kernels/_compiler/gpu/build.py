@@ -116,10 +116,16 @@ def _with_new_helpers(kernel: Frozen, if_plain: Callable[[Any], Any]) -> Any:
 
 
 @cache
+def _in_our_dialect(kernel: Frozen) -> Any:
+    """All the variants of a kernel share one copy, and so the work on its bytecode and on its helpers."""
+    return _with_new_helpers(kernel, device_function)
+
+
+@cache
 def _lower(kernel: Frozen, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[str, tuple[str, ...]]:
     """The kernel's symbol, and the NVVM IR of the kernel and of all that it calls."""
     with compiling(), _no_device_needed():
-        result = compile_function(_with_new_helpers(kernel, device_function), kinds, inline=False)
+        result = compile_function(_in_our_dialect(kernel), kinds, inline=False)
         entry = result.fndesc.llvm_func_name
         function = result.library.get_function(entry)
         compiler.kernel_fixup(function, debug=False)

@@ -140,7 +140,22 @@ def fold_constants(state: Any) -> None:
                     pass
         for label in ir_utils.compute_cfg_from_blocks(blocks).dead_nodes():
             del blocks[label]
+    _drop_unused_constants(blocks)
     state.func_ir._definitions = ir_utils.build_definitions(blocks)
+
+
+def _drop_unused_constants(blocks: dict[int, Any]) -> None:
+    """Each step of a folded expression leaves one behind, which every later pass would have to look at."""
+    kinds = ir.const_types + ir.global_types + ir.freevar_types
+
+    def is_constant(statement: Any) -> bool:
+        is_known = isinstance(statement, ir.assign_types) and isinstance(statement.value, kinds)
+        return is_known and statement.value.value is not ir.UNDEFINED
+
+    others = (each for block in blocks.values() for each in block.body if not is_constant(each))
+    used = {variable.name for statement in others for variable in statement.list_vars()}
+    for block in blocks.values():
+        block.body = [each for each in block.body if not is_constant(each) or each.target.name in used]
 
 
 @register_rewrite("before-inference")

@@ -1,7 +1,7 @@
 """numba-cuda's compiler with constant folding and NumPy's arithmetic, usable with no GPU."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from numba.cuda import compiler, utils
 from numba.cuda.core.callconv import CUDACallConv
@@ -14,6 +14,8 @@ from numba.cuda.flags import CUDAFlags
 
 from .arithmetic import NumPyLower, NumPyTyping
 from .constants import fold_constants
+from .short_passes import ShortPasses
+from .translation import simple_form
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
@@ -56,6 +58,17 @@ class _Compiler(compiler.CUDACompiler):
         return [manager]
 
 
+class _ShortCompiler(_Compiler):
+    """For a function's `simple_form`."""
+
+    _passes: ClassVar[list[Any]] = []
+
+    def define_pipelines(self) -> list[Any]:
+        if not self._passes:
+            self._passes.extend(map(ShortPasses, super().define_pipelines()))
+        return self._passes
+
+
 @global_compiler_lock
 def compile_function(function: Callable[..., Any], argument_types: tuple[Any, ...], inline: bool) -> Any:
     """Compile to NVVM IR, which is the same for every architecture."""
@@ -66,18 +79,11 @@ def compile_function(function: Callable[..., Any], argument_types: tuple[Any, ..
     flags.nvvm_options = {"opt": 3}
     flags.compute_capability = (7, 5)
     target = cuda_target.target_context
+    form = None if target.enable_nrt else simple_form(function)
     with utils.numba_target_override():
-        result = compiler.compile_extra(
-            cuda_target.typing_context,
-            target,
-            function,
-            argument_types,
-            None,
-            flags,
-            {},
-            pipeline_class=_Compiler,
-            call_conv=CUDACallConv(target),
-            abi_info={},
+        pipeline = (_ShortCompiler if form else _Compiler)(
+            cuda_target.typing_context, target, None, argument_types, None, flags, {}, CUDACallConv(target)
         )
+        result = pipeline.compile_ir(form) if form else pipeline.compile_extra(function)
     result.library.finalize()
     return result

@@ -1,7 +1,7 @@
 """Python functions compiled as device functions, once for each set of argument types."""
 
 import inspect
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from numba.cuda import types
@@ -14,17 +14,39 @@ from .elements import register_type
 from .pipeline import compile_function
 
 
+class _Text:
+    """Takes the place of a finished module, so that it is written out once and its many objects can go."""
+
+    functions = ()  # Numba would go through these to set their linkage
+
+    def __init__(self, module: Any) -> None:
+        for function in module.functions:
+            if not function.is_declaration:
+                function.linkage = "linkonce_odr"
+        self.text = str(module)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _compile_routine(function: Any, kinds: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+    """Gives only what a call needs: the signature, the description of the symbol, and the code."""
+    result = compile_function(function, kinds, inline=True)
+    result.library._module = _Text(result.library._module)
+    result.fndesc.typemap = result.fndesc.calltypes = None
+    return result.signature, result.fndesc, result.library
+
+
 @makes_rule("device_function")
 def compiling_rule(function: Any) -> Rule:
     """The rule of a builtin whose own Python body is compiled."""
-    compiled = cache(lambda kinds: compile_function(function, kinds, inline=True))
+    compiled = cache(partial(_compile_routine, function))
 
     def rule(*given: Any) -> tuple[Any, Emit]:
         bound = inspect.signature(function).bind(*given)
         bound.apply_defaults()
         omitted = tuple(types.Omitted(default) for default in bound.args[len(given) :])
-        result = compiled(tuple(map(settled, given)) + omitted)
-        typed = result.signature
+        typed, description, library = compiled(tuple(map(settled, given)) + omitted)
 
         def emit(context: Any, builder: Any, *values: Any) -> Any:
             casts = zip(values, given, typed.args, strict=False)
@@ -32,8 +54,8 @@ def compiling_rule(function: Any) -> Rule:
                 *(context.cast(builder, *cast) for cast in casts),
                 *map(context.get_constant_null, omitted),
             )
-            context.add_linking_libs([result.library])
-            return context.call_internal(builder, result.fndesc, typed, values)
+            context.add_linking_libs([library])
+            return context.call_internal(builder, description, typed, values)
 
         return typed.return_type, emit
 
