@@ -79,7 +79,7 @@ def compile_function(function: Callable[..., Any], argument_types: tuple[Any, ..
     flags.nvvm_options = {"opt": 3}
     flags.compute_capability = (7, 5)
     target = cuda_target.target_context
-    form = None if target.enable_nrt else simple_form(function)
+    form = simple_form(function)
     with utils.numba_target_override():
         pipeline = (_ShortCompiler if form else _Compiler)(
             cuda_target.typing_context, target, None, argument_types, None, flags, {}, CUDACallConv(target)

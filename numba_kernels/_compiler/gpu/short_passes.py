@@ -1,8 +1,8 @@
 """Numba's passes, less the work that a function with a `simple_form` does not need.
 
-Most of that work finds each variable's lifetime, which Numba does eight times for a function. Only
-reference counts, generators and `with` depend on it. A kernel is made of some hundred small functions, so
-Numba's bookkeeping around each pass counts too.
+Most of that work finds each variable's lifetime, which Numba does after nearly every pass. Here it is done
+once, before lowering. A kernel is made of some hundred small functions, so Numba's bookkeeping around each
+pass counts too.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,6 @@ _NEEDLESS = {
     untyped_passes.RewriteDynamicRaises,
     untyped_passes.MakeFunctionToJitFunction,
     untyped_passes.LiteralUnroll,
-    typed_passes.IRLegalization,
     typed_passes.AnnotateTypes,
 }
 
