@@ -13,7 +13,6 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,10 @@ import llvmlite
 import numba
 import numpy as np
 
+from .. import _dtypes
 from .freezing import IN_THIS_PROCESS
+from .notice import announced
+from .reach import Reach
 
 Entry = tuple[dict[str, Any], bytes]
 
@@ -42,35 +44,58 @@ def _sources() -> list[tuple[str, int]]:
 
 
 _AS_IMPORTED = _sources()
+_COMPILER = os.path.dirname(__file__) + os.sep, _dtypes.__file__  # every entry depends on these
 
 
-@cache
-def _environment() -> str:
-    """Our own source, since a kernel inlines much of it, and the versions of what compiles it."""
+def _source_digest(modules: frozenset[str] | None) -> str | None:
+    """Of the compiler and these modules of ours, or of the whole package.
+
+    Gives None after an edit to one of them, since the source on disk may then not be the one that is running.
+    """
+    files = {getattr(sys.modules.get(name), "__file__", None) for name in modules or ()}
+    chosen = [x for x in _AS_IMPORTED if modules is None or x[0] in files or x[0].startswith(_COMPILER)]
+    if not files | {__file__} <= {path for path, _ in chosen}:
+        return None
     digest = hashlib.sha256()
-    for path, _ in _AS_IMPORTED:
-        digest.update(Path(path).read_bytes())
+    for path, changed in chosen:
+        try:
+            digest.update(hashlib.sha256(Path(path).read_bytes()).digest())
+            if os.stat(path).st_mtime_ns != changed:
+                return None
+        except OSError:
+            return None
+    return digest.hexdigest()
+
+
+def _versions() -> list[Any]:
     modules = llvmlite, numba, sys.modules.get("numba_cuda"), np
-    versions = [module and module.__version__ for module in modules]
-    return repr((digest.hexdigest(), sys.version_info[:2], versions))
+    return [sys.version_info[:2], *(module and module.__version__ for module in modules)]
 
 
-def cached(name: str, key: Any, make: Callable[[], Entry]) -> Entry:
+def cached(name: str, key: Any, make: Callable[[], Entry], reach: Reach | None = None) -> Entry:
     """The entry for `key`: read from disk, or else made and stored.
 
-    Nothing is stored that speaks of this process's addresses. Nor is anything after an edit to the library,
-    since the source on disk may then not be the one that is running.
+    It depends on the compiler's source, and on `reach` or else the whole package's source. Nothing is stored
+    that speaks of this process's addresses.
     """
-    if IN_THIS_PROCESS in repr(key) or _sources() != _AS_IMPORTED:
-        return make()
-    digest = hashlib.sha256(repr((_environment(), key)).encode()).digest()
+
+    def make_aloud() -> Entry:
+        with announced(name):
+            return make()
+
+    description, modules = reach or ("", None)
+    source = _source_digest(modules)
+    identity = repr((source, _versions(), description, key))
+    if source is None or IN_THIS_PROCESS in identity:
+        return make_aloud()
+    digest = hashlib.sha256(identity.encode()).digest()
     path = cache_folder() / f"{name}-{digest.hex()[:32]}.bin"
     with contextlib.suppress(OSError):
         stored = _read_if_private(path)
         if stored[:32] == hashlib.sha256(digest + stored[32:]).digest():
             header, _, code = stored[32:].partition(b"\n")
             return json.loads(header), code
-    facts, code = make()
+    facts, code = make_aloud()
     if facts.get("has_addresses"):
         return facts, code
     body = json.dumps(facts).encode() + b"\n" + code

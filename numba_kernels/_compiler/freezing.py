@@ -18,12 +18,13 @@ from typing import Any
 import numba
 import numpy as np
 
+from .bytecode import digest_of
 from .functions import PACKAGE, Copier, globals_of, is_of_a_library
 from .language import declaration_of, is_static
 
 # A key that holds this speaks of an object by its address, and so must not outlive the process.
 IN_THIS_PROCESS = f"process-{secrets.token_hex(8)}"
-_PLAIN = {type(None), type(...), bool, int, float, complex, str, bytes, range, slice}
+PLAIN = {type(None), type(...), bool, int, float, complex, str, bytes, range, slice}
 _DEEPEST = 6  # objects within objects: a property may make new ones without end
 
 
@@ -51,7 +52,7 @@ def frozen_kernel(kernel: Any) -> Frozen:
     return _freeze_once(kernel) if str(kernel.__module__).startswith(f"{PACKAGE}.") else freeze(kernel)
 
 
-def _library_name(value: Any) -> str | None:
+def library_name(value: Any) -> str | None:
     """A text that means `value` in every process, if it is part of Python, NumPy, Numba or this package."""
     if isinstance(value, ModuleType):
         return value.__name__ if is_of_a_library(value.__name__) else None
@@ -85,7 +86,7 @@ class _Freezer(Copier):
         self._depth = 0
 
     def _frozen(self, value: Any) -> Any:
-        if type(value) in _PLAIN or _library_name(value):
+        if type(value) in PLAIN or library_name(value):
             return value
         if isinstance(value, np.ndarray | np.void):
             return value.copy()
@@ -116,11 +117,11 @@ class _Describer:
         self._met: dict[int, tuple[int, Any]] = {}
 
     def describe(self, value: Any) -> Any:
-        if type(value) in _PLAIN:
+        if type(value) in PLAIN:
             return value
         if type(value) is tuple:
             return tuple(map(self.describe, value))
-        if name := _library_name(value):
+        if name := library_name(value):
             return ["library", name]
         if id(value) in self._met:
             return ["again", self._met[id(value)][0]]
@@ -130,16 +131,7 @@ class _Describer:
     def _parts(self, value: Any) -> Iterator[Any]:
         describe = self.describe
         if isinstance(value, CodeType):
-            counts = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags
-            names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
-            yield from (
-                "code",
-                value.co_code,
-                value.co_exceptiontable,
-                counts,
-                names,
-                describe(value.co_consts),
-            )
+            yield from ("code", digest_of(value))
         elif inspect.isfunction(value) and hasattr(value, "_jitted"):  # one of the copies
             closure = tuple(cell.cell_contents for cell in value.__closure__ or ())
             parts = value.__code__, value.__defaults__, value.__kwdefaults__, globals_of(value), closure

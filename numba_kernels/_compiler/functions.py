@@ -56,7 +56,7 @@ def foreign_function(value: Any) -> Any:
     return None if (function.__module__ or "").partition(".")[0] in ("numba", "numpy") else function
 
 
-def _jitted(value: Any) -> Jitted | None:
+def jitted_as(value: Any) -> Jitted | None:
     if inspect.isfunction(value):
         return vars(value).get("_jitted")
     if not hasattr(value, "targetoptions"):
@@ -138,7 +138,7 @@ class Copier:
         scope = {"__builtins__": function.__builtins__, "__name__": function.__module__}
         cells = tuple(CellType() for _ in function.__closure__ or ())
         copy: Any = FunctionType(code, scope, function.__name__, defaults, cells)
-        copy.__qualname__, copy._jitted = function.__qualname__, _jitted(value)
+        copy.__qualname__, copy._jitted = function.__qualname__, jitted_as(value)
         copy.__defaults__ = tuple(map(self.carry, defaults)) or None
         if code.co_kwonlyargcount:
             copy.__kwdefaults__ = {name: self.carry(x) for name, x in (function.__kwdefaults__ or {}).items()}

@@ -15,6 +15,7 @@ from .._dtypes import bool_, uint8
 from .cache import Entry, cached
 from .functions import rebind
 from .interrupts import compiling
+from .reach import reach_of
 from .user_functions import UserFunction, check_storable
 
 
@@ -82,7 +83,8 @@ def _load(make_loop: Any, constants: tuple[Any, ...], dtypes: tuple[Any, ...]) -
         return facts, machine().emit_object(llvm.parse_assembly(compiled.inspect_llvm()))
 
     with compiling():
-        facts, code = cached(make_loop.__name__, (make_loop.__module__, constants, dtypes, host), make)
+        key = make_loop.__module__, constants, dtypes, host
+        facts, code = cached(make_loop.__name__, key, make, reach_of(make_loop, constants))
         cpu_target.target_context  # noqa: B018  (publishes the helpers that compiled code may call)
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine())
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))

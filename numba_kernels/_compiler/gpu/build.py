@@ -20,6 +20,8 @@ from ..functions import rebind
 from ..interrupts import compiling
 from ..language import device_function
 from ..launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerArgument
+from ..notice import announced
+from ..reach import reach_of
 from ..toolchain import toolchain_versions
 from .callables import i32
 from .linking import assemble, needs_whole_program, ptx_of, translate
@@ -67,7 +69,7 @@ def build(kernel: Frozen, key: Any, shape: BlockShape, source_arch: int, target_
         return {"entry": entry, "resources": made.resources, **layout}, made.cubin + code
 
     identity = (kernel.key, list(map(str, kinds)), shape, source_arch, target_arch)
-    facts, both = cached(name, (identity, toolchain_versions()), make)
+    facts, both = cached(name, (identity, toolchain_versions()), make, reach_of(kernel.function, key))
     cubin, code = both[: facts["cubin_bytes"]], both[facts["cubin_bytes"] :]
     find_ptx = partial(ptx_of, code, target, facts["whole_program"])
     return Binary(facts["entry"], cubin, find_ptx, **facts["resources"])
@@ -77,7 +79,7 @@ def build_plainly(kernel: Frozen, examples: tuple[Any, ...], arch: int) -> Binar
     """Compile as Numba's own launcher would, for arguments like these. The result is only to be looked at."""
     toolchain_versions()
     suffix = "a" if arch == 90 else ""
-    with compiling(), _no_device_needed():
+    with announced(kernel.function.__name__), compiling(), _no_device_needed():
         function = _with_new_helpers(kernel, lambda helper: helper)
         try:
             ptx, _ = compiler.compile_ptx(

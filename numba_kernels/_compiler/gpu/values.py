@@ -25,6 +25,10 @@ class Static(Named):
         self.value = value
         super().__init__(repr(value))
 
+    @property
+    def key(self) -> Any:
+        return type(self.value), self.name  # a class that is defined again keeps its name
+
 
 @register_model(Static)
 class _StaticModel(models.StructModel):
