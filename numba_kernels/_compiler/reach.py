@@ -212,7 +212,7 @@ def _is_told_by_name(owner: Any, module: str) -> bool:
     return getattr(sys.modules.get(module), owner.__qualname__, None) is owner
 
 
-def _look_up(function: FunctionType, path: tuple[str, ...]) -> Any:
+def _look_up(function: Any, path: tuple[str, ...]) -> Any:
     """The global at the start of `path`. Of a module, only the attribute that is read counts."""
     value = function.__globals__.get(path[0], function.__builtins__.get(path[0]))
     for name in path[1:]:
@@ -240,13 +240,10 @@ def _parts_of(value: Any) -> list[Any] | None:
         return [value.__module__, value.__qualname__, value.__self__ if is_method else None]
     if hasattr(kind, "targetoptions") or "targetoptions" in getattr(value, "__dict__", ()):
         return [value.py_func, repr(jitted_as(value))]
-    if kind.__new__ is not object.__new__ or any(
-        base.__flags__ & _WRITTEN_IN_C for base in kind.__mro__[:-1]
-    ):
+    bases = kind.__mro__[:-1]
+    if kind.__new__ is not object.__new__ or any(base.__flags__ & _WRITTEN_IN_C for base in bases):
         return None
-    slots = [
-        name for base in kind.__mro__ for name, x in vars(base).items() if type(x).__name__ == _FIELDS[0]
-    ]
+    slots = [name for base in bases for name, x in vars(base).items() if inspect.ismemberdescriptor(x)]
     names = sorted({*slots, *getattr(value, "__dict__", ())})
     # A cached property is there or not as chance has it, and is described by its function.
     stored = [name for name in names if not isinstance(getattr(kind, name, None), functools.cached_property)]

@@ -132,8 +132,9 @@ def _lower(kernel: Frozen, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[s
         function = result.library.get_function(entry)
         compiler.kernel_fixup(function, debug=False)
         _annotate(function, shape)
-        # Numba lists a module once for each way in which the kernel reaches it.
-        return entry, tuple(map(str, dict.fromkeys(result.library.modules)))
+        # Numba lists a module once for each way in which the kernel reaches it. The last place counts,
+        # since NVVM drops a function that no module before it calls.
+        return entry, tuple(map(str, dict.fromkeys(reversed(result.library.modules))))[::-1]
 
 
 def _annotate(function: Any, shape: BlockShape) -> None:
