@@ -5,7 +5,7 @@ The Python function stays an ordinary one. Its body is what the simulator runs.
 
 import inspect
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from llvmlite import ir
@@ -41,8 +41,12 @@ class Builtin(types.Callable, types.Dummy):
     def key(self) -> Any:
         return self.function, self.rule
 
+    @cached_property
+    def parameters(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
     def get_call_type(self, context: Any, args: Any, kws: dict[str, Any]) -> Any:
-        parameters = inspect.signature(self.function)
+        parameters = self.parameters
         try:
             bound = parameters.bind(*args, **kws)
         except TypeError as error:
