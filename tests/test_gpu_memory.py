@@ -120,6 +120,7 @@ def test_containers_may_be_collected_during_a_capture():
         nk.Csr.from_scipy(sp.eye_array(3)).to_device(),
         nk.plan_mask(ones(300, 300).bool(), (300, 300)),
     ]
+    values = containers[0].values  # PyTorch's memory, which the graph's owner has to keep
     containers[0] @ x
     nk.matmul(x, x)
     time.sleep(0.2)  # until nothing else holds them
@@ -128,7 +129,7 @@ def test_containers_may_be_collected_during_a_capture():
         containers.clear()
         gc.collect()
         out = nk.matmul(x, x)
-    others = [nk.BlockedEll(0 * x, [[-1, -1]] * 2, (32, 32), 16) for _ in range(8)]
+    others = [nk.BlockedEll(values, [[-1, -1]] * 2, (32, 32), 16) for _ in range(8)]
     graph.replay()
     assert (out == 32).all() and (used == 32).all() and not (others[0] @ x).any()
 

@@ -1,8 +1,10 @@
 """Prepared calls do what their Python would have done, at lengths and scalars that it has never seen."""
 
 import ctypes
+import gc
 import operator
 import struct
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -250,6 +252,18 @@ def test_the_checks_still_hold_for_a_prepared_kind(kernel_backend, integers):
         with pytest.raises(ValueError, match="kv_lengths holds 5; expected 0 to 4"):
             nk.attention(q, q, q, softcap=1.0, kv_lengths=[5])
     np.testing.assert_array_equal(nk.matmul(twice := a.copy(), a, out=twice), a @ a)
+
+
+def test_a_rehearsal_keeps_no_array(kernel_backend, integers):
+    gc.disable()
+    try:
+        a = integers(8, 8)
+        watcher = weakref.ref(a)
+        nk.matmul(a, a)
+        del a
+        assert watcher() is None
+    finally:
+        gc.enable()
 
 
 def test_a_function_is_looked_at_in_every_call(kernel_backend, integers):

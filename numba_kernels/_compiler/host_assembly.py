@@ -12,9 +12,12 @@ import llvmlite.binding as llvm
 
 REFUSED = -1  # what a function returns when an integer overflows, or a divisor is not positive
 
-# {0} to {2} are the operands, {r} the result and {t} the operands' type. An operation that sets {r}.bad
-# leaves the function if that is true.
-_DIVISION = "{r}.bad = icmp slt i64 {1}, 1; ?; {r}.m = srem i64 {0}, {1}; {r}.s = ashr i64 {r}.m, 63; "
+# {0} to {2} are the operands, {r} the result and {t} the operands' type. At "?", the function
+# refuses if {r}.bad is true.
+_DIVISION = (  # the machine rounds towards 0, and Python down
+    "{r}.bad = icmp slt i64 {1}, 1; ?; {r}.q = sdiv i64 {0}, {1}; {r}.p = mul i64 {r}.q, {1}; "
+    "{r}.m = sub i64 {0}, {r}.p; {r}.s = ashr i64 {r}.m, 63; "
+)
 _FITS = "{r}.n = trunc i64 {0} to i32; {r} = EXTEND i32 {r}.n to i64; {r}.bad = icmp ne i64 {r}, {0}; ?"
 _COMPARISON = "{r}.c = COMPARE {t} {0}, {1}; {r} = zext i1 {r}.c to i64"
 _SELECT = "{r}.c = icmp ne i64 {0}, 0; {r} = select i1 {r}.c, {t} {1}, {t} {2}"
@@ -26,7 +29,7 @@ _ON_INTEGERS = {
     },
     "mul": "{r}.p = call {{i64, i1}} @llvm.smul.with.overflow.i64(i64 {0}, i64 {1}); "
     "{r} = extractvalue {{i64, i1}} {r}.p, 0; {r}.bad = extractvalue {{i64, i1}} {r}.p, 1; ?",
-    "floordiv": _DIVISION + "{r}.q = sdiv i64 {0}, {1}; {r} = add i64 {r}.q, {r}.s",
+    "floordiv": _DIVISION + "{r} = add i64 {r}.q, {r}.s",
     "mod": _DIVISION + "{r}.d = and i64 {r}.s, {1}; {r} = add i64 {r}.m, {r}.d",
     "lshift": "{r} = shl i64 {0}, {1}; {r}.b = ashr i64 {r}, {1}; {r}.bad = icmp ne i64 {r}.b, {0}; ?",
     "rshift": "{r} = ashr i64 {0}, {1}",

@@ -51,9 +51,11 @@ def splits_of(
     out_shape: tuple[int, ...], k: int, rows: int, cols: int, depth: int, itemsize: int, slots: int
 ) -> list[int]:
     """The candidates for split-K: 1, and the number that would fill `slots` places for blocks."""
+    if out_shape[0] != 1 or k < 8 * depth:
+        return [1]
     tiles = math.prod(out_shape[:2]) * ceil_div(out_shape[2], rows) * ceil_div(out_shape[3], cols)
     most = minimum(slots // tiles, k // (4 * depth), SCRATCH_BYTES // (math.prod(out_shape) * itemsize))
-    return [1, maximum(most, 1)] if out_shape[0] == 1 else [1]
+    return [1, maximum(most, 1)]
 
 
 def _candidates(route: Route, arch: Architecture) -> list[tuple[int, ...]]:

@@ -1,7 +1,7 @@
 """A call's arguments, taken apart into their kind, their numbers and their arrays.
 
 The kind is all that is not a length, a stride, an address or a scalar. `read` runs in every call, and
-`stand_ins` only in a rehearsal; the two go through the arguments in the same order.
+`StandIns` only in a rehearsal; the two go through the arguments in the same order.
 """
 
 import sys
@@ -69,15 +69,24 @@ def _fields(record: Any) -> tuple[str, ...]:
 
 def read(values: Iterable[Any], kind: list[Any], numbers: list[Any], arrays: list[Any]) -> None:
     """Append to the three lists. An array is there as it is, or as a pair of itself and its view."""
+    is_transformed = None
     for value in values:
         way = _ways.get(type(value)) or _way_of(value)
-        if way == CONSTANT:
-            kind.append(value)
-        elif way == TORCH_TENSOR and TORCH.is_plain(value):
-            shape = value.shape
-            kind += TORCH_TENSOR, value.dtype, value.device, len(shape)
-            numbers += value.data_ptr(), *shape, *value.stride()
+        if way == TORCH_TENSOR:
+            dtype, shape = value.dtype, value.shape
+            if is_transformed is None:
+                is_transformed = TORCH.may_be_transformed()
+            needs_gradient = value.requires_grad and sys.modules["torch"].is_grad_enabled()
+            if is_transformed or needs_gradient or value.is_neg() or (dtype.is_complex and value.is_conj()):
+                _read_other(ARRAY, value, kind, numbers, arrays)  # its address and strides do not say all
+                continue
+            kind += TORCH_TENSOR, dtype, value.device, len(shape)
+            numbers.append(value.data_ptr())
+            numbers += shape
+            numbers += value.stride()
             arrays.append(value)
+        elif way == CONSTANT:
+            kind.append(value)
         elif way <= FLOAT:
             kind.append(way)
             numbers.append(value)
@@ -125,45 +134,45 @@ def view_of(array: Any) -> Tensor:
     return array[1] if type(array) is tuple else view("an argument", array)
 
 
-def stand_ins(values: Iterable[Any], script: Script, numbers: list[Any], arrays: list[Any]) -> list[Any]:
-    """The values that `read` was given, with symbols for their numbers and tensors of symbols for arrays."""
-    symbols, numbered = map(script.tape.input, numbers), enumerate(arrays)
+class StandIns:
+    """Gives the values that `read` was given, with symbols for numbers and tensors of symbols for arrays."""
 
-    def symbol(number: Any) -> Any:
-        made = next(symbols)
-        assert made.value == number or number != number, "the arguments were read in another order"
-        return made
+    def __init__(self, script: Script, numbers: list[Any], arrays: list[Any]) -> None:
+        self._script, self._symbols, self._arrays = script, map(script.tape.input, numbers), enumerate(arrays)
 
-    def of_array(way: int) -> Tensor:
-        position, array = next(numbered)
-        real = view_of(array)
-        unit = real.dtype.itemsize if way == TORCH_TENSOR and type(array) is not tuple else 1
-        address, shape = symbol(real.address), tuple(map(symbol, real.shape))
-        strides = tuple([symbol(stride // unit) * unit for stride in real.strides])
-        tensor = Tensor(address, shape, strides, real.dtype, real.device, position, real.readonly)
-        tensor.library = real.library
-        return tensor
-
-    def of_record(record: Any, names: tuple[str, ...]) -> Any:
-        made = object.__new__(type(record))
-        for name in names:
-            value = getattr(record, name)
-            is_for_a_kernel = type(value) in _SCALARS  # and so must keep its type
-            setattr(made, name, Scalar(value.dtype, of(value)) if is_for_a_kernel else of(value))
-        return made
-
-    def of(value: Any) -> Any:
+    def of(self, value: Any) -> Any:
         way = _ways.get(type(value)) or _way_of(value)
         if way in (CONSTANT, BYTES, FUNCTION):
             return value
         if way in (INT, FLOAT, SCALAR):
-            return symbol(value)
+            return self._symbol(value)
         if way == COMPLEX:
-            return Complex(symbol(value.real), symbol(value.imag))
+            return Complex(self._symbol(value.real), self._symbol(value.imag))
         if way == TUPLE:
-            return tuple.__new__(type(value), list(map(of, value)))
+            return tuple.__new__(type(value), list(map(self.of, value)))
         if way in (RECORD, FIXED):
-            return of_record(value, _fields(value) if way == RECORD else ("value",))
-        return Rehearsal(script, within=value) if way == CALL else of_array(way)
+            return self._record(value, _fields(value) if way == RECORD else ("value",))
+        return Rehearsal(self._script, within=value) if way == CALL else self._array(way)
 
-    return list(map(of, values))
+    def _symbol(self, number: Any) -> Any:
+        made = next(self._symbols)
+        assert made.value == number or number != number, "the arguments were read in another order"
+        return made
+
+    def _array(self, way: int) -> Tensor:
+        position, array = next(self._arrays)
+        real = view_of(array)
+        unit = real.dtype.itemsize if way == TORCH_TENSOR and type(array) is not tuple else 1
+        address, shape = self._symbol(real.address), tuple(map(self._symbol, real.shape))
+        strides = tuple([self._symbol(stride // unit) * unit for stride in real.strides])
+        tensor = Tensor(address, shape, strides, real.dtype, real.device, position, real.readonly)
+        tensor.library = real.library
+        return tensor
+
+    def _record(self, record: Any, names: tuple[str, ...]) -> Any:
+        made = object.__new__(type(record))
+        for name in names:
+            value = getattr(record, name)
+            is_for_a_kernel = type(value) in _SCALARS  # and so must keep its type
+            setattr(made, name, Scalar(value.dtype, self.of(value)) if is_for_a_kernel else self.of(value))
+        return made

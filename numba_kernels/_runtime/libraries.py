@@ -112,11 +112,6 @@ class _Torch(Library):
         modes = core._len_torch_dispatch_stack
         return lambda: forward._current_level >= 0 or functorch() or tracing() or modes()
 
-    def is_plain(self, array: Any) -> bool:
-        """Whether the tensor is just what its address and strides say, and has no derivative to lose."""
-        needs_gradient = array.requires_grad and sys.modules["torch"].is_grad_enabled()
-        return not (needs_gradient or array.is_neg() or array.is_conj() or self.may_be_transformed())
-
     def own_type(self, dtype: np.dtype) -> Any:
         return getattr(sys.modules["torch"], dtype.name)
 
@@ -158,10 +153,9 @@ class _Torch(Library):
 
     def view(self, array: Any) -> Tensor:
         torch = sys.modules["torch"]
-        if array.layout != torch.strided or not (array.is_cuda or array.is_cpu):
-            raise TypeError(
-                f"it is a {array.layout} tensor on {array.device}; expected a dense one, CPU or CUDA"
-            )
+        if array.layout != torch.strided or array.is_nested or not (array.is_cuda or array.is_cpu):
+            found = f"it is a {'nested' if array.is_nested else array.layout} tensor on {array.device}"
+            raise TypeError(f"{found}; expected a dense one, CPU or CUDA")
         resolved = array.resolve_conj().resolve_neg()
         dtype, device = _dtypes.parse(array.dtype), array.device.index if array.is_cuda else None
         strides = tuple([step * dtype.itemsize for step in resolved.stride()])

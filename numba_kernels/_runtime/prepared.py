@@ -14,7 +14,7 @@ from typing import Any, ParamSpec
 
 from .._compiler import UserFunctionError, freeze
 from . import driver
-from .arguments import read, stand_ins, view_of
+from .arguments import StandIns, read, view_of
 from .call import Call
 from .programs import Allocation, Program, PythonStep, Routine, Slots
 from .rehearsal import FIRST_INPUT, FIRST_RESULT, SCRATCH, STREAM, Returned, Script, rehearsing
@@ -56,7 +56,8 @@ class _Ending:
             and all(view_of(array).device == call.device for array in arrays)
         )
         if self.is_direct:
-            self._library = call.library
+            self._library, self._launch = call.library, routine.steps[0]
+            self._gives_one = returned == Returned(True, 0)
             self._allocations = [
                 (slot, _unpacker(first, ndim), _unpacker(first + ndim, ndim), call.library.own_type(dtype))
                 for slot, (first, ndim, dtype) in self._to_allocate()
@@ -81,14 +82,14 @@ class _Ending:
                 made.append(array)
         except (MemoryError, RuntimeError):
             return _NOT_RUN
-        if status := self._routine.steps[0](slots.address, 0):
+        if status := self._launch(slots.address, 0):
             driver.check_status(status)
         if open_traces.get():
             for launch in self._routine.launches:
                 launch.run(None, slots)
-        if self._returned == (True, 0):
+        if self._gives_one:
             return made[0]
-        return self._answer(lambda n: made[n], lambda n: library.mark_written(arrays[n]))
+        return self._answer(made.__getitem__, lambda n: library.mark_written(arrays[n]))
 
     def run(self, slots: Slots, arrays: list[Any], stream: Any, within: Call | None) -> Any:
         call = within or Call(stream, *(view_of(arrays[n]) for n in self._operands))
@@ -139,7 +140,7 @@ def _rehearse(
     """Give the program a branch for this call. If the call fails, that branch leads to no ending."""
     token = rehearsing.set(script := Script())
     try:
-        values = stand_ins((*args, *named.values()), script, numbers, arrays)
+        values = list(map(StandIns(script, numbers, arrays).of, (*args, *named.values())))
         returned = function(*values[: len(args)], **dict(zip(named, values[len(args) :], strict=True)))
         program.grow(at, script, len(numbers), lambda routine: _Ending(routine, script, returned, arrays))
     except UserFunctionError:
@@ -170,11 +171,15 @@ def prepared(function: Callable[_P, Any]) -> Callable[_P, Any]:
         backend, arch, kernels = chosen()
         if (backend := backend or default_backend()[0]) == "cpu":
             return function(*args, **kwargs)
-        named: dict[str, Any] = kwargs
-        if (stream := named.get("stream")) is not None:
-            named = named | {"stream": None}
-        swapped = kernels and tuple([(name, freeze(kernel)) for name, kernel in kernels.items()])
-        kind = [function, backend, arch, swapped, len(args), *named]
+        kind: list[Any] = [function, backend, arch]
+        values: Any = args
+        if kernels:
+            kind.append(tuple([(name, freeze(kernel)) for name, kernel in kernels.items()]))
+        if (stream := kwargs.get("stream")) is not None:
+            kwargs["stream"] = None  # a program is told its stream apart
+        if kwargs:
+            kind.append(tuple(kwargs))
+            values = *args, *kwargs.values()
         numbers: list[Any] = []
         arrays: list[Any] = []
         try:
@@ -182,30 +187,26 @@ def prepared(function: Callable[_P, Any]) -> Callable[_P, Any]:
         except IndexError:
             slots = Slots()
         try:
-            try:
-                read((*args, *named.values()) if named else args, kind, numbers, arrays)
-                program, pack = programs.get(key := tuple(kind)) or _new_program(key, numbers)
-                pack(slots.words, 8 * FIRST_INPUT, *numbers)
-            except _REFUSALS:
-                program = None
-            if program is None:
-                return function(*args, **kwargs)
-            at = program.start(slots.address, 0)
-            if at not in program.endings and program.can_grow(at):
-                _rehearse(program, at, function, args, named, numbers, arrays)
-                at = program.start(slots.address, 0)
-            if ending := program.endings.get(at):
-                result = (
-                    ending.run_directly(slots, arrays) if ending.is_direct and stream is None else _NOT_RUN
-                )
-                if result is _NOT_RUN:
-                    result = ending.run(
-                        slots, arrays, stream, args[0] if args and type(args[0]) is Call else None
-                    )
-                if result is not _NOT_RUN:
-                    return result
-            return function(*args, **kwargs)
-        finally:
-            _idle_slots.append(slots)
+            read(values, kind, numbers, arrays)
+            program, pack = programs.get(key := tuple(kind)) or _new_program(key, numbers)
+            pack(slots.words, 8 * FIRST_INPUT, *numbers)
+        except _REFUSALS:
+            ending = None
+        else:
+            ending = program.endings.get(at := program.start(slots.address, 0))
+            if ending is None and at not in program.endings and program.can_grow(at):
+                _rehearse(program, at, function, args, kwargs, numbers, arrays)
+                ending = program.endings.get(program.start(slots.address, 0))
+        result = _NOT_RUN
+        if ending and ending.is_direct and stream is None:
+            result = ending.run_directly(slots, arrays)
+        if ending and result is _NOT_RUN:
+            result = ending.run(slots, arrays, stream, args[0] if args and type(args[0]) is Call else None)
+        _idle_slots.append(slots)
+        if result is not _NOT_RUN:
+            return result
+        if stream is not None:
+            kwargs["stream"] = stream
+        return function(*args, **kwargs)
 
     return call

@@ -39,6 +39,9 @@ def spmm(
     """
     _require_blocked("a", a)
     listing = a._pattern.beside(values := a._values, stream)
+    is_bare = out is out_dtype is stream is None and conj_a is False and type(alpha) is type(beta) is int
+    if is_bare and (alpha, beta, trans_b, precision) == (1, 0, "N", "ieee"):
+        return product_with(listing, values, b)  # each option that is passed costs a tenth of a microsecond
     return product_with(
         listing, values, b, False, alpha, beta, out, conj_a, trans_b, out_dtype, precision, stream=stream
     )

@@ -1,6 +1,7 @@
 """Attention under PyTorch's own signature."""
 
 import math
+from types import NoneType
 from typing import Any
 
 import torch
@@ -29,7 +30,9 @@ def scaled_dot_product_attention(
     Dropout follows PyTorch's generator, but drops other weights than PyTorch would.
     """
     causal: bool | str = "top_left" if is_causal else False
-    is_plain = key is not None and value is not None and needs_only_values(query, key, value, attn_mask)
+    is_plain = needs_only_values(query, key, value, attn_mask) and NoneType not in map(
+        type, (query, key, value)
+    )
     if is_plain and _needs_no_broadcasting(query.shape, key.shape, value.shape, enable_gqa):
         return of_any_width(query, key, value, *mask_and_bias(attn_mask), causal, scale, dropout_p)
     operands = checked_operands(query=query, key=key, value=value)
@@ -96,6 +99,8 @@ def of_any_width(
     q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, causal: Any, scale: float | None, dropout: float
 ) -> Tensor:
     """Past the kernels' width, the rest of q and k becomes a bias, and v goes in pieces."""
+    if not dropout and q.shape[-1] <= MAX_DIM and v.shape[-1] <= MAX_DIM:
+        return attention(q, k, v, mask=mask, bias=bias, causal=causal, scale=scale)
     if q.shape[-1] > MAX_DIM and q.shape[-1] == k.shape[-1]:
         scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
         rest = q[..., MAX_DIM:], _with_heads(k[..., MAX_DIM:], q.shape[1]).mT

@@ -50,6 +50,8 @@ def matmul(
             f"epilogue is {epilogue!r}; expected 'relu', 'gelu' or 'silu', whose slopes are known"
         )
     if type(alpha) in (int, float) and needs_only_values(a, b, bias):
+        if bias is epilogue is out_dtype is None and precision == "ieee" and alpha == 1:
+            return _gemm.matmul(a, b)  # each option that is passed costs a tenth of a microsecond
         return _product(a, b, bias, alpha, epilogue, out_dtype, precision)
     a, b, *added = checked_operands(a=a, b=b) if bias is None else checked_operands(a=a, b=b, bias=bias)
     return _matmul(a, b, added[0] if added else None, alpha, epilogue, out_dtype, precision)
@@ -64,8 +66,6 @@ def _product(
     out_dtype: torch.dtype | None,
     precision: str,
 ) -> Tensor:
-    if bias is epilogue is out_dtype is None and precision == "ieee" and type(alpha) is int and alpha == 1:
-        return _gemm.matmul(a, b)  # each option that is passed costs a tenth of a microsecond
     function = _SLOPES.get(epilogue or "", epilogue)
     return _gemm.matmul(
         a, b, alpha=alpha, bias=bias, epilogue=function, out_dtype=out_dtype, precision=precision

@@ -14,19 +14,19 @@ _is_under_dynamo = torch._C._dynamo.eval_frame.get_eval_frame_callback  # also b
 _is_autocasting, _may_be_transformed = torch._C._is_any_autocast_enabled, TORCH.may_be_transformed
 
 
-def needs_only_values(first: Any, *others: Any) -> bool:
-    """Whether the plain call does all that the operator would. The others may be None."""
+def needs_only_values(*tensors: Any) -> bool:
+    """Whether the plain call does all that the operator would, for these tensors or None.
+
+    On the CPU the time that this saves would not show.
+    """
     if _is_compiling() or _is_under_dynamo() or _may_be_transformed() or _is_autocasting():
         return False
-    if type(first) not in _PLAIN:
-        return False
-    on_gpu = first.is_cuda
-    for tensor in first, *others:
+    for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN or not (tensor.is_cuda if on_gpu else tensor.is_cpu):
+        if type(tensor) not in _PLAIN or not tensor.is_cuda:
             return False
-        if (tensor.requires_grad and torch.is_grad_enabled()) or tensor.is_nested or not _has_storage(tensor):
+        if tensor.requires_grad and torch.is_grad_enabled():
             return False
     return True
 
