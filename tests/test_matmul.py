@@ -281,7 +281,7 @@ def test_scratch_memory_is_bounded(kernel_backend, monkeypatch, shapes):
     out = a @ b * 0
     monkeypatch.setattr(config, "SCRATCH_BYTES", 200)
     monkeypatch.setattr(
-        Call, "empty", lambda call, *args: (sizes.append(np.prod(args[0]) * 2), empty(call, *args))[1]
+        Call, "empty", lambda call, *args: (sizes.append(int(np.prod(args[0])) * 2), empty(call, *args))[1]
     )
     assert (nk.matmul(a, b, out=out, bias=out[..., :1, :] + 1) == a @ b + 1).all()
     assert max(sizes) <= 2 * 200  # rows are padded to 16 bytes
