@@ -1,6 +1,7 @@
 """Prepared calls do what their Python would have done, at lengths and scalars that it has never seen."""
 
 import ctypes
+import enum
 import gc
 import operator
 import struct
@@ -252,6 +253,17 @@ def test_the_checks_still_hold_for_a_prepared_kind(kernel_backend, integers):
         with pytest.raises(ValueError, match="kv_lengths holds 5; expected 0 to 4"):
             nk.attention(q, q, q, softcap=1.0, kv_lengths=[5])
     np.testing.assert_array_equal(nk.matmul(twice := a.copy(), a, out=twice), a @ a)
+
+
+def test_arguments_that_only_look_like_arrays_or_numbers(kernel_backend, integers):
+    a, q = integers(4, 4, dtype=np.float32), integers(1, 1, 4, 16)
+    blocked, two = nk.BlockedEll.from_dense(1j * a, 2), enum.IntEnum("Number", "ONE TWO").TWO
+    for _ in range(2):
+        np.testing.assert_array_equal(nk.matmul(a, a, bias=True), a @ a + 1)
+        np.testing.assert_array_equal(nk.matmul(a, a, alpha=two, bias=(1, 2, 3, 4)), 2 * a @ a + (1, 2, 3, 4))
+        np.testing.assert_array_equal(nk.spmm(blocked, a, conj_a=np.array(False)), 1j * a @ a)
+        out = nk.attention(q, q, q, window=[1, 0], mask=(True, True, False, True), return_lse=np.array(0))
+        assert_attention({"out": out}, q, q, q, window=(1, 0), mask=np.array([True, True, False, True]))
 
 
 def test_a_rehearsal_keeps_no_array(kernel_backend, integers):

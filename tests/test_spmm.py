@@ -164,12 +164,12 @@ def test_a_heavy_row_goes_first(kernel_backend, size, dtype, cols):
     columns = np.full((rows, slots), -1)
     columns[:, 0], columns[-2] = 0, np.arange(slots)
     a = nk.BlockedEll(np.ones((rows * size, slots * size), dtype), columns, (rows * size, slots * size), size)
-    facts = a._pattern.facts
-    assert (facts.heavy, facts.section(a._pattern._copies[None], "order").numpy()[0]) == (1, rows - 2)
+    facts, index = a._pattern.beside(a.values).value
+    assert (facts.heavy, facts.section(index, "order").numpy()[0]) == (1, rows - 2)
     with nk.trace() as trace, by_route("wgmma" if size == 16 else "subwarps"):
         result = a @ np.ones((slots * size, cols), dtype)
     np.testing.assert_array_equal(result.T, [np.repeat((columns >= 0).sum(axis=1) * size, size)] * cols)
-    assert len(trace.launches) == 1 + (size == 1)  # there it also gets a larger team
+    assert len(trace.launches) == 1 + (size == 1)  # there it also gets a larger subwarp
 
 
 def test_padding_costs_no_arithmetic():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _dtypes
-from .._runtime import Call, Result, Tensor, check_out, open_call
+from .._runtime import Call, Result, Tensor, as_flag, check_out, open_call
 from . import cpu
 from .backward import backward as launch_backward
 from .forward import forward as launch_forward
@@ -47,10 +47,10 @@ def forward(form: str, arguments: dict[str, Any]) -> Any:
         results = {
             "out": Result(call, request.out_shape, (target or request).dtype, arguments["out"], target)
         }
-        if arguments["return_lse"]:
+        if has_lse := as_flag(arguments["return_lse"]):
             results["lse"] = Result(call, request.lse_shape, _dtypes.widened(request.dtype))
         delivered = _run(call, request, results, cpu.forward, launch_forward)
-    return delivered if arguments["return_lse"] else delivered[0]
+    return delivered if has_lse else delivered[0]
 
 
 def backward(form: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
@@ -59,8 +59,8 @@ def backward(form: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
     request.take_floats(request.lse_shape, required=True, lse=arguments["lse"])
     request.take_floats(request.lse_shape, dlse=arguments["dlse"])
     request.given = {"dout": request.given["dout"], **request.given}  # the first array decides the library
-    names, deterministic = ["q", "k", "v"], bool(arguments["deterministic"])
-    if arguments.get("return_dbias"):
+    names, deterministic = ["q", "k", "v"], as_flag(arguments["deterministic"])
+    if as_flag(arguments.get("return_dbias")):
         if "bias" not in request.given:
             raise ValueError("return_dbias is True; expected bias to be an array")
         names.append("bias")

@@ -8,7 +8,7 @@ from .memory import memory_of
 from .prepared import prepared
 from .products import Product, check_lengths, check_product, rank
 from .progress import progress
-from .rehearsal import check_values, open_call
+from .rehearsal import as_flag, check_values, open_call
 from .results import Result, check_out, copy_of, fetch_to_host, to_device
 from .settings import using
 from .simulation import as_kernel_sees, simulate

@@ -6,6 +6,7 @@ The kind is all that is not a length, a stride, an address or a scalar. `read` r
 
 import sys
 from collections.abc import Iterable
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from .._compiler import declaration_of, fingerprint, is_static
 from .call import Call
 from .libraries import CUPY, TORCH, library_of, view
 from .rehearsal import Rehearsal, Script
-from .symbols import Complex, Scalar
+from .symbols import Complex, Scalar, Unpreparable
 from .tensor import Tensor
 
 # The ways to read a value. They also stand in a kind, where no constant equals them.
@@ -123,6 +124,8 @@ def _read_other(way: int, value: Any, kind: list[Any], numbers: list[Any], array
     elif way == CALL:
         kind += value.backend, value.device, value.arch.number, value.multiprocessors
     else:
+        if isinstance(value, Number):
+            raise Unpreparable("a number is of a class of its own")
         tensor = value if way == OURS else view("an argument", value)
         kind += type(tensor.library), tensor.dtype, tensor.device, tensor.ndim, tensor.readonly
         numbers += tensor.address, *tensor.shape, *tensor.strides

@@ -77,10 +77,13 @@ class _InUse:
                     return
 
     def _let_go(self, _: Any = None) -> None:
-        # The collector may call this in a thread that holds the lock already.
-        if driver.is_forked() or not self._lock.acquire(blocking=False):
+        if driver.is_forked():
             return
         with self._gpu, driver.beside_captures():
+            if not self._lock.acquire(
+                blocking=False
+            ):  # the collector may call this in the thread that has it
+                return
             try:
                 done = []
                 for stream, queue in list(self._queues.items()):

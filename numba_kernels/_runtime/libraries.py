@@ -105,6 +105,13 @@ class _Torch(Library):
         )
 
     @cached_property
+    def current_device(self) -> Any:
+        return sys.modules["torch"]._C._cuda_getDevice
+
+    def making_current(self, device: int) -> Any:
+        return sys.modules["torch"].cuda.device(device)
+
+    @cached_property
     def may_be_transformed(self) -> Callable[[], Any]:
         """Whether forward-mode differentiation, `torch.func`, a tracer or a dispatch mode is at work."""
         forward, core = sys.modules["torch"].autograd.forward_ad, sys.modules["torch"]._C
@@ -197,6 +204,13 @@ class _CuPy(Library):
     def current_stream(self, device: int) -> int:
         handle: int = sys.modules["cupy"].cuda.get_current_stream(device).ptr
         return 0 if handle == 1 else handle
+
+    @cached_property
+    def current_device(self) -> Any:
+        return sys.modules["cupy"].cuda.runtime.getDevice
+
+    def making_current(self, device: int) -> Any:
+        return sys.modules["cupy"].cuda.Device(device)
 
     def own_type(self, dtype: np.dtype) -> Any:
         return dtype

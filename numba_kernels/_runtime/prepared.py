@@ -71,9 +71,11 @@ class _Ending:
 
     def run_directly(self, slots: Slots, arrays: list[Any]) -> Any:
         library, words, made = self._library, slots.words, []
-        if not self._gpu.is_current():
-            return _NOT_RUN
-        words[STREAM] = stream = library.current_stream(self._gpu.ordinal)
+        # PyTorch may call one GPU current while the driver's context is still another's.
+        if not self._gpu.is_current() or library.current_device() != (ordinal := self._gpu.ordinal):
+            with library.making_current(self._gpu.ordinal), self._gpu:
+                return self.run_directly(slots, arrays)
+        words[STREAM] = stream = library.current_stream(ordinal)
         if self._minds_capture and driver.is_capturing(stream):
             return _NOT_RUN
         try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._compiler import ceil_div
 from .call import Call, KernelLaunch
-from .symbols import ALIGNMENT, NewAddress, Tape, Unpreparable, maximum
+from .symbols import ALIGNMENT, Complex, NewAddress, Tape, Unpreparable, is_symbolic, maximum
 from .tensor import Shape, Tensor
 
 # A program's first slots. It is told these once its guards have passed.
@@ -58,6 +58,13 @@ def check_values(check: Callable[..., None], *args: Any) -> None:
         check(*(arg.numpy() if isinstance(arg, Tensor) else arg for arg in args))
 
 
+def as_flag(value: Any) -> bool:
+    """`bool(value)`, which the stand-in for an array or a complex number cannot tell."""
+    if rehearsing.get() and isinstance(value, Tensor | Complex):
+        raise Unpreparable("a flag is no bool")
+    return bool(value)
+
+
 class Rehearsal(Call):
     def __init__(self, script: Script, *operands: Tensor | None, within: Call | None = None) -> None:
         super().__init__(None, *operands)
@@ -66,6 +73,8 @@ class Rehearsal(Call):
             self.arch, self.multiprocessors = within.arch, within.multiprocessors
         if self.backend == "cpu":
             raise Unpreparable("the call runs on the CPU")
+        if not all(is_symbolic(tensor.address) for tensor in self.operands):
+            raise Unpreparable("an array was made from a constant, such as True")
         self._script, self._top, script.call = script, 0, self
 
     def __exit__(self, *_: object) -> None:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from .._dtypes import FLOAT8
-from .._runtime import Fixed, Result, check_lengths, check_product, open_call, prepared, view
+from .._runtime import Fixed, Result, as_flag, check_lengths, check_product, open_call, prepared, view
 from . import cpu, launch
 from .operands import Operands, Options
 from .pattern import Pattern, opened
@@ -39,7 +39,7 @@ def product_with(
     if dense.dtype in FLOAT8:
         raise TypeError(f"b is {dense.dtype}; expected a wider type, since spmm has no float8")
     product = check_product(stored.dtype, dense.dtype, shape, alpha, beta, target, out_dtype, precision)
-    conjugates = bool(conj_a) and stored.dtype.kind == "c", trans_b == "C" and dense.dtype.kind == "c"
+    conjugates = as_flag(conj_a) and stored.dtype.kind == "c", trans_b == "C" and dense.dtype.kind == "c"
     options = Options(product, facts, *conjugates, transposed)
     with open_call(stream, dense, stored, target, index) as call:
         result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
