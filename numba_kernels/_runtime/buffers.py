@@ -80,9 +80,7 @@ class _InUse:
         if driver.is_forked():
             return
         with self._gpu, driver.beside_captures():
-            if not self._lock.acquire(
-                blocking=False
-            ):  # the collector may call this in the thread that has it
+            if not self._lock.acquire(blocking=False):  # the collector may call this within `add`
                 return
             try:
                 done = []
