@@ -18,7 +18,7 @@ from .timing import Case, Suite, require_close
 
 _CALLS = 100  # in a round: too few to fill the GPU's queue, so the host never waits
 _ROUNDS = 21
-_LONGEST = _CALLS * (_ROUNDS + 1)
+_LONGEST = _CALLS * _ROUNDS
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 
 Inputs = Callable[[int], tuple[Any, ...]]
@@ -34,6 +34,14 @@ def _rounds(function: Callable[..., Any], inputs: Inputs, batches: Any) -> Itera
         yield (result, lengths[-1]), (time.perf_counter() - start) / len(calls)
 
 
+def _without_cudnn(rounds: Iterator[Any]) -> Any:
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        return next(rounds)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+
+
 def _case(
     ours: Callable[..., Any],
     theirs: Callable[..., Any],
@@ -41,18 +49,19 @@ def _case(
     group: str,
     peer: str = "PyTorch",
 ) -> Case:
-    """We never meet a length twice. The peer gets the same ones in every round, and once before."""
+    """We never meet a length twice. The peer gets the same ten again and again."""
     inputs, reference = make()
-    first, *batches = np.random.default_rng().permutation(np.arange(1, _LONGEST + 1)).reshape(-1, _CALLS)
-    for function in ours, theirs:
-        list(_rounds(function, inputs, [first]))
+    batches = np.random.default_rng().permutation(np.arange(1, _LONGEST + 1)).reshape(-1, _CALLS)
+    known = [np.resize(np.linspace(100, _LONGEST, 10, dtype=int), _CALLS)] * len(batches)
+    peers: dict[str, Any] = {peer: _rounds(theirs, inputs, known).__next__}
+    if theirs is _sdpa:
+        peers["without cuDNN"] = partial(_without_cudnn, _rounds(theirs, inputs, known))
 
     def check(found: Any) -> None:
         result, length = found
         require_close(torch.as_tensor(result, device="cuda"), reference(length), 4 * TOLERANCES["float16"])
 
-    runs = _rounds(ours, inputs, batches), _rounds(theirs, inputs, [first] * _ROUNDS)
-    return Case(runs[0].__next__, {peer: runs[1].__next__}, check, group=group, own_rounds=_ROUNDS)
+    return Case(_rounds(ours, inputs, batches).__next__, peers, check, group=group, own_rounds=_ROUNDS)
 
 
 def _product(k: int, n: int, convert: Any = lambda x: x) -> tuple[Inputs, Callable[[int], Any]]:

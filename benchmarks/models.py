@@ -11,7 +11,7 @@ import numba_kernels.torch as nkt
 
 from .timing import Case, Suite, require_close
 
-_NEW_TOKENS, _ROUNDS = 32, 11
+_NEW_TOKENS, _ROUNDS = 16, 15
 
 
 @cache

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numba_kernels as nk
+from numba_kernels._attention.api import attention_by_tokens
 from numba_kernels._runtime import ARCHITECTURES, call, driver, symbols
 from numba_kernels._runtime.prepared import programs
 from numba_kernels._runtime.programs import Program, Slots
@@ -295,6 +296,14 @@ def test_planned_masks_share_one_rehearsal(kernel_backend, integers):
         out = nk.attention(q, k, k, mask=nk.plan_mask(near, (20, n), (n // 10,)))
         assert_attention({"out": out}, q, k, k, mask=near, mask_args=(n // 10,))
     assert all_were_prepared() and rehearsals() == 1
+
+
+@pytest.mark.parametrize("queries", [1, 3, 20])
+def test_attention_with_its_result_by_tokens(backend, integers, queries):
+    q, k = integers(2, 4, queries, 16), integers(2, 2, 24, 16)
+    out = attention_by_tokens(q, k, k, None, True, 0.25)
+    assert out.flags.c_contiguous
+    assert_attention({"out": out.swapaxes(1, 2)}, q, k, k, causal=True)
 
 
 def test_an_array_with_no_axes_is_a_number(backend, integers):

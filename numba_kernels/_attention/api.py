@@ -1,5 +1,6 @@
-"""The five calls of attention. Each hands its arguments on whole, as `locals()`."""
+"""The calls of attention. Each hands its arguments on whole, as `locals()`."""
 
+import inspect
 from typing import Any
 
 from .._runtime import prepared
@@ -210,3 +211,12 @@ def attention_paged(
     Entries of the table past a sequence's length are never read.
     """
     return calls.forward("paged", {**locals(), "k": k_pages, "v": v_pages})
+
+
+_DEFAULTS = inspect.getfullargspec(inspect.unwrap(attention)).kwonlydefaults or {}
+
+
+@prepared
+def attention_by_tokens(q: Any, k: Any, v: Any, mask: Any, causal: bool | str, scale: float | None) -> Any:
+    """`attention` on four axes, whose result is (batch, Lq, heads, Dv), as a model's next layer wants it."""
+    return calls.forward("dense", _DEFAULTS | locals(), swaps_axes=True)

@@ -38,15 +38,18 @@ def _run(
     return tuple(result.deliver() for result in results.values())
 
 
-def forward(form: str, arguments: dict[str, Any]) -> Any:
+def forward(form: str, arguments: dict[str, Any], swaps_axes: bool = False) -> Any:
+    """With `swaps_axes`, the result is (batch, Lq, heads, Dv)."""
     request = Request(form, arguments)
     request.take_floats(out=arguments["out"])
     if target := request.given.pop("out", None):
         check_out(target, request.out_shape)
     with _open(request, arguments["stream"], target) as call:
-        results = {
-            "out": Result(call, request.out_shape, (target or request).dtype, arguments["out"], target)
-        }
+        shape = request.out_shape
+        shape = (shape[0], shape[2], shape[1], shape[3]) if swaps_axes else shape
+        results = {"out": Result(call, shape, (target or request).dtype, arguments["out"], target)}
+        if swaps_axes:
+            results["out"].see_as(0, 2, 1, 3)
         if has_lse := as_flag(arguments["return_lse"]):
             results["lse"] = Result(call, request.lse_shape, _dtypes.widened(request.dtype))
         delivered = _run(call, request, results, cpu.forward, launch_forward)

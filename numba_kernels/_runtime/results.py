@@ -49,6 +49,11 @@ class Result:
             if keep_old:
                 call.copy(self.tensor, call.input(target))
 
+    def see_as(self, *axes: int) -> None:
+        """Give the kernels the result with its axes in this order."""
+        is_direct, self.target = self.tensor is self.target, self.target.permuted(*axes)
+        self.tensor = self.target if is_direct else self.tensor.permuted(*axes)
+
     def deliver(self) -> Any:
         call, target, tensor = self.call, self.target, self.tensor
         if tensor is not target and target.size:
@@ -62,7 +67,7 @@ class Result:
 
 
 def _transfer(call: Call, target: Tensor, source: Tensor) -> None:
-    """Between the host and the GPU. `source` is contiguous."""
+    """Between the host and the GPU. `source` has no gaps."""
     if target.device is None and target.strides == source.strides:
         driver.download(target.address, source.address, source.size * source.dtype.itemsize, call.stream)
     elif target.device is None:

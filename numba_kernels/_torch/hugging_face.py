@@ -1,13 +1,17 @@
 """Attention for Hugging Face transformers. A model gets eager attention's result, or is told why not."""
 
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._attention.api import attention_by_tokens
+from .._attention.request import MAX_DIM
 from .attention import attention
 from .drop_in import mask_and_bias, of_any_width
 from .lazy_mask import LazyMask
+from .operators import needs_only_values
 
 # Models hand their own arguments on to every layer. Eager attention ignores these, and so do we: they are
 # for other parts of the model, or the mask already holds what they say.
@@ -116,6 +120,15 @@ def _attend(
     mask, bias = mask_and_bias(mask)
     if position_bias is not None:
         bias = position_bias if bias is None else position_bias + bias
+    only_masks = (
+        bias is None and blind is None and not softcap and not dropout and type(scaling) in (float, NoneType)
+    )
+    if (
+        only_masks
+        and needs_only_values(query, key, value, mask)
+        and max(query.shape[3], value.shape[3]) <= MAX_DIM
+    ):
+        return attention_by_tokens(query, key, value, mask, causal, scaling), None
     if softcap:
         options = {"causal": causal, "scale": scaling, "softcap": softcap, "dropout": dropout}
         out = attention(query, key, value, mask=mask, bias=bias, **options)  # type: ignore[arg-type]
