@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from . import ptx
 from ._compiler import uninterrupted as _uninterrupted
 from ._runtime import info, simulate, trace, using
 from ._version import __version__
@@ -78,6 +79,7 @@ __all__ = [
     "matmul",
     "merge_attention",
     "plan_mask",
+    "ptx",
     "read_graph",
     "sddmm",
     "simulate",

@@ -14,9 +14,8 @@ from support import HAS_GPU, bfloat16, name_of, needs_hopper
 import numba_kernels as nk
 from numba_kernels import _dtypes, device, layout, ptx
 from numba_kernels._runtime import Call, Tensor
-from numba_kernels.device import register_array, static_range
+from numba_kernels.device import ACCUMULATOR, load_a, register_array, static_range
 from numba_kernels.device._arguments import divisor_of, tma_tensor_of
-from numba_kernels.device._fragments import ACCUMULATOR, load_a
 from numba_kernels.testing import round_to_tf32
 
 pytestmark = needs_hopper
@@ -55,7 +54,7 @@ def test_lanes_and_numbers(launch):
         out[64 + lane] = ptx.lowest_set_bit(votes >> lane)
         out[96 + lane] = ptx.round_tf32(x[lane])
         out[128 + lane] = ptx.exp2(np.float32(lane - 16))
-        out[160 + lane] = ptx.elect()
+        out[160 + lane] = ptx.elect_sync()
         ptx.pack(pair, x[lane], -x[lane])
         ptx.store_vector_if(lane < 30, halves + 2 * lane, pair)
 
@@ -75,7 +74,7 @@ def test_lanes_and_numbers(launch):
 def test_divisor(launch, value):
     @cuda.jit
     def kernel(n, divisor):
-        n[cuda.threadIdx.x], n[32 + cuda.threadIdx.x] = divisor.split(n[cuda.threadIdx.x])
+        n[cuda.threadIdx.x], n[32 + cuda.threadIdx.x] = divisor.divmod(n[cuda.threadIdx.x])
 
     n = np.r_[0, value - 1, value, 2**31 - 1, np.random.default_rng(0).integers(2**31, size=60)].astype(
         np.int32
@@ -89,14 +88,15 @@ def test_divisor(launch, value):
 def test_cp_async_ldmatrix_and_stmatrix(launch, transpose, turn):
     @cuda.jit
     def kernel(x):
-        lane, shared, values = cuda.threadIdx.x, ptx.shared_memory(x.dtype, 0), register_array(8, x.dtype)
-        ptx.copy_async(shared + 8 * lane, x + 8 * lane, 16 if lane else 6)
-        ptx.commit_copies()
-        ptx.wait_copies(0)
-        ptx.warp_barrier()
-        ptx.load_matrices(values, shared + 8 * lane, transpose)
-        ptx.store_matrices(shared + 256 + 8 * (31 - lane), values, turn)
-        ptx.warp_barrier()
+        shared = ptx.shared_pointer(cuda.shared.array(0, np.uint8, alignment=16), x.dtype)
+        lane, values = cuda.threadIdx.x, register_array(8, x.dtype)
+        ptx.cp_async(shared + 8 * lane, x + 8 * lane, 16 if lane else 6)
+        ptx.cp_async_commit()
+        ptx.cp_async_wait(0)
+        cuda.syncwarp()
+        ptx.ldmatrix(values, shared + 8 * lane, transpose)
+        ptx.stmatrix(shared + 256 + 8 * (31 - lane), values, turn)
+        cuda.syncwarp()
         ptx.load_vector(values, shared + 256 + 8 * lane)
         ptx.store_vector(x + 8 * lane, values)
 
@@ -163,8 +163,8 @@ def test_tensor_copies_and_mbarriers(launch, cols, cluster):
             raw[cuda.blockIdx.x * tile_layout.size + i] = tiles.at(0).data[i]
         if cuda.threadIdx.x == 0 and cuda.blockIdx.x == 0:
             target.store(tiles.at(0), 2, 0)
-            ptx.wait_stores(0)
-        ptx.warp_barrier()
+            ptx.tma_store_wait(0)
+        cuda.syncwarp()
         ring.release(0)
         if cuda.threadIdx.x == 0:
             ring.drain(1)
@@ -240,14 +240,17 @@ def test_wgmma(launch, a_type, b_type, order, k_bytes, cols, from_registers):
 def test_atomics_and_counting_bits(launch):
     @cuda.jit
     def kernel(x):
-        lane, shared = cuda.threadIdx.x, ptx.shared_memory(x.dtype, 0)
+        lane, shared = (
+            cuda.threadIdx.x,
+            ptx.shared_pointer(cuda.shared.array(0, np.uint8, alignment=16), x.dtype),
+        )
         shared[lane] = 4
-        ptx.warp_barrier()
+        cuda.syncwarp()
         ptx.atomic_add(shared, lane)
         x[lane] = ptx.fetch_add(x + 32 + lane, -3) + ptx.count_bits(-lane)
         if lane:
             x[64 + lane] = ptx.fetch_or(shared + lane, lane)
-        ptx.warp_barrier()
+        cuda.syncwarp()
         x[96 + lane] = shared[lane]
 
     (found,) = launch(kernel, np.full((4, 32), 7, np.int32), shared_bytes=128)

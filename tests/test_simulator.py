@@ -12,6 +12,7 @@ from numba import cuda, float32
 import numba_kernels as nk
 from numba_kernels import device, ptx
 from numba_kernels._gemm import config_sm90
+from numba_kernels._simulator import numba_api
 from numba_kernels._simulator.sites import site_of
 from numba_kernels._simulator.threads import Thread
 from numba_kernels._spmm import routes
@@ -111,15 +112,15 @@ def test_a_shipped_kernel_without_its_wait_fails(monkeypatch):
         ("mbarrier_wait", "race|more within one phase"),
         ("wgmma_wait", "meets the wgmma"),
         ("wgmma_fence", "no wgmma.fence"),
-        ("fence_async", "no fence.proxy.async"),
-        ("warp_barrier", "race"),
-        ("wait_stores", "tensor store"),
+        ("fence_proxy_async", "no fence.proxy.async"),
+        ("syncwarp", "race"),
+        ("tma_store_wait", "tensor store"),
         ("mbarrier_arrive", "deadlock"),
-        ("barrier", "after its initialisation"),
+        ("syncthreads", "after its initialisation"),
     ],
 )
 def test_the_hopper_kernel_without_an_instruction_fails(monkeypatch, instruction, message):
-    monkeypatch.setattr(ptx, instruction, lambda *args: None)
+    monkeypatch.setattr(ptx if hasattr(ptx, instruction) else numba_api.cuda, instruction, lambda *args: None)
     monkeypatch.setattr(config_sm90, "choose", lambda *args: config_sm90.Choice(64, 32, 1, 1))
     with nk.using("sim", "sm_90"), pytest.raises(nk.SimulationError, match=message):
         nk.matmul(np.ones((64, 1024), np.float16), np.ones((1024, 32), np.float16))
@@ -235,19 +236,19 @@ def sddmm():
     ("kernel", "arch", "call", "removed"),
     [
         ("gemm_mma", "sm_80", lambda: nk.matmul(ones(16, 16), ones(16, 16)), 0),
-        ("gemm_fma", "sm_80", lambda: nk.matmul(*[ones(8, 8, dtype=np.float32)] * 2), "wait_copies"),
+        ("gemm_fma", "sm_80", lambda: nk.matmul(*[ones(8, 8, dtype=np.float32)] * 2), "cp_async_wait"),
         ("attention_mma", "sm_80", attention(70), 0),
-        ("attention_mma", "sm_80", attention(70), "wait_copies"),
+        ("attention_mma", "sm_80", attention(70), "cp_async_wait"),
         ("attention_few_queries", "sm_80", attention(1), -1),
         ("attention_wgmma", "sm_90", attention(130), "mbarrier_wait"),
-        ("attention_backward_mma", "sm_80", attention_backward, "wait_copies"),
+        ("attention_backward_mma", "sm_80", attention_backward, "cp_async_wait"),
         ("attention_backward_wgmma", "sm_90", attention_backward, "mbarrier_wait"),
         ("spmm_mma", "sm_80", spmm("mma", 8, 2), 0),
         ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "mbarrier_wait"),
-        ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "named_wait"),
-        ("spmm_stream", "sm_90", spmm("stream", 8, 2), "wait_copies"),
+        ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "bar_sync"),
+        ("spmm_stream", "sm_90", spmm("stream", 8, 2), "cp_async_wait"),
         ("spmm_subwarps", "sm_80", spmm("subwarps", 1, 200, 1, np.float32), 0),
-        ("sddmm_tiles", "sm_80", sddmm, "wait_copies"),
+        ("sddmm_tiles", "sm_80", sddmm, "cp_async_wait"),
         *(("masked_hash", "sm_80", masked, barrier) for barrier in (0, 1)),
         ("deal_digits", "sm_80", lambda: nk.triangle_count(sp.csr_array(ones(17, 17, dtype=float))), 1),
     ],

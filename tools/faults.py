@@ -18,13 +18,13 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("k.member(work.batch, work.key_head())", "k.member(0, work.key_head())"),
         ("v.member(work.batch, work.key_head())", "v.member(work.batch, 0)"),
         ("q.member(work.batch, work.head)", "q.member(0, work.head)"),
-        ("q_ring.release(tile)", "pass"),
+        ("q_ring.release(q_step)", "pass"),
         ("k_ring.release(step)", "pass"),
         ("k_ring.release(step + 1)", "pass"),
         ("v_ring.release(step)", "pass", 0),
         ("v_ring.release(step)", "pass", 1),
-        ("q_ring.wait(tile)", "pass"),
-        ("config.q_tiles.at(q_ring.stage(tile))", "config.q_tiles.at(0)"),
+        ("q_ring.wait(q_step)", "pass"),
+        (".at(config.q_ring.stage(q_step))", ".at(0)"),
     ],
     "_attention/kernels/backward_sm90.py": [
         ("operands.y.member(work.batch, work.head)", "operands.y.member(0, work.head)"),
@@ -34,8 +34,8 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("own, first = 2 * config.own_ring.stage(tile)", "own, first = 0"),
     ],
     "_attention/kernels/scheduler.py": [
-        ("self.params.group.split(self.head)[0]", "self.head % 2"),
-        ("self.head * self.params.group.value + member", "self.head + member"),
+        ("self.params.group.divmod(self.head)[0]", "self.head % 2"),
+        ("self.head * self.params.group.value + peer", "self.head + peer"),
         ("matrix.member(self.batch, self.key_head())", "matrix.member(0, self.key_head())"),
     ],
     "_attention/kernels/paged.py": [
@@ -45,14 +45,14 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_attention/kernels/mask.py": [("table.member(self.batch, self.head)", "table.member(self.batch, 0)")],
     "_attention/kernels/forward_sm80.py": [("work.of_keys(v).window(0, col)", "work.of_keys(v)")],
     "_attention/kernels/forward_scalar.py": [
-        ("work.of_queries(q, 0).window(work.row, 0)", "work.of_queries(q, 0)")
+        ("work.of_queries(q).window(work.row, 0)", "work.of_queries(q)")
     ],
-    "_attention/kernels/backward_sm80.py": [("work.visibility(member)", "work.visibility(0)")],
+    "_attention/kernels/backward_sm80.py": [("work.mask(peer)", "work.mask()")],
     "_attention/kernels/decode.py": [
-        ("work.part * params.sequences + work.batch", "work.part + work.batch"),
+        ("work.split * params.sequences + work.batch", "work.split + work.batch"),
         ("(stage + 1) % tiling.stages", "min(stage + 1, tiling.stages - 1)"),
     ],
-    "_attention/kernels/combine.py": [("total, value = total * fade, value * fade", "pass")],
+    "_attention/kernels/combine.py": [("total, value = total * correction, value * correction", "pass")],
     "_attention/kernels/gradients.py": [("dlse.member(batch, head)", "dlse.member(0, head)")],
     "_gemm/kernels/gemm_sm90.py": [
         ("b.member(work.outer, work.inner)", "b.member(0, work.inner)"),
@@ -71,8 +71,8 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_spmm/kernels/spmm_sm90.py": [
         ("ring.release(done + step)", "pass"),
         (
-            "b.load(config.b_tiles.at(stage), k, tile.col, full)",
-            "b.load(config.b_tiles.at(stage), k, 0, full)",
+            "b.load(b_tiles.at(stage), k, tile.col, full)",
+            "b.load(b_tiles.at(stage), k, 0, full)",
         ),
     ],
     "_spmm/kernels/stream_sm90.py": [

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from .cache import cache_folder
 from .freezing import freeze, frozen_kernel
-from .functions import foreign_function, rebind
+from .functions import foreign_function, is_device_function, rebind
 from .host_loops import around, native
 from .interrupts import uninterrupted
 from .language import (
@@ -20,6 +20,7 @@ from .language import (
     declared,
     device_function,
     instruction,
+    is_shipped,
     is_static,
     reserving,
     rolled_range,
@@ -30,7 +31,7 @@ from .language import (
 )
 from .launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerArgument, flatten
 from .plain_arithmetic import as_element, gpu_math
-from .plain_kernels import with_numba_arithmetic
+from .plain_kernels import with_numba_arithmetic, with_signatures
 from .registers import RegisterArray, make_array, register_array
 from .toolchain import toolchain_versions
 from .user_functions import UserFunction

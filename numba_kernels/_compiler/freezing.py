@@ -18,8 +18,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from .functions import PACKAGE, Copier, globals_of, is_of_a_library
-from .language import declaration_of, is_static
+from .functions import PACKAGE, Copier, globals_of, is_foreign_struct, is_of_a_library
+from .language import STATIC_CLASSES, declaration_of, is_shipped, is_static, methods_of
 
 # A key that holds this speaks of an object by its address, and so must not outlive the process.
 IN_THIS_PROCESS = f"process-{secrets.token_hex(8)}"
@@ -56,7 +56,7 @@ def _library_name(value: Any) -> str | None:
     if isinstance(value, ModuleType):
         return value.__name__ if is_of_a_library(value.__name__) else None
     if is_static(value) or isinstance(value, np.dtype | numba.types.Type):
-        return repr(value)
+        return repr(value) + mark_of(type(value))
     module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
     module = "numpy" if isinstance(value, np.ufunc) else module
     if not (isinstance(module, str) and isinstance(name, str) and is_of_a_library(module)):
@@ -64,6 +64,12 @@ def _library_name(value: Any) -> str | None:
     is_ours = module.partition(".")[0] == PACKAGE and declaration_of(value)
     is_there = vars(sys.modules.get(module, ModuleType(""))).get(name) is value
     return f"{module}.{name}" if is_ours or is_there else None
+
+
+def mark_of(cls: type) -> str:
+    """What tells a user's static class or struct from another of the same name, such as its last version."""
+    is_foreign = is_foreign_struct(cls) or (cls in STATIC_CLASSES and not is_shipped(cls))
+    return f" {IN_THIS_PROCESS} {id(cls)}" if is_foreign else ""
 
 
 def _has_own_type(value: Any) -> bool:
@@ -157,6 +163,8 @@ class _Describer:
                 type(value).__name__,
                 describe(tuple(value.items() if type(value) is dict else value)),
             )
+        elif is_foreign_struct(value):
+            yield from ("struct", value.__slots__, describe(methods_of(value)))
         elif type(value) is frozenset:
             yield from ("set", sorted(repr(describe(item)) for item in value))
         elif _has_own_type(value) and not isinstance(value, np.generic):

@@ -1,5 +1,6 @@
 """Python functions as data: what they capture, and copies that capture something else."""
 
+import dataclasses
 import dis
 import inspect
 from collections.abc import Callable, Iterator
@@ -10,9 +11,8 @@ from typing import Any, NamedTuple
 import numba
 from numba.core.typing import signature
 
-from .language import declaration_of
+from .language import PACKAGE, declaration_of, declared, device_function, is_shipped, methods_of, struct
 
-PACKAGE = __name__.partition(".")[0]
 # What these hold is settled by their versions, which are in the key of every compiled kernel.
 _LIBRARIES = PACKAGE, "builtins", "cmath", "math", "ml_dtypes", "numba", "numpy", "operator", "_operator"
 
@@ -22,6 +22,25 @@ class Jitted(NamedTuple):
 
     options: dict[str, Any]
     signatures: tuple[Any, ...]  # if they were spelled out
+
+
+_DEVICE_FUNCTION = Jitted({"device_function": True}, ())
+
+
+def is_device_function(copy: Any) -> bool:
+    """Whether the original of a copy is a user's `@device_function`."""
+    return bool(copy._jitted == _DEVICE_FUNCTION)
+
+
+def as_device_function(copy: Any) -> Any:
+    """A copy of a helper, to be compiled with NumPy's arithmetic. Its signatures still convert."""
+    if copy._jitted and copy._jitted.signatures:
+        return declared("signed", copy, copy._jitted.signatures)(device_function(copy))
+    return device_function(copy)
+
+
+def is_foreign_struct(value: Any) -> bool:
+    return inspect.isclass(value) and declaration_of(value) is not None and not is_shipped(value)
 
 
 def is_of_a_library(module: str | None) -> bool:
@@ -51,14 +70,17 @@ def globals_of(function: Any) -> dict[str, Any]:
 def foreign_function(value: Any) -> Any:
     """The Python function behind `value`, jitted or not, if it is a user's own; else None."""
     function = getattr(value, "py_func", value) if callable(value) else None
-    if not inspect.isfunction(function) or declaration_of(function):
+    if not inspect.isfunction(function):
         return None
+    if declaration := declaration_of(function):
+        is_foreign = declaration.rule == "device_function" and not is_shipped(declaration.details[0])
+        return declaration.details[0] if is_foreign else None
     return None if (function.__module__ or "").partition(".")[0] in ("numba", "numpy") else function
 
 
 def _jitted(value: Any) -> Jitted | None:
     if inspect.isfunction(value):
-        return vars(value).get("_jitted")
+        return _DEVICE_FUNCTION if declaration_of(value) else vars(value).get("_jitted")
     if not hasattr(value, "targetoptions"):
         return None
     # A GPU kernel has only the types of its arguments here.
@@ -80,7 +102,7 @@ def _without_keyword_only(function: Any) -> tuple[CodeType, tuple[Any, ...]]:
 
 
 class Copier:
-    """Copies a function, and those that it reaches: directly, in tuples, or through the user's modules.
+    """Copies a function, and those that it reaches: directly, or in tuples, the user's modules and structs.
 
     A copy captures `replace(value)` in place of any other value, and is itself replaced by `wrap(copy)`.
     """
@@ -103,7 +125,9 @@ class Copier:
         if id(value) in self._copies:
             return self._copies[id(value)][1]
         if foreign_function(value):
-            return self._function(value)
+            return self._function(value, self.wrap)
+        if is_foreign_struct(value):
+            return self._struct(value)
         if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_fields")):
             return tuple.__new__(type(value), map(self.carry, value))
         if isinstance(value, ModuleType) and not is_of_a_library(value.__name__):
@@ -131,7 +155,17 @@ class Copier:
         vars(made).update({name: self.carry(item) for name, item in list(self.read(value))})
         return made
 
-    def _function(self, value: Any) -> Any:
+    def _struct(self, cls: Any) -> Any:
+        fields = {
+            "__annotations__": {field.name: Any for field in dataclasses.fields(cls)},
+            "__module__": "<copy>",
+        }
+        made: Any = self.remember(cls, struct(type(cls.__name__, (), fields)))
+        for name, method in methods_of(cls).items():
+            setattr(made, name, self._function(method, lambda copy: copy))
+        return made
+
+    def _function(self, value: Any, wrap: Callable[[Any], Any]) -> Any:
         function = foreign_function(value)
         self.attributes.update(_names(function.__code__, "LOAD_ATTR", "LOAD_METHOD"))
         code, defaults = _without_keyword_only(function)
@@ -142,7 +176,7 @@ class Copier:
         copy.__defaults__ = tuple(map(self.carry, defaults)) or None
         if code.co_kwonlyargcount:
             copy.__kwdefaults__ = {name: self.carry(x) for name, x in (function.__kwdefaults__ or {}).items()}
-        wrapped = self.remember(value, self.wrap(copy))
+        wrapped = self.remember(value, wrap(copy))
         scope.update({name: self.carry(item) for name, item in globals_of(function).items()})
         for cell, old in zip(cells, function.__closure__ or (), strict=True):
             cell.cell_contents = self.carry(old.cell_contents)

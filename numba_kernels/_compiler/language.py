@@ -6,15 +6,18 @@ Nothing here needs a CUDA package, so the simulator runs without one. `gpu` give
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
+from greenlet import getcurrent
 
 from .. import _dtypes
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
+PACKAGE = __name__.partition(".")[0]
 STATIC_CLASSES: set[type] = set()
 
 
@@ -40,12 +43,51 @@ def declaration_of(value: Any) -> Declaration | None:
     return vars(value).get("_declaration") if inspect.isfunction(value) or inspect.isclass(value) else None
 
 
+def is_shipped(value: Any) -> bool:
+    """Whether a function or a class is this package's own, and not a user's or a copy."""
+    module = sys.modules.get(value.__module__) if str(value.__module__).startswith(f"{PACKAGE}.") else None
+    if module is None:
+        return False
+    if inspect.isclass(value):
+        return vars(module).get(value.__name__) is value
+    return value.__globals__ is vars(module)
+
+
+def _callable_from_python(function: Any) -> Any:
+    """`numba.cuda` means nothing in Python, so a simulated thread runs a copy that sees a stand-in."""
+    if is_shipped(function) and "cuda" not in function.__code__.co_names:
+        return function
+
+    @functools.wraps(function)
+    def in_python(*args: Any, **named: Any) -> Any:
+        block = getattr(getcurrent(), "block", None)
+        return (block.simulated(function) if block else function)(*args, **named)
+
+    return in_python
+
+
+def methods_of(cls: type) -> dict[str, Any]:
+    """The methods that a kernel can call, inherited ones too, as they were written."""
+    names = (name for name in dir(cls) if name in ("__getitem__", "__setitem__") or not name.startswith("__"))
+    found = {name: inspect.getattr_static(cls, name) for name in names}
+    return {name: inspect.unwrap(value) for name, value in found.items() if inspect.isfunction(value)}
+
+
+def _with_callable_methods(cls: type[T]) -> type[T]:
+    for name, method in methods_of(cls).items():
+        if (in_python := _callable_from_python(method)) is not method:
+            setattr(cls, name, in_python)
+    return cls
+
+
 def device_function(function: F) -> F:
-    """Like `cuda.jit(device=True)`, but always inlined, in our dialect, and still callable from Python.
+    """Like `cuda.jit(device=True)`, but always inlined, with NumPy's arithmetic, and callable from Python.
 
     It must not return a register array that it made itself: that storage ends with the call.
     """
-    return declared("device_function", function)(function)
+    if not inspect.isfunction(function):
+        raise TypeError(f"device_function got {function!r}; expected a plain Python function")
+    return declared("device_function", function)(_callable_from_python(function))
 
 
 def checked(check: Callable[..., None]) -> Callable[[F], F]:
@@ -55,12 +97,12 @@ def checked(check: Callable[..., None]) -> Callable[[F], F]:
     """
 
     def declare(function: Any) -> Any:
-        parameters = inspect.signature(function)
+        parameters, meaning = inspect.signature(function), _callable_from_python(function)
 
         @functools.wraps(function)
         def in_python(*args: Any, **named: Any) -> Any:
             check(*(parameters.bind(*args, **named).args if named else args))
-            return function(*args, **named)
+            return meaning(*args, **named)
 
         return declared("checked", function, check)(in_python)
 
@@ -69,8 +111,10 @@ def checked(check: Callable[..., None]) -> Callable[[F], F]:
 
 def static(cls: type[T]) -> type[T]:
     """Make instances of a frozen dataclass compile-time values. Their `repr` must tell them apart."""
+    if not inspect.isclass(cls) or cls.__hash__ is None:
+        raise TypeError(f"static got {cls!r}; expected a frozen dataclass")
     STATIC_CLASSES.add(cls)
-    return cls
+    return _with_callable_methods(cls)
 
 
 def is_static(value: Any) -> bool:
@@ -80,7 +124,7 @@ def is_static(value: Any) -> bool:
 @dataclass_transform()
 def struct(cls: type[T]) -> type[T]:
     """A dataclass that kernels can take, build and call methods on. Its fields are never reassigned."""
-    cls = dataclasses.dataclass(slots=True)(cls)
+    cls = _with_callable_methods(dataclasses.dataclass(slots=True)(cls))
     return declared("struct", cls)(cls)
 
 
@@ -158,14 +202,15 @@ def rolled_range(*bounds: int) -> range:
     return range(*bounds)
 
 
-@device_function
+@declared("ceil_div")
 def ceil_div(count: Any, size: Any) -> Any:
     """How many pieces of `size` it takes to cover `count`. It serves on the host too."""
     return (count + size - 1) // size
 
 
 @declared("convert", constants=("dtype",))
-def convert(value: Any, dtype: np.dtype) -> Any:
+def convert(value: Any, dtype: Any) -> Any:
     """`value` as it would read back from an array of `dtype`."""
+    dtype = dtype if isinstance(dtype, np.dtype) else _dtypes.parse(dtype)
     value = dtype.type(value)
     return np.float32(value) if dtype in _dtypes.NARROW_FLOATS else value

@@ -11,6 +11,7 @@ import warnings
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from numba.core import ir
 from numba.core.compiler import run_frontend
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
@@ -80,6 +81,28 @@ class with_numba_arithmetic:
                 message = f"{name} will not compile for a GPU, and is run with Python's arithmetic: {cause}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
         return self._versions[key]
+
+
+def with_signatures(function: Any) -> Any:
+    """Wraps a copy that keeps NumPy's arithmetic, so that its signatures convert arguments and result."""
+
+    def strong(value: Any) -> Any:
+        """To NumPy, a Python int would take the other operand's type."""
+        return (
+            tuple(map(strong, value))
+            if type(value) is tuple
+            else np.int64(value)
+            if type(value) is int
+            else value
+        )
+
+    def converting(*args: Any, **named: Any) -> Any:
+        args = inspect.signature(function).bind(*args, **named).args
+        signature = choose_signature(function._jitted.signatures, args)
+        result = function(*strong(converter(tuple(signature.args))(args)))
+        return strong(converter(signature.return_type)(result))
+
+    return converting if function._jitted and function._jitted.signatures else function
 
 
 def _merged(value: Any, kind: Any) -> Any:

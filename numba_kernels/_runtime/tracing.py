@@ -1,6 +1,7 @@
 """A record of what was launched."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .._compiler import Binary
+from .._compiler import Binary, is_shipped
 from .._simulator import SourceLine
 from .trace_picture import trace_picture
 
@@ -43,8 +44,14 @@ class Launch:
 
     @property
     def source(self) -> str | None:
-        """The kernel in Python."""
-        return inspect.getsource(self._code.function) if self._code else None
+        """The kernel in Python. For one of the library's, its whole file, which runs as it stands."""
+        if self._code is None:
+            return None
+        function = self._code.function
+        try:
+            return inspect.getsource(sys.modules[function.__module__] if is_shipped(function) else function)
+        except OSError:  # it was made by `exec`
+            return None
 
     @cached_property
     def _binary(self) -> Any:

@@ -1,7 +1,7 @@
 """A launch on the simulator."""
 
 import math
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +9,16 @@ import numba
 import numpy as np
 from numba import cuda as real_cuda
 
-from .._compiler import foreign_function, gpu_math, rebind, with_numba_arithmetic
+from .._compiler import (
+    foreign_function,
+    gpu_math,
+    is_device_function,
+    is_shipped,
+    rebind,
+    with_numba_arithmetic,
+    with_signatures,
+)
+from ..ptx.threads import SimulationError
 from .numba_api import cuda
 from .threads import Cluster, Dim3, Launch, Statistics
 
@@ -41,16 +50,26 @@ def run(
 ) -> Statistics:
     """Run `kernel(*args)` in every thread.
 
-    A plain kernel has Numba's arithmetic. Any other has NumPy's, except in helpers that Numba compiles.
+    A plain kernel and its helpers have Numba's arithmetic. Any other has NumPy's, as a device function does.
     """
 
-    def wrap(copy: Any) -> Any:
-        is_jitted_helper = copy._jitted and copy.__code__ is not foreign_function(kernel).__code__
-        return with_numba_arithmetic(copy) if is_plain or is_jitted_helper else copy
+    def wrap(copy: Any, caller: Any = None) -> Any:
+        if is_device_function(copy) or (caller and copy.__code__ is caller.__code__):
+            return copy
+        return with_numba_arithmetic(copy) if is_plain else with_signatures(copy)
 
-    body, blocks = partial(rebind(kernel, _simulated, wrap), *args), _positions(grid)
+    @cache
+    def simulated(function: Any) -> Any:
+        """A device function or a method that the kernel has called."""
+        if is_shipped(function) and block[1:] != (1, 1):
+            raise SimulationError("the block has several axes; the blocks of numba_kernels.device need one")
+        return rebind(function, _simulated, partial(wrap, caller=function))
+
+    keeps_numpy = None if is_plain else foreign_function(kernel)
+    body = partial(rebind(kernel, _simulated, partial(wrap, caller=keeps_numpy)), *args)
+    blocks = _positions(grid)
     sizes = Dim3(*map(np.int32, grid)), Dim3(*map(np.int32, block))
-    launch = Launch(sizes[0], sizes[1], _positions(block), shared_bytes, arch, body, Statistics())
+    launch = Launch(sizes[0], sizes[1], _positions(block), shared_bytes, arch, body, simulated, Statistics())
     # A GPU does not warn either, and prints bare numbers.
     with np.errstate(all="ignore"), np.printoptions(legacy="1.25"):
         for first in range(0, len(blocks), cluster):

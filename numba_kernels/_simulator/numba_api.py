@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,16 +12,15 @@ from numba import cuda as real_cuda
 
 from .. import _dtypes
 from .._compiler import as_element
-from ..ptx import current_thread
-from ..ptx.threads import count_votes, exchange
+from ..ptx.threads import count_votes, current_thread, exchange
 from .threads import FULL_MASK
 
 
 class SharedArray:
     """A `cuda.shared.array`, or a view of one: the byte address of each element."""
 
-    def __init__(self, addresses: np.ndarray, dtype: np.dtype) -> None:
-        self.addresses, self.dtype = addresses, dtype
+    def __init__(self, addresses: np.ndarray, dtype: np.dtype, alignment: int) -> None:
+        self.addresses, self.dtype, self.alignment = addresses, dtype, alignment
         self.shape, self.size, self.ndim = addresses.shape, addresses.size, addresses.ndim
 
     def __len__(self) -> int:
@@ -32,7 +32,7 @@ class SharedArray:
 
     def __getitem__(self, index: Any) -> Any:
         part = self.addresses[index]
-        return SharedArray(part, self.dtype) if part.ndim else self.element(index, "ld")[0]
+        return SharedArray(part, self.dtype, self.alignment) if part.ndim else self.element(index, "ld")[0]
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if not (part := self.addresses[index]).ndim:
@@ -56,14 +56,22 @@ def _sample_array(shape: Any, dtype: Any, alignment: int | None = None) -> np.nd
     return np.ones((1,) * np.size(shape), _dtypes.parse(dtype))
 
 
+@lru_cache(16)
+def _addresses(start: int, shape: Any, itemsize: int) -> np.ndarray:
+    """Every thread asks for the same."""
+    return start + np.arange(np.prod(shape)).reshape(shape) * itemsize
+
+
 @_giving(_sample_array)
 def _shared_array(shape: Any, dtype: Any, alignment: int | None = None) -> SharedArray:
     shared, dtype = current_thread().block.shared, _dtypes.parse(dtype)
     count = math.prod(shape) if isinstance(shape, tuple) else shape
+    alignment = alignment or dtype.itemsize
     if count == 0:
-        return SharedArray(np.arange(shared.dynamic_bytes // dtype.itemsize) * dtype.itemsize, dtype)
-    start = shared.allocate(count * dtype.itemsize)
-    return SharedArray(start + np.arange(count).reshape(shape) * dtype.itemsize, dtype)
+        start, shape = 0, shared.dynamic_bytes // dtype.itemsize
+    else:
+        start = shared.allocate(count * dtype.itemsize, max(alignment, 16))
+    return SharedArray(_addresses(start, shape, dtype.itemsize), dtype, alignment)
 
 
 @_giving(_sample_array)
@@ -103,6 +111,18 @@ def _ballot(mask: Any, vote: Any) -> Any:
     return current_thread().together("vote.sync", count_votes, vote, int(mask) & FULL_MASK)
 
 
+def _voting_barrier(combine: Callable[[list[bool]], Any]) -> Callable[[Any], Any]:
+    @_giving(lambda vote: np.int32(1))
+    def barrier(vote: Any) -> Any:
+        block = (thread := current_thread()).block
+        votes = block.votes = block.votes if len(block.votes) < len(block.threads) else []
+        votes.append(bool(vote))
+        thread.barrier()
+        return np.int32(combine(votes))
+
+    return barrier
+
+
 def _count_bits(bits: Any) -> Any:
     dtype = np.asarray(bits).dtype
     return dtype.type((int(bits) % (1 << 8 * dtype.itemsize)).bit_count())
@@ -115,7 +135,7 @@ def _multiply_add(*factors: Any) -> Any:
 
 
 def _first(ndim: int, values: Any) -> Any:
-    values = tuple(map(int, values))[:ndim]
+    values = tuple(map(np.int64, values))[:ndim]
     return values[0] if ndim == 1 else values
 
 
@@ -138,8 +158,9 @@ class _Coordinates:
     def __init__(self, path: str) -> None:
         self._read = operator.attrgetter(path)
 
-    def __getattr__(self, axis: str) -> Any:
-        return getattr(self._read(current_thread()), axis)
+    x = property(lambda self: self._read(current_thread()).x)
+    y = property(lambda self: self._read(current_thread()).y)
+    z = property(lambda self: self._read(current_thread()).z)
 
 
 class _Cuda(SimpleNamespace):
@@ -165,6 +186,9 @@ cuda = _Cuda(
     local=SimpleNamespace(array=_local_array),
     const=SimpleNamespace(array_like=lambda array: array),
     syncthreads=lambda: current_thread().barrier(),
+    syncthreads_or=_voting_barrier(any),
+    syncthreads_and=_voting_barrier(all),
+    syncthreads_count=_voting_barrier(sum),
     syncwarp=lambda mask=FULL_MASK: current_thread().warp_barrier(int(mask) & FULL_MASK),
     threadfence=lambda: None,
     threadfence_block=lambda: None,

@@ -50,7 +50,7 @@ class Warp:
 
 
 class Thread(greenlet):
-    """What an instruction's meaning gets from `ptx.current_thread()`."""
+    """What an instruction's meaning gets from `current_thread()`."""
 
     def __init__(self, block: "Block", number: int, index: Dim3, body: Callable[[], None]) -> None:
         super().__init__()
@@ -162,6 +162,7 @@ class Launch:
     shared_bytes: int
     arch: int
     body: Callable[[], None]
+    simulated: Callable[[Any], Any]  # gives the copy of a device function that sees our `cuda`
     statistics: Statistics
 
 
@@ -174,11 +175,12 @@ class Block:
             launch.arch,
             launch.statistics,
         )
+        self.simulated = launch.simulated
         self.shared = SharedMemory(launch.shared_bytes, launch.statistics)
         self.alive = count = len(launch.indices)
         self.warps = [Warp(n // 32, min(32, count - n), cluster.new_agent()) for n in range(0, count, 32)]
         self.threads = [Thread(self, n, index, launch.body) for n, index in enumerate(launch.indices)]
-        self.votes: list[bool] = []  # at the barrier that counts them
+        self.votes: list[bool] = []  # at a barrier that counts them
         self._barriers: dict[Any, Barrier] = {}
         self._memory_barriers: dict[int, MemoryBarrier] = {}
 

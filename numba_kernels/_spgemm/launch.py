@@ -32,7 +32,7 @@ def masked_values(
     out: Tensor,
     report: Callable[[int], None] | None = None,
 ) -> Tensor:
-    """Fill `out` with a @ b.T at the mask's entries. If the plan drops any, gives which had a shared k.
+    """Fill `out` with a @ b.T at the mask's entries. If `chosen` drops any, gives which had a shared k.
 
     The entries go in bands, which bounds the scratch memory. `report` gets each one's size when it has run.
     """

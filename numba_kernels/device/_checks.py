@@ -1,11 +1,13 @@
-"""What the public blocks ask of their arguments, in words."""
+"""What the blocks ask of their arguments, in words."""
 
 from typing import Any
 
 import numpy as np
 
 from .. import _dtypes
-from ..ptx import RegisterArray, SimulationError
+from .._compiler import RegisterArray
+from ..layout import Padded, Swizzled
+from ..ptx.threads import SimulationError
 
 
 def describe(value: Any) -> str:
@@ -42,3 +44,8 @@ def require_place(name: str, value: Any, multiple: int = 1, highest: float = flo
         raise SimulationError(f"access out of bounds: {name} is {value}; expected 0 to {highest}")
     if value % multiple:
         raise SimulationError(f"{name} is {value}; expected a multiple of {multiple}")
+
+
+def require_layout(layout: Any) -> None:
+    if not isinstance(layout, Swizzled | Padded):
+        raise TypeError(f"layout is {layout!r}; expected a layout.Swizzled or a layout.Padded")

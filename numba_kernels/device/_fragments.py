@@ -1,14 +1,25 @@
 """Tensor-core operands: from shared tiles into registers, and their products."""
 
+from functools import cache
 from typing import Any
 
+import numpy as np
+from numba import cuda
+
 from .. import _dtypes, ptx
-from .._compiler import checked, device_function, static, static_range
+from .._compiler import (
+    RegisterArray,
+    checked,
+    device_function,
+    register_array,
+    static,
+    static_range,
+)
 from ..layout import Fragment, mma_fragment
-from ..ptx import RegisterArray
-from ._checks import describe
+from ..ptx.matrix import TYPE_NAMES, types_match
+from ._checks import describe, require_place, require_registers
 from ._numbers import nearest_tf32
-from ._tiles import SharedTile
+from ._tiles import SharedTile, require_tile
 
 static(Fragment)
 
@@ -55,7 +66,7 @@ def mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
         for part in static_range(4):  # m16n8k8 is four m8n8k4
             ptx.mma_sync(acc.reshape(2, 2)[part % 2], a.reshape(4, 1)[part], b.reshape(2, 1)[part // 2])
     elif a.dtype.itemsize == 1 and acc.dtype == _dtypes.float32 and ptx.capability() == 89:
-        product = ptx.register_array(4, acc.dtype)
+        product = register_array(4, acc.dtype)
         ptx.mma_sync(product, a, b)
         for i in static_range(4):
             acc.reshape(4)[i] += product[i]
@@ -63,9 +74,17 @@ def mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
         ptx.mma_sync(acc, a, b)
 
 
-@device_function
+def _check_product(acc: Any, a: Any, b: Any) -> None:
+    require_registers("a", a, ("m", "size"))
+    require_registers("b", b, ("n", a.shape[1] // 2))
+    if not types_match(a.dtype, b.dtype):
+        raise TypeError(f"a is {a.dtype} and b is {b.dtype}; expected one type (`assign` converts)")
+    require_registers("acc", acc, (len(a), len(b), 4), _dtypes.accumulator(a.dtype))
+
+
+@checked(_check_product)
 def mma_tiles(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
-    """acc[i, j] += a[i] @ b[j] for a warp's whole patch of tiles."""
+    """acc[i, j] += a[i] @ b[j] by a whole warp: `mma` for each of its 16 x 8 tiles."""
     for j in static_range(len(b)):
         for i in static_range(len(a)):
             if acc.dtype == _dtypes.complex128:
@@ -77,8 +96,8 @@ def mma_tiles(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
 @device_function
 def _complex_mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     """Four real products. Taking the numbers apart only gives their registers other names."""
-    sums, left = ptx.register_array((2, 4), _dtypes.float64), ptx.register_array((2, 4), _dtypes.float64)
-    right = ptx.register_array((3, 2), _dtypes.float64)
+    sums, left = register_array((2, 4), _dtypes.float64), register_array((2, 4), _dtypes.float64)
+    right = register_array((3, 2), _dtypes.float64)
     for i in static_range(4):
         sums[0, i], sums[1, i], left[0, i], left[1, i] = acc[i].real, acc[i].imag, a[i].real, a[i].imag
     for i in static_range(2):
@@ -91,42 +110,80 @@ def _complex_mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None
         acc[i] = complex(sums[0, i], sums[1, i])
 
 
-@device_function
-def load_a(a: RegisterArray, tile: SharedTile, row: Any, k: Any) -> None:
-    """Fragments a[i] for the 16 rows from `row + 16 i` of an m x k tile.
+def _check_fragments(name: str, fragments: Any, tile: Any, line: Any, k: Any) -> None:
+    """`tile` is m x k for A, and k x n for B."""
+    require_tile(tile)
+    size, depth, length = _fragment_shape(name, tile.layout)
+    require_registers(name, fragments, ("m" if name == "a" else "n", size), tile.layout.dtype)
+    lines = 16 if name == "a" else 8
+    if name == "b" and len(fragments) % 2:
+        raise TypeError(
+            f"b has {len(fragments)} fragments; expected an even number, since they are read in pairs"
+        )
+    if length[0] < lines * len(fragments) or length[1] < depth:
+        raise TypeError(
+            f"{name} has {len(fragments)} fragments of {lines} by {depth}, which do not fit in {tile.layout}"
+        )
+    require_place("row" if name == "a" else "col", line, 16, length[0] - lines * len(fragments))
+    require_place("k", k, depth, length[1] - depth)
 
+
+@cache
+def _fragment_shape(name: str, given: Any) -> tuple[int, int, tuple[int, int]]:
+    """A fragment's elements and its depth along k; and the tile's lengths across k and along it."""
+    layout, lines = (given, 16) if name == "a" else (given.transposed, 8)
+    dtype = layout.dtype
+    if dtype not in (*TYPE_NAMES, _dtypes.complex128) or dtype == _dtypes.int32:
+        raise TypeError(f"the tile is of {dtype}; expected a type that the tensor cores take (see mma)")
+    if layout.is_swizzled and (dtype.itemsize >= 8 or (layout.by_columns and dtype.itemsize != 2)):
+        other = "" if dtype.itemsize >= 8 else f", or by_columns={name == 'b'}"
+        raise TypeError(f"ldmatrix cannot read {name} from {given}; expected a Padded tile{other}")
+    depth = max(32 // dtype.itemsize, 8)
+    return lines * depth // 32, depth, (layout.rows, layout.cols)
+
+
+@checked(lambda a, tile, row, k: _check_fragments("a", a, tile, row, k))
+def load_a(a: RegisterArray, tile: SharedTile, row: Any, k: Any) -> None:
+    """A whole warp reads the fragments a[i], for the 16 rows from `row + 16 i` of an m x k tile.
+
+    A fragment is 16 deep and has 8 elements for 16-bit floats, 8 and 4 for float32 (which is rounded to tf32)
+    and float64, and 32 and 16 for 8-bit types. `row` is a multiple of 16, and `k` of that depth.
     A swizzled tile is read by `ldmatrix`, which can transpose 16-bit elements only.
     """
-    fragment, lane = _A[min(a.dtype.itemsize // 2, 3)], ptx.thread_id() % 32
+    top, first_k = np.int32(row), np.int32(k)
+    fragment, lane = _A[min(a.dtype.itemsize // 2, 3)], cuda.threadIdx.x % 32
     # Each register is an 8 x 8 matrix to `ldmatrix`, whose corner is where lane 0's share of it starts.
     down, along = fragment.coord(0, lane // 8 * fragment.run)
     for i in static_range(len(a)):
         if not tile.layout.is_swizzled:
             for element in static_range(fragment.size):
                 m, depth = fragment.coord(lane, element)
-                a[i, element] = tile.beyond(m, depth, row + 16 * i, k)[0]
+                a[i, element] = tile.beyond(m, depth, top + 16 * i, first_k)[0]
         elif tile.layout.by_columns:
-            ptx.load_matrices(a[i], tile.beyond(down, along + lane % 8, row + 16 * i, k), True)
+            ptx.ldmatrix(a[i], tile.beyond(down, along + lane % 8, top + 16 * i, first_k), True)
         else:
-            ptx.load_matrices(a[i], tile.beyond(down + lane % 8, along, row + 16 * i, k), False)
+            ptx.ldmatrix(a[i], tile.beyond(down + lane % 8, along, top + 16 * i, first_k), False)
     _round_if_tf32(a.reshape(-1))
 
 
-@device_function
+@checked(lambda b, tile, k, col: _check_fragments("b", b, tile, col, k))
 def load_b(b: RegisterArray, tile: SharedTile, k: Any, col: Any) -> None:
-    """Fragments b[j] for the 8 columns from `col + 8 j` of a k x n tile."""
-    fragment, lane = _B[min(b.dtype.itemsize // 2, 3)], ptx.thread_id() % 32
+    """As `load_a`: an even number of fragments b[j], of half the size, for the 8 columns from `col + 8 j`."""
+    first_k, left = np.int32(k), np.int32(col)
+    fragment, lane = _B[min(b.dtype.itemsize // 2, 3)], cuda.threadIdx.x % 32
     pairs = b.reshape(len(b) // 2, -1)  # one `ldmatrix` fills two fragments
     along, across = fragment.coord(0, lane // 8 % 2 * fragment.run)[0], lane // 16 * 8
     for j in static_range(len(pairs)):
         if not tile.layout.is_swizzled:
             for element in static_range(2 * fragment.size):
                 depth, n = fragment.coord(lane, element % fragment.size)
-                pairs[j, element] = tile.beyond(depth, n, k, col + 16 * j + element // fragment.size * 8)[0]
+                pairs[j, element] = tile.beyond(
+                    depth, n, first_k, left + 16 * j + element // fragment.size * 8
+                )[0]
         elif tile.layout.by_columns:
-            ptx.load_matrices(pairs[j], tile.beyond(along, across + lane % 8, k, col + 16 * j), False)
+            ptx.ldmatrix(pairs[j], tile.beyond(along, across + lane % 8, first_k, left + 16 * j), False)
         else:
-            ptx.load_matrices(pairs[j], tile.beyond(along + lane % 8, across, k, col + 16 * j), True)
+            ptx.ldmatrix(pairs[j], tile.beyond(along + lane % 8, across, first_k, left + 16 * j), True)
     _round_if_tf32(b.reshape(-1))
 
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
 from .. import ptx
-from .._compiler import static_range, struct
+from .._compiler import RegisterArray, static_range, struct
 from ..layout import Swizzled
-from ..ptx import RegisterArray
 from ._fragments import ACCUMULATOR
 from ._output import Output
 from ._staged_output import Staging
@@ -28,39 +28,37 @@ class HeldOutput:
 
     def hold(self, held: RegisterArray, acc: RegisterArray, row: Any, col: Any) -> None:
         """Round the accumulators of the 64 rows from (row, col) on into `held`."""
-        down, across = ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
-        mine = self.out.window(row + ptx.thread_id() // 32 % 4 * 16 + down, col + across)
+        down, across = ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)
+        mine = self.out.window(row + cuda.threadIdx.x // 32 % 4 * 16 + down, col + across)
         pairs, sums = held.reshape(-1, 2), acc.reshape(-1, 2)
         for i in static_range(len(pairs)):
             mine.pair(pairs[i], i % 2 * 8, i // 2 * 8, sums[i, 0], sums[i, 1])
 
     def send(self, held: RegisterArray, number: Any, row: Any, col: Any) -> None:
         """Start to store one panel of `held`, whose parts held[i] lie one below the other."""
-        thread, tiles, count = ptx.thread_id(), self.staging.tiles, self.staging.count
+        thread, tiles, count = cuda.threadIdx.x, self.staging.tiles, self.staging.count
         group, lane, width = thread // 128, thread % 32, tiles.layout.cols
         panels, tile = held.reshape(-1, width // 16, 8), tiles.at(group * count + number % count)
         if thread % 128 == 0:  # for the last store from this tile
             if len(panels) % count and number == 0:
-                ptx.wait_stores(0)
-            ptx.wait_stores(count - 1)
-        ptx.named_wait(1 + group, 128)
+                ptx.tma_store_wait(0)
+            ptx.tma_store_wait(count - 1)
+        ptx.bar_sync(1 + group, 128)
         down, across = thread // 32 % 4 * 16 + lane // 8 % 2 * 8, lane // 16 * 8
         down, across = (down, across + lane % 8) if tiles.layout.by_columns else (down + lane % 8, across)
         for i in static_range(len(panels)):
             if i == number:  # a register's index must be a constant
                 for j in static_range(width // 16):
-                    ptx.store_matrices(
-                        tile.beyond(down, across, 0, 16 * j), panels[i, j], tiles.layout.by_columns
-                    )
-        ptx.fence_async()
-        ptx.named_wait(1 + group, 128)
+                    ptx.stmatrix(tile.beyond(down, across, 0, 16 * j), panels[i, j], tiles.layout.by_columns)
+        ptx.fence_proxy_async()
+        ptx.bar_sync(1 + group, 128)
         if thread % 128 == 0:
             part, panel = number // (len(panels) // len(held)), number % (len(panels) // len(held))
             self.target.store(tile, row + 64 * part, col + width * panel, self.staging.passing)
 
     def finish(self) -> None:
-        if ptx.thread_id() % 128 == 0:
-            ptx.wait_stores(0)
+        if cuda.threadIdx.x % 128 == 0:
+            ptx.tma_store_wait(0)
 
 
 def panel_layout(cols: int, dtype: np.dtype, by_columns: bool) -> Swizzled:

@@ -7,7 +7,7 @@ from .._compiler import struct
 
 @struct
 class Matrix:
-    """The first of a batch, which has two axes. A length below 1 means empty.
+    """A matrix in global memory: the first of a batch, which has two axes. A length below 1 means empty.
 
     Lengths are int32. Strides count elements, and are int64.
     """

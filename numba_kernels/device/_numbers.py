@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dtypes, ptx
+from .. import ptx
 from .._compiler import convert, device_function, struct
 
 
@@ -17,19 +17,6 @@ def nearest_tf32(x: Any) -> Any:
     bits = np.float32(x).view(np.int32)
     rounded = np.int32((bits + 0xFFF + (bits >> 13 & 1)) & -0x2000).view(np.float32)
     return math.nan if math.isnan(x) else rounded
-
-
-@device_function
-def exp2(x: Any, dtype: np.dtype) -> Any:
-    if dtype == _dtypes.float64:
-        return math.exp2(x)
-    return ptx.exp2(x)
-
-
-@device_function
-def log(x: Any) -> Any:
-    """`math.log`, which in Python, unlike on a GPU, would raise an error at 0."""
-    return -math.inf if x == 0 else math.log(x)
 
 
 @device_function
@@ -49,7 +36,7 @@ class Divisor:
     multiplier: Any
     shift: Any
 
-    def split(self, n: Any) -> tuple[Any, Any]:
+    def divmod(self, n: Any) -> tuple[Any, Any]:
         """`divmod(n, value)` for an int32 that is not negative."""
         quotient = np.int32(np.uint64(np.uint32(n)) * self.multiplier >> self.shift)
         return quotient, n - quotient * self.value

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
 from .. import ptx
-from .._compiler import convert, static, static_range, struct
-from ..ptx import RegisterArray
+from .._compiler import RegisterArray, convert, make_array, register_array, static, static_range, struct
 from ._fragments import ACCUMULATOR, narrow
 from ._matrix import Matrix
 
@@ -15,7 +15,7 @@ from ._matrix import Matrix
 @static
 @dataclass(frozen=True)
 class OutputStyle:
-    """What is compiled in."""
+    """The parts of an epilogue that are known at compile time."""
 
     dtype: np.dtype  # of the arithmetic
     scales: bool  # whether alpha is other than 1
@@ -29,6 +29,8 @@ class OutputStyle:
 
 @struct
 class Output:
+    """A matrix to store a product into, through the epilogue that `style` describes."""
+
     style: OutputStyle
     matrix: Matrix
     bias: Matrix
@@ -64,7 +66,7 @@ class Output:
 
     def pair(self, into: RegisterArray, row: Any, col: Any, left: Any, right: Any) -> None:
         """The values of two neighbours, in the output's type."""
-        narrow(into, ptx.make_array(self.value(row, col, left), self.value(row, col + 1, right)))
+        narrow(into, make_array(self.value(row, col, left), self.value(row, col + 1, right)))
 
     def store(self, row: Any, col: Any, product: Any) -> None:
         """One element; nothing happens past the edges."""
@@ -73,7 +75,7 @@ class Output:
 
     def store_pair(self, row: Any, col: Any, left: Any, right: Any) -> None:
         if self.style.pairs:
-            pair = ptx.register_array(2, self.matrix.data.dtype)
+            pair = register_array(2, self.matrix.data.dtype)
             self.pair(pair, row, col, left, right)
             target = self.matrix.data + row * self.matrix.row_stride + col
             ptx.store_vector_if(self.matrix.contains(row, col), target, pair)
@@ -83,7 +85,7 @@ class Output:
 
     def store_tiles(self, acc: RegisterArray, row: Any, col: Any) -> None:
         """A warp's accumulators acc[i, j], the 16 x 8 tiles at (row + 16 i, col + 8 j)."""
-        down, across = ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
+        down, across = ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)
         mine = self.window(row + down, col + across)
         for i in static_range(acc.shape[0]):
             for half in static_range(2):

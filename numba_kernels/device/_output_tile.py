@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from numba import cuda
+
 from .. import _dtypes, ptx
-from .._compiler import checked, static, static_range, struct
+from .._compiler import RegisterArray, checked, register_array, static, static_range, struct
 from ..layout import OutputTileLayout
-from ..ptx import RegisterArray
+from ..ptx.threads import expect_below
 from ._checks import require_registers
 
 static(OutputTileLayout)
@@ -33,19 +35,19 @@ def _check_write(tile: OutputTile, acc: Any) -> None:
 
 @checked(_check_write)
 def _write(tile: OutputTile, acc: RegisterArray) -> None:
-    ptx.expect_below("the warp", ptx.thread_id() // 32, tile.layout.warps)
+    expect_below("the warp", cuda.threadIdx.x // 32, tile.layout.warps)
     for j in static_range(len(acc)):
         for half in static_range(2):
-            target = tile.data + tile.layout.write_offset(ptx.thread_id(), j, half)
+            target = tile.data + tile.layout.write_offset(cuda.threadIdx.x, j, half)
             ptx.store_vector(target, acc[j].reshape(2, 2)[half])
 
 
 @checked(lambda tile, total, read: require_registers("total", total, (4,), _dtypes.float32))
 def _read(tile: OutputTile, total: RegisterArray, read: Any) -> None:
-    ptx.expect_below("the row that is read", tile.layout.read_coord(ptx.thread_id(), read)[0], 16)
-    part = ptx.register_array(4, _dtypes.float32)
+    expect_below("the row that is read", tile.layout.read_coord(cuda.threadIdx.x, read)[0], 16)
+    part = register_array(4, _dtypes.float32)
     total.fill(0)
     for warp in static_range(tile.layout.warps):
-        ptx.load_vector(part, tile.data + tile.layout.read_offset(ptx.thread_id(), read, warp))
+        ptx.load_vector(part, tile.data + tile.layout.read_offset(cuda.threadIdx.x, read, warp))
         for i in static_range(4):
             total[i] += part[i]

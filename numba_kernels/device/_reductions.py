@@ -3,13 +3,14 @@
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
 from .. import _dtypes, ptx
-from .._compiler import convert, device_function, static_range
+from .._compiler import RegisterArray, convert, device_function, static_range
 
 
 @device_function
-def swap(value: Any, distance: Any, dtype: np.dtype) -> Any:
+def shuffle_xor(value: Any, distance: Any, dtype: np.dtype) -> Any:
     """`value` from the lane whose number is ours XOR `distance`, for every type that kernels compute in."""
     if dtype.kind == "c":
         return convert(
@@ -54,7 +55,7 @@ def warp_sum(value: Any) -> Any:
 @device_function
 def warp_prefix_sum(value: Any) -> Any:
     """The sum over this lane and those before it."""
-    lane = ptx.thread_id() % 32
+    lane = cuda.threadIdx.x % 32
     for level in static_range(5):
         earlier = ptx.shuffle(value, lane - (1 << level))
         if lane >= 1 << level:
@@ -72,3 +73,21 @@ def lower_bound(values: Any, start: Any, stop: Any, key: Any) -> Any:
         else:
             stop = middle
     return start
+
+
+@device_function
+def binary_search(places: RegisterArray, values: Any, length: Any, keys: RegisterArray) -> None:
+    """places[i] = the position of keys[i] among the first `length` sorted values, or -1. `length` is not 0.
+
+    The searches go in step, so their loads overlap; and lanes with the same `length` do not diverge.
+    """
+    places.fill(0)
+    while length > 1:
+        half = length // 2
+        for i in static_range(len(keys)):
+            if values[places[i] + half] <= keys[i]:
+                places[i] += half
+        length -= half
+    for i in static_range(len(keys)):
+        if values[places[i]] != keys[i]:
+            places[i] = -1

@@ -3,17 +3,20 @@
 from dataclasses import dataclass
 from typing import Any
 
+from numba import cuda
+
 from .. import _dtypes, ptx
 from .._compiler import static, static_range
+from ..ptx.memory import shared_memory
 
 
 @static
 @dataclass(frozen=True)
 class Ring:
-    """The barriers of the ring. Made by `SharedPlan.ring`.
+    """The mbarriers of a pipeline, in dynamic shared memory. `SharedPlan.ring` makes one.
 
     Both sides count their steps from 0, and step s uses stage `stage(s)`. Each stage has a "full" barrier,
-    which the copy engine signals, and an "empty" one, which each consumer warp signals. Blocks of a cluster
+    which TMA signals, and an "empty" one, which each consumer warp signals. Blocks of a cluster
     write into each other's stages, so there a stage is empty when the consumers of all the blocks say so.
     """
 
@@ -27,28 +30,28 @@ class Ring:
         return step % self.stages
 
     def _full(self, step: Any) -> Any:
-        return ptx.shared_memory(_dtypes.int64, self.byte_offset) + self.stage(step)
+        return shared_memory(_dtypes.int64, self.byte_offset) + self.stage(step)
 
     def _empty(self, step: Any) -> Any:
         return self._full(step) + self.stages
 
     def start(self) -> None:
         """Every thread calls this before the roles part. It holds a barrier."""
-        if ptx.thread_id() == 0:
+        if cuda.threadIdx.x == 0:
             for stage in static_range(self.stages):
                 ptx.mbarrier_init(self._full(stage), 1)
                 ptx.mbarrier_init(
                     self._empty(stage), self.consumer_warps * self.cluster * (32 if self.every_lane else 1)
                 )
-            ptx.fence_async()
+            ptx.fence_proxy_async()
         if self.cluster > 1:
-            ptx.publish_mbarriers()
-        ptx.barrier()
+            ptx.mbarrier_init_cluster_sync()
+        cuda.syncthreads()
 
     def acquire(self, step: Any, nbytes: Any) -> Any:
         """The producer waits for the stage to be empty. Gives the barrier for its `nbytes` of loads."""
         ptx.mbarrier_wait(self._empty(step), (step // self.stages + 1) % 2)
-        ptx.mbarrier_expect(self._full(step), nbytes)
+        ptx.mbarrier_arrive_expect_tx(self._full(step), nbytes)
         return self._full(step)
 
     def drain(self, steps: Any) -> None:
@@ -63,8 +66,8 @@ class Ring:
 
     def release(self, step: Any) -> None:
         """A consumer warp has finished with the stage."""
-        lane = ptx.thread_id() % 32
+        lane = cuda.threadIdx.x % 32
         if self.every_lane or (self.cluster == 1 and lane == 0):
             ptx.mbarrier_arrive(self._empty(step))
         if self.cluster > 1 and lane < self.cluster:
-            ptx.mbarrier_arrive_at(self._empty(step), lane)
+            ptx.mbarrier_arrive_cluster(self._empty(step), lane)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .. import ptx
+from numba import cuda
+
 from .._compiler import static, struct
 from ._matrix import Matrix
 from ._numbers import Divisor
@@ -20,6 +21,8 @@ class TileShape:
 
 @struct
 class GemmTile:
+    """One tile of one matrix of a batched product, and the range of k that a block sums for it."""
+
     outer: Any
     inner: Any
     row: Any
@@ -40,7 +43,7 @@ class GemmTile:
 class Schedule:
     """Numbers the tiles so that those which run at the same time cover a squarish patch of the output.
 
-    They then find each other's rows of A and columns of B in the L2 cache. If k is split, the parts are
+    They then find each other's rows of A and columns of B in the L2 cache. Under split-K, the splits are
     the output's outer batch axis.
     """
 
@@ -53,23 +56,23 @@ class Schedule:
     last_height: Divisor
     whole_bands: Any
     k: Any
-    k_per_split: Any  # of k; 0 if it is not split
+    k_per_split: Any  # 0 if k is not split
 
     def mine(self) -> Any:
         """The indices that fall to this block, if the grid is smaller than the number of tiles."""
         cluster = self.shape.cluster
-        return range(ptx.block_id() // cluster, self.count, ptx.block_count() // cluster)
+        return range(cuda.blockIdx.x // cluster, self.count, cuda.gridDim.x // cluster)
 
     def work(self, index: Any) -> GemmTile:
         shape = self.shape
-        member, tile = self.per_member.split(index)
-        outer, inner = self.inners.split(member)
-        band, within = self.per_band.split(tile)
+        member, tile = self.per_member.divmod(index)
+        outer, inner = self.inners.divmod(member)
+        band, within = self.per_band.divmod(tile)
         across, down = (
-            self.height.split(within) if band < self.whole_bands else self.last_height.split(within)
+            self.height.divmod(within) if band < self.whole_bands else self.last_height.divmod(within)
         )
         row = (
-            (band * self.height.value + down) * shape.cluster + ptx.block_id() % shape.cluster
+            (band * self.height.value + down) * shape.cluster + cuda.blockIdx.x % shape.cluster
         ) * shape.rows
         first_k = outer * self.k_per_split
         last_k = first_k + min(self.k_per_split, self.k - first_k) if self.k_per_split else self.k

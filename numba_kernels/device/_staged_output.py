@@ -1,14 +1,14 @@
-"""An output that leaves through shared memory and the copy engine, while the warp goes on (sm_90)."""
+"""An output that leaves through shared memory and TMA, while the warp goes on (sm_90)."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
 from .. import ptx
-from .._compiler import static, static_range, struct
+from .._compiler import RegisterArray, register_array, static, static_range, struct
 from ..layout import Swizzled
-from ..ptx import RegisterArray
 from ._fragments import ACCUMULATOR
 from ._output import Output
 from ._tiles import SharedTile, Tiles
@@ -27,7 +27,7 @@ class Staging:
 
 @struct
 class StagedOutput:
-    """Has the methods of `Output` that a whole warp calls."""
+    """An `Output` that is stored by TMA. It has only the methods that a whole warp calls."""
 
     out: Output
     target: TmaTensor
@@ -38,28 +38,28 @@ class StagedOutput:
 
     def store_tiles(self, acc: RegisterArray, row: Any, col: Any) -> None:
         """A warp's accumulators acc[0, j], the 16 x 8 tiles at (row, col + 8 j)."""
-        warp, lane = ptx.thread_id() // 32, ptx.thread_id() % 32
+        warp, lane = cuda.threadIdx.x // 32, cuda.threadIdx.x % 32
         tiles, count = self.staging.tiles, self.staging.count
         width = tiles.layout.cols
         panels = acc.reshape(-1, width // 8, 4)
         for i in static_range(len(panels)):
             tile = tiles.at(warp * count + i % count)
             if lane == 0 and i == 0:
-                ptx.wait_stores(0)
+                ptx.tma_store_wait(0)
             if lane == 0 and i >= count:
-                ptx.wait_stores(count - 1)
-            ptx.warp_barrier()
+                ptx.tma_store_wait(count - 1)
+            cuda.syncwarp()
             self._stage(tile, panels[i], row, col + i * width)
-            ptx.fence_async()
-            ptx.warp_barrier()
+            ptx.fence_proxy_async()
+            cuda.syncwarp()
             if lane == 0:
                 self.target.store(tile, row, col + i * width, self.staging.passing)
 
     def _stage(self, tile: SharedTile, acc: RegisterArray, row: Any, col: Any) -> None:
-        lane = ptx.thread_id() % 32
+        lane = cuda.threadIdx.x % 32
         down, across = ACCUMULATOR.coord(lane, 0)
         mine = self.out.window(row + down, col + across)
-        pairs = ptx.register_array((4, 2), tile.layout.dtype)
+        pairs = register_array((4, 2), tile.layout.dtype)
         for first in static_range(0, len(acc), 2):
             for i in static_range(4):
                 j, half = first + i // 2, i % 2
@@ -67,12 +67,12 @@ class StagedOutput:
                 if tile.layout.dtype.itemsize == 4:
                     ptx.store_vector(tile.beyond(down, across, 8 * half, 8 * j), pairs[i])
             if tile.layout.dtype.itemsize == 2:
-                ptx.store_matrices(tile.beyond(lane % 16, lane // 16 * 8, 0, 8 * first), pairs, False)
+                ptx.stmatrix(tile.beyond(lane % 16, lane // 16 * 8, 0, 8 * first), pairs, False)
 
     def finish(self) -> None:
         """Each warp calls this before it returns."""
-        if ptx.thread_id() % 32 == 0:
-            ptx.wait_stores(0)
+        if cuda.threadIdx.x % 32 == 0:
+            ptx.tma_store_wait(0)
 
 
 def staging_layout(cols: int, dtype: np.dtype) -> Swizzled:

@@ -1,22 +1,23 @@
-"""Tiles in static shared memory, for kernels that are launched Numba's usual way."""
+"""Short forms that declare static shared memory and lay tiles over it in one step."""
 
 import operator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .. import _dtypes, ptx
-from .._compiler import Reservation, reserving, static, struct
-from ..layout import OutputTileLayout, Padded, Swizzled
+from .._compiler import Reservation, reserving
+from ..layout import OutputTileLayout
+from ..ptx.threads import current_thread
+from ._checks import require_layout
 from ._output_tile import OutputTile
-from ._tiles import SharedTile
+from ._tiles import SharedTile, SharedTiles, Tiles
 
 _LIMIT = 48 * 1024
 
 
 def _reserve(dtype: np.dtype, nbytes: int, alignment: int) -> ptx.Pointer:
-    shared = ptx.current_thread().block.shared
+    shared = current_thread().block.shared
     return ptx.Pointer(shared, shared.allocate(nbytes, alignment), dtype)
 
 
@@ -28,42 +29,20 @@ def _reservation(cls: Any, known: Any, dtype: np.dtype, nbytes: int) -> Reservat
     return Reservation(cls, known, dtype, nbytes)
 
 
-def _require_layout(layout: Any) -> None:
-    if not isinstance(layout, Swizzled | Padded):
-        raise TypeError(f"layout is {layout!r}; expected a layout.Swizzled or a layout.Padded")
-
-
 @reserving(_reserve)
 def shared_tile(layout: Any) -> Any:
     """A `SharedTile`. Like `cuda.shared.array`, each place that calls this has its own memory."""
-    _require_layout(layout)
+    require_layout(layout)
     return _reservation(SharedTile, layout, layout.dtype, layout.nbytes)
-
-
-@static
-@dataclass(frozen=True)
-class _Row:
-    layout: Any
-    count: int
-
-
-@struct
-class _Stages:
-    row: _Row
-    data: Any
-
-    def at(self, index: Any) -> SharedTile:
-        ptx.expect_below("the tile's index", index, self.row.count)
-        return SharedTile(self.row.layout, self.data + index * self.row.layout.size)
 
 
 @reserving(_reserve)
 def shared_tiles(layout: Any, count: int) -> Any:
     """Several tiles, as the stages of a pipeline: `.at(index)` gives one."""
-    _require_layout(layout)
+    require_layout(layout)
     if operator.index(count) < 1:
         raise ValueError(f"count is {count}; expected 1 or more")
-    return _reservation(_Stages, _Row(layout, int(count)), layout.dtype, int(count) * layout.nbytes)
+    return _reservation(SharedTiles, Tiles(layout, int(count), 0), layout.dtype, int(count) * layout.nbytes)
 
 
 @reserving(_reserve)

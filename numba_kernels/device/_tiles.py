@@ -4,10 +4,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
 from .. import ptx
-from .._compiler import convert, device_function, rolled_range, static, static_range, struct
+from .._compiler import (
+    checked,
+    convert,
+    device_function,
+    register_array,
+    rolled_range,
+    static,
+    static_range,
+    struct,
+)
 from ..layout import Padded, Swizzled
+from ..ptx.memory import shared_memory
+from ..ptx.threads import SimulationError, expect_below
+from ._checks import describe, require_layout
 from ._matrix import Matrix
 
 static(Padded)
@@ -32,6 +45,7 @@ class SharedTile:
         return self.data + self.layout.offset_beyond(row, col, down, across)
 
     def get(self, row: Any, col: Any) -> Any:
+        """`tile[row, col]` for int32 indices, which the simulator does not hold to the tile's edges."""
         return self.pointer(row, col)[0]
 
     def __getitem__(self, place: Any) -> Any:
@@ -41,8 +55,8 @@ class SharedTile:
         self._checked(place[0], place[1])[0] = value
 
     def _checked(self, row: Any, col: Any) -> Any:
-        ptx.expect_below("the tile's row", row, self.layout.rows)
-        ptx.expect_below("the tile's column", col, self.layout.cols)
+        expect_below("the tile's row", row, self.layout.rows)
+        expect_below("the tile's column", col, self.layout.cols)
         return self.pointer(np.int32(row), np.int32(col))
 
     def transposed(self) -> "SharedTile":
@@ -56,7 +70,7 @@ class SharedTile:
         """As `fetch`, from a matrix whose rows may lie anywhere."""
         layout = self.layout
         per_row = layout.cols // layout.chunk
-        row, col = ptx.thread_id() // per_row, ptx.thread_id() % per_row * layout.chunk
+        row, col = cuda.threadIdx.x // per_row, cuda.threadIdx.x % per_row * layout.chunk
         inside = min(max(source.cols - col, 0), layout.chunk)
         for down in static_range(0, layout.rows, threads // per_row):
             if threads // per_row <= layout.rows or row < layout.rows:
@@ -76,7 +90,7 @@ class SharedTile:
             self.transposed().fetch(source.transposed(), threads, whole)
             return
         per_row = layout.cols // layout.chunk
-        row, col = ptx.thread_id() // per_row, ptx.thread_id() % per_row * layout.chunk
+        row, col = cuda.threadIdx.x // per_row, cuda.threadIdx.x % per_row * layout.chunk
         step = threads // per_row
         if step > layout.rows and row >= layout.rows:
             return  # a small tile has fewer chunks than the block has threads
@@ -96,7 +110,7 @@ class SharedTile:
         layout = self.layout
         by_rows = abs(source.col_stride) <= abs(source.row_stride)  # neighbours read neighbouring addresses
         for first in rolled_range(0, layout.rows * layout.cols, threads):
-            index = first + ptx.thread_id()
+            index = first + cuda.threadIdx.x
             row = index // layout.cols if by_rows else index % layout.rows
             col = index % layout.cols if by_rows else index // layout.rows
             value = convert(0, layout.dtype)
@@ -105,31 +119,66 @@ class SharedTile:
             self.pointer(row, col)[0] = value
 
 
+def require_tile(tile: Any) -> None:
+    if not isinstance(tile, SharedTile):
+        raise TypeError(f"tile is {describe(tile)}; expected a SharedTile, such as shared_tile gives")
+
+
 @static
 @dataclass(frozen=True)
 class Tiles:
-    """`count` tiles in a row in shared memory. Made by `SharedPlan.tiles`."""
+    """The place of `count` tiles in a row in shared memory. `SharedPlan.tiles` makes one."""
 
     layout: Any
     count: int
     byte_offset: int
 
+    def over(self, array: Any) -> "SharedTiles":
+        """These tiles, laid over a `cuda.shared.array`."""
+        return SharedTiles(self, tile_over(array, self.layout, self.byte_offset).data)
+
     def at(self, index: Any) -> SharedTile:
-        return dynamic_tile(self.layout, self.byte_offset + index * self.layout.nbytes)
+        """Short for `over(array).at(index)`, where the array is the block's dynamic shared memory."""
+        offset = self.byte_offset + index * self.layout.nbytes
+        return SharedTile(self.layout, shared_memory(self.layout.dtype, offset))
 
 
-@device_function
-def dynamic_tile(layout: Any, byte_offset: Any) -> SharedTile:
-    return SharedTile(layout, ptx.shared_memory(layout.dtype, byte_offset))
+@struct
+class SharedTiles:
+    """Tiles of one layout that lie one after the other, such as the stages of a pipeline."""
+
+    tiles: Tiles
+    data: Any
+
+    def at(self, index: Any) -> SharedTile:
+        expect_below("the tile's index", index, self.tiles.count)
+        return SharedTile(self.tiles.layout, self.data + index * self.tiles.layout.size)
+
+
+def _check_over(array: Any, layout: Any, byte_offset: Any = 0) -> None:
+    require_layout(layout)
+    if not hasattr(array, "alignment"):  # only the simulator knows that, and the size
+        return
+    if layout.has_chunks and array.alignment < 16:
+        raise SimulationError(f"the array's alignment is {array.alignment}; expected alignment=16 or more")
+    if not 0 <= byte_offset <= (nbytes := array.size * array.dtype.itemsize) - layout.nbytes:
+        found = f"a tile of {layout.nbytes} bytes at offset {byte_offset} of an array of {nbytes}"
+        raise SimulationError(f"access out of bounds: {found}")
+
+
+@checked(_check_over)
+def tile_over(array: Any, layout: Any, byte_offset: Any = 0) -> SharedTile:
+    """A tile laid over a `cuda.shared.array` of any type, static or dynamic, so many bytes into it."""
+    return SharedTile(layout, ptx.shared_pointer(array, layout.dtype, byte_offset))
 
 
 @device_function
 def fetch_chunk(target: Any, source: Any, count: Any) -> None:
     """Fill 16 bytes with `count` elements and then zeros. sm_75 has to go through registers."""
-    if source.dtype.itemsize == 1 or ptx.capability() >= 80:  # no plan for sm_75 has types of one byte
-        ptx.copy_async(target, source, count * source.dtype.itemsize)
+    if source.dtype.itemsize == 1 or ptx.capability() >= 80:  # no tiling for sm_75 has types of one byte
+        ptx.cp_async(target, source, count * source.dtype.itemsize)
         return
-    chunk = ptx.register_array(16 // source.dtype.itemsize, source.dtype)
+    chunk = register_array(16 // source.dtype.itemsize, source.dtype)
     if count == len(chunk):
         ptx.load_vector(chunk, source)
     else:
@@ -143,11 +192,11 @@ def fetch_chunk(target: Any, source: Any, count: Any) -> None:
 def commit_fetches() -> None:
     """Close a group of fetches."""
     if ptx.capability() >= 80:
-        ptx.commit_copies()
+        ptx.cp_async_commit()
 
 
 @device_function
 def wait_fetches(pending: Any) -> None:
     """Wait for this thread's share of all but the latest `pending` groups, which is a constant."""
     if ptx.capability() >= 80:
-        ptx.wait_copies(pending)
+        ptx.cp_async_wait(pending)

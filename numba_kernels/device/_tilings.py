@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
 from .. import _dtypes, ptx
-from .._compiler import static, static_range
+from .._compiler import RegisterArray, register_array, static, static_range
 from ..layout import Padded, Swizzled
-from ..ptx import RegisterArray
 from ._fragments import load_a, load_b, mma_tiles
 from ._numbers import multiply_add
 from ._output import Output
 from ._tiles import SharedTile, Tiles
 
 
+@static
 @dataclass(frozen=True)
 class Tiling:
     """A block forms a `rows` x `cols` tile, `depth` of k a step, with a grid of warps.
@@ -42,7 +43,7 @@ class Tiling:
         return _dtypes.accumulator(self.a_type)
 
     def layout(self, lines: int, dtype: np.dtype, k_major: bool) -> Any:
-        """Of a tile of A, or of the transpose of a tile of B."""
+        """The layout of a tile of A, or of the transpose of a tile of B."""
         raise NotImplementedError
 
     @property
@@ -59,7 +60,7 @@ class Tiling:
         return int(self.stages * (self.a_tiles.layout.nbytes + self.b_tiles.layout.nbytes))
 
     def warp_origin(self) -> tuple[Any, Any]:
-        warp = ptx.thread_id() // 32
+        warp = cuda.threadIdx.x // 32
         row, col = warp % self.warp_rows, warp // self.warp_rows
         return row * (self.rows // self.warp_rows), col * (self.cols // self.warp_cols)
 
@@ -67,7 +68,7 @@ class Tiling:
 @static
 @dataclass(frozen=True)
 class MmaTiling(Tiling):
-    """By `mma.sync`; float32 means tf32. Types of one byte must have k along their lines."""
+    """Warps use `mma.sync`; float32 means tf32. Types of one byte must have k along their lines."""
 
     def layout(self, lines: int, dtype: np.dtype, k_major: bool) -> Any:
         if dtype.itemsize <= 2 or (dtype.itemsize == 4 and k_major):
@@ -87,8 +88,8 @@ class MmaTiling(Tiling):
         return max(32 // self.a_type.itemsize, 8)
 
     def multiply(self, acc: RegisterArray, a_tile: SharedTile, b_tile: SharedTile, k: Any) -> None:
-        a = ptx.register_array((acc.shape[0], self.slice // 2), self.a_type)
-        b = ptx.register_array((acc.shape[1], self.slice // 4), self.b_type)
+        a = register_array((acc.shape[0], self.slice // 2), self.a_type)
+        b = register_array((acc.shape[1], self.slice // 4), self.b_type)
         row, col = self.warp_origin()
         load_a(a, a_tile, row, k)
         load_b(b, b_tile, k, col)
@@ -102,7 +103,7 @@ class MmaTiling(Tiling):
 @static
 @dataclass(frozen=True)
 class FmaTiling(Tiling):
-    """By fused multiply-adds. A warp's lanes stand 8 down and 4 across, and read 16 bytes at a time."""
+    """Threads use multiply-adds. A warp's lanes stand 8 down and 4 across, and read 16 bytes at once."""
 
     def layout(self, lines: int, dtype: np.dtype, k_major: bool) -> Any:
         return Padded(lines, self.depth, dtype, self.slice * k_major, by_columns=not k_major)
@@ -122,7 +123,7 @@ class FmaTiling(Tiling):
 
     def _read(self, part: RegisterArray, tile: SharedTile, first: Any, lane: Any, lanes: Any, k: Any) -> None:
         """part[i, d] = tile[this lane's i-th row, k + d]"""
-        k_major, vector = not tile.layout.by_columns, ptx.register_array(self.slice, part.dtype)
+        k_major, vector = not tile.layout.by_columns, register_array(self.slice, part.dtype)
         for i in static_range(len(part)):
             if k_major:
                 ptx.load_vector(part[i], tile.pointer(first + self.place(i, lane, lanes, True), k))
@@ -133,9 +134,9 @@ class FmaTiling(Tiling):
                     part[top + down, d] = vector[down]
 
     def multiply(self, acc: RegisterArray, a_tile: SharedTile, b_tile: SharedTile, k: Any) -> None:
-        a = ptx.register_array((acc.shape[0], self.slice), self.a_type)
-        b = ptx.register_array((acc.shape[1], self.slice), self.b_type)
-        (row, col), lane = self.warp_origin(), ptx.thread_id() % 32
+        a = register_array((acc.shape[0], self.slice), self.a_type)
+        b = register_array((acc.shape[1], self.slice), self.b_type)
+        (row, col), lane = self.warp_origin(), cuda.threadIdx.x % 32
         self._read(a, a_tile, row, lane // 4, 8, k)
         self._read(b, b_tile.transposed(), col, lane % 4, 4, k)
         for d in static_range(self.slice):
@@ -144,7 +145,7 @@ class FmaTiling(Tiling):
                     acc[i, j] = multiply_add(a[i, d], b[j, d], acc[i, j], acc.dtype)
 
     def store(self, out: Output, acc: RegisterArray) -> None:
-        (row, col), lane = self.warp_origin(), ptx.thread_id() % 32
+        (row, col), lane = self.warp_origin(), cuda.threadIdx.x % 32
         for i in static_range(acc.shape[0]):
             line = out.window(row + self.place(i, lane // 4, 8, self.a_k_major), col)
             for j in static_range(acc.shape[1]):

@@ -1,4 +1,4 @@
-"""Matrices that Hopper's copy engine moves a tile at a time."""
+"""Matrices that Hopper's TMA moves a tile at a time."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +25,7 @@ class TmaBoxes:
 
 @struct
 class TmaTensor:
-    """One matrix of a batch. Past its edges, loads give zeros and stores do nothing.
+    """One matrix of a batch, behind a tensor map. Past its edges, loads give zeros and stores do nothing.
 
     One thread calls these methods. `boxes.nbytes` is what a load delivers to its barrier.
     """
@@ -40,7 +40,8 @@ class TmaTensor:
         return TmaTensor(self.boxes, self.map, self.last, min(outer, self.last[0]), min(inner, self.last[1]))
 
     def prefetch(self) -> None:
-        ptx.prefetch_map(self.map)
+        """Spare the first copy the wait for the tensor map."""
+        ptx.prefetch_tensormap(self.map)
 
     def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
         """Start to copy the tile whose corner is (row, col)."""
@@ -49,23 +50,23 @@ class TmaTensor:
         for first in static_range(0, layout.line_length, layout.width):
             panel = tile.data + first * layout.lines
             if boxes.cluster == 1:
-                ptx.load_box(panel, barrier, self.map, self.outer, self.inner, line, place + first)
+                ptx.tma_load(panel, barrier, self.map, self.outer, self.inner, line, place + first)
             else:
                 share, everyone = ptx.cluster_rank() * boxes.lines, (1 << boxes.cluster) - 1
                 target = panel + share * layout.width
-                ptx.multicast_box(
+                ptx.tma_load_multicast(
                     everyone, target, barrier, self.map, self.outer, self.inner, line + share, place + first
                 )
 
     def store(self, tile: SharedTile, row: Any, col: Any, passing: bool = False) -> None:
-        """Start the reverse copy, as one group. Those who wrote the tile must have called `fence_async`.
+        """Start the reverse copy, as one group. Its writers must have called `fence_proxy_async`.
 
         What is `passing` is the first to leave the L2 cache, and so spares the factors there.
         """
         layout = tile.layout
         line, place = (col, row) if layout.by_columns else (row, col)
         for first in static_range(0, layout.line_length, layout.width):
-            ptx.store_box(
+            ptx.tma_store(
                 tile.data + first * layout.lines,
                 self.map,
                 self.outer,
@@ -74,4 +75,4 @@ class TmaTensor:
                 place + first,
                 passing,
             )
-        ptx.commit_stores()
+        ptx.tma_store_commit()

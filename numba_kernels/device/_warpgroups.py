@@ -1,13 +1,14 @@
-"""Warpgroups on sm_90: their roles, and their asynchronous products."""
+"""Warp specialisation on sm_90: the roles of warpgroups, and their asynchronous products by `wgmma`."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
 from .. import ptx
-from .._compiler import device_function, static, static_range
-from ..ptx import RegisterArray
+from .._compiler import RegisterArray, device_function, static, static_range
+from ..ptx.warpgroups import descriptor_low, join_halves
 from ._tiles import SharedTile
 
 
@@ -25,7 +26,7 @@ class Roles:
 
     def warp(self) -> Any:
         """This warp's number. The shuffle tells the assembler that all its lanes agree."""
-        return ptx.shuffle(ptx.thread_id() // 32, 0)
+        return ptx.shuffle(cuda.threadIdx.x // 32, 0)
 
     def is_producer(self) -> Any:
         return self.warp() >= 4 * self.consumers
@@ -33,31 +34,33 @@ class Roles:
     def become_producer(self) -> Any:
         """Give up the registers that only consumers need. True in the one thread that issues the loads."""
         if self.consumers > 1:
-            ptx.release_registers(self.producer_registers if self.consumers == 2 else 32)
-        return self.warp() == 4 * self.consumers and ptx.elect() != 0
+            ptx.setmaxnreg_dec(self.producer_registers if self.consumers == 2 else 32)
+        return self.warp() == 4 * self.consumers and ptx.elect_sync() != 0
 
     def become_consumer(self) -> None:
+        """Take the registers that the producer gives up, by `setmaxnreg`."""
         if self.consumers > 1:
-            ptx.claim_registers((504 - self.producer_registers) // 16 * 8 if self.consumers == 2 else 160)
+            ptx.setmaxnreg_inc((504 - self.producer_registers) // 16 * 8 if self.consumers == 2 else 160)
 
     def take_turn(self) -> None:
-        """Wait until the warpgroup before has passed the turn. The last must pass it once at the start."""
-        ptx.named_wait(1 + self.warp() // 4, 256)
+        """Ping-pong: wait until the warpgroup before passes the turn. The last passes it once at first."""
+        ptx.bar_sync(1 + self.warp() // 4, 256)
 
     def pass_turn(self) -> None:
+        """Let the next consumer warpgroup through its `take_turn`."""
         group = self.warp() // 4
-        ptx.named_arrive(group + 2 if group + 1 < self.consumers else 1, 256)
+        ptx.bar_arrive(group + 2 if group + 1 < self.consumers else 1, 256)
 
 
 @device_function
-def _descriptor(tile: SharedTile, row: Any, k: Any) -> Any:
-    """Of the part of an m x k tile from (row, k) on. `ptx.warpgroups` gives the format."""
+def wgmma_descriptor(tile: SharedTile, row: Any, k: Any) -> Any:
+    """The matrix descriptor of an m x k tile from (row, k) on. `ptx.warpgroups` gives the format."""
     layout = tile.layout
     line_bytes = layout.width * layout.dtype.itemsize
     panels = layout.lines * line_bytes // 16 if layout.by_columns else 1
     swizzle = 1 << 30 if line_bytes == 128 else -(2 << 30) if line_bytes == 64 else -(1 << 30)
-    low = ptx.descriptor_low(tile.pointer(0, 0), panels << 16)
-    return ptx.join_halves(low + layout.offset(row, k) // layout.chunk, np.int32(swizzle + line_bytes // 2))
+    low = descriptor_low(tile.pointer(0, 0), panels << 16)
+    return join_halves(low + layout.offset(row, k) // layout.chunk, np.int32(swizzle + line_bytes // 2))
 
 
 @device_function
@@ -67,7 +70,7 @@ def wgmma_async(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accu
     Each warp gets 16 of the rows as acc[j], 16 x 8 tiles in `mma.sync`'s layout. Only 16-bit tiles may have
     k across their lines. Leave acc and the tiles alone until `wgmma_wait` or `wgmma_wait_for`.
     """
-    ptx.tie(acc)
+    ptx.fence_registers(acc)
     ptx.wgmma_fence()
     wgmma_issue(acc, a, row, b, accumulate)
     ptx.wgmma_commit()
@@ -77,7 +80,7 @@ def wgmma_async(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accu
 def wgmma_issue(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any) -> None:
     """`wgmma_async` without the fence and the commit, so that several can make one group."""
     for k in static_range(0, a.layout.cols, 2 * a.layout.chunk):
-        left, right = _descriptor(a, row, k), _descriptor(b.transposed(), 0, k)
+        left, right = wgmma_descriptor(a, row, k), wgmma_descriptor(b.transposed(), 0, k)
         a_type, b_type, add = a.layout.dtype, b.layout.dtype, k > 0 or accumulate
         ptx.wgmma(acc, a_type, left, a.layout.by_columns, b_type, right, not b.layout.by_columns, add)
 
@@ -85,11 +88,11 @@ def wgmma_issue(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accu
 @device_function
 def wgmma_async_from_registers(acc: RegisterArray, a: RegisterArray, b: SharedTile, accumulate: Any) -> None:
     """As `wgmma_async`, with each warp's rows of A as fragments a[i], one after the other along k."""
-    ptx.tie(acc)
-    ptx.tie(a)
+    ptx.fence_registers(acc)
+    ptx.fence_registers(a)
     ptx.wgmma_fence()
     for i in static_range(len(a)):
-        right = _descriptor(b.transposed(), 0, i * 2 * b.layout.chunk)
+        right = wgmma_descriptor(b.transposed(), 0, i * 2 * b.layout.chunk)
         ptx.wgmma_from_registers(
             acc, a[i], b.layout.dtype, right, not b.layout.by_columns, i > 0 or accumulate
         )
@@ -106,4 +109,4 @@ def wgmma_wait(pending: Any) -> None:
 def wgmma_wait_for(acc: RegisterArray, pending: Any = 0) -> None:
     """`wgmma_wait`, after which `acc` may be read."""
     ptx.wgmma_wait(pending)
-    ptx.tie(acc)
+    ptx.fence_registers(acc)

@@ -93,7 +93,7 @@ class Swizzled(_Tile):
     multiple of 8, and their length of 32 bytes.
 
     A tile with lines over 128 bytes is stored as panels of that width, one after the other. These are the
-    32-, 64- and 128-byte swizzles that Hopper's copy engine and `wgmma` use.
+    32-, 64- and 128-byte swizzles that Hopper's TMA and `wgmma` use.
     """
 
     is_swizzled: ClassVar[bool] = True

@@ -21,7 +21,7 @@ def cluster_rank() -> Any:
         "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
     )
 )
-def publish_mbarriers() -> None:
+def mbarrier_init_cluster_sync() -> None:
     """Wait for the whole cluster, which may then use the mbarriers that were initialised before."""
     thread = current_thread()
     if thread.block.cluster.barrier.wait(thread):
@@ -29,19 +29,19 @@ def publish_mbarriers() -> None:
 
 
 @instruction(Asm("griddepcontrol.launch_dependents;"))
-def launch_dependents() -> None:
+def griddepcontrol_launch_dependents() -> None:
     """Let the next kernel start, if it was launched to overlap with this one."""
     current_thread().issue("griddepcontrol", since=90)
 
 
 @instruction(Asm("griddepcontrol.wait;"))
-def wait_for_prerequisites() -> None:
+def griddepcontrol_wait() -> None:
     """Wait until the kernel before has finished. On the simulator it always has."""
     current_thread().issue("griddepcontrol", since=90)
 
 
 @instruction(Asm("bar.sync $name, $threads;", "r n"))
-def named_wait(name: Any, threads: Any) -> None:
+def bar_sync(name: Any, threads: Any) -> None:
     """Wait until `threads` threads have come to barrier `name`, 1 to 15."""
     thread = current_thread()
     if thread.block.barrier(int(name), int(threads)).wait(thread):
@@ -49,7 +49,7 @@ def named_wait(name: Any, threads: Any) -> None:
 
 
 @instruction(Asm("bar.arrive $name, $threads;", "r n"))
-def named_arrive(name: Any, threads: Any) -> None:
+def bar_arrive(name: Any, threads: Any) -> None:
     """Count as one of them, and go on."""
     thread = current_thread()
     thread.block.barrier(int(name), int(threads)).arrive(thread)
@@ -74,6 +74,7 @@ def mbarrier_init(barrier: Pointer, arrivals: Any) -> None:
 
 @instruction(Asm("mbarrier.arrive.shared::cta.b64 _, [$barrier];", "p"))
 def mbarrier_arrive(barrier: Pointer) -> None:
+    """Count as one of the arrivals of the barrier's current phase."""
     thread, found = _barrier_at("mbarrier.arrive", barrier)
     found.arrive(thread)
 
@@ -85,14 +86,14 @@ def mbarrier_arrive(barrier: Pointer) -> None:
         "p r",
     )
 )
-def mbarrier_arrive_at(barrier: Pointer, rank: Any) -> None:
+def mbarrier_arrive_cluster(barrier: Pointer, rank: Any) -> None:
     """Arrive on the barrier at the same place in block `rank` of the cluster."""
     thread, found = _barrier_at("mbarrier.arrive", barrier, rank)
     found.arrive(thread)
 
 
 @instruction(Asm("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $nbytes;", "p r"))
-def mbarrier_expect(barrier: Pointer, nbytes: Any) -> None:
+def mbarrier_arrive_expect_tx(barrier: Pointer, nbytes: Any) -> None:
     """Arrive, and keep the phase open until tensor loads have also delivered `nbytes`."""
     thread, found = _barrier_at("mbarrier.arrive", barrier)
     found.arrive(thread, int(nbytes))

@@ -9,7 +9,7 @@ from .threads import current_thread
 
 # ".cg" passes L1 by: the data is about to be in shared memory.
 @instruction(Asm("cp.async.cg.shared.global.L2::128B [$target], [$source], 16, $nbytes;", "p p r"))
-def copy_async(target: Pointer, source: Pointer, nbytes: Any) -> None:
+def cp_async(target: Pointer, source: Pointer, nbytes: Any) -> None:
     """Start to fill 16 aligned bytes: the first `nbytes` from `source`, the rest with zeros."""
     thread = current_thread()
     thread.issue("cp.async", since=80)
@@ -28,7 +28,7 @@ def copy_async(target: Pointer, source: Pointer, nbytes: Any) -> None:
 
 
 @instruction(Asm("cp.async.commit_group;"))
-def commit_copies() -> None:
+def cp_async_commit() -> None:
     """Close this thread's current group of copies."""
     thread = current_thread()
     thread.issue("cp.async.commit_group", since=80)
@@ -36,7 +36,7 @@ def commit_copies() -> None:
 
 
 @instruction(Asm("cp.async.wait_group $pending;", "n"))
-def wait_copies(pending: Any) -> None:
+def cp_async_wait(pending: Any) -> None:
     """Wait until at most `pending` of this thread's closed groups are under way."""
     thread = current_thread()
     thread.issue("cp.async.wait_group", since=80)

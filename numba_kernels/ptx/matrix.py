@@ -32,7 +32,7 @@ def _load_meaning(lanes: dict[int, Any]) -> None:
 
 
 @instruction(_load_text)
-def load_matrices(into: RegisterArray, row: Pointer, transpose: bool) -> None:
+def ldmatrix(into: RegisterArray, row: Pointer, transpose: bool) -> None:
     """Load 1, 2 or 4 matrices of 8 rows of 16 bytes, one into each register of `into`.
 
     Lane 8i + r points at row r of matrix i. Lane 4r + c receives bytes 4c to 4c + 3 of row r, after the
@@ -58,8 +58,8 @@ def _store_meaning(lanes: dict[int, Any]) -> None:
 
 
 @instruction(_store_text)
-def store_matrices(row: Pointer, values: RegisterArray, transpose: bool) -> None:
-    """The reverse of `load_matrices`, for four matrices."""
+def stmatrix(row: Pointer, values: RegisterArray, transpose: bool) -> None:
+    """The reverse of `ldmatrix`, for four matrices."""
     thread = current_thread()
     thread.together("stmatrix", _store_meaning, (thread, row, values, transpose), whole_warp=True, since=90)
 

@@ -44,6 +44,15 @@ def shared_memory(dtype: np.dtype, byte_offset: Any) -> Pointer:
     return Pointer(current_thread().block.shared, int(byte_offset), dtype)
 
 
+@declared("shared_pointer", constants=("dtype",))
+def shared_pointer(array: Any, dtype: Any, byte_offset: Any = 0) -> Pointer:
+    """A pointer to elements of `dtype`, so many bytes into a `cuda.shared.array` of any type."""
+    if not hasattr(array, "addresses"):
+        raise TypeError(f"array is a {type(array).__name__}; expected a cuda.shared.array")
+    start = int(array.addresses.flat[0]) if array.size else 0
+    return Pointer(current_thread().block.shared, start + int(byte_offset), _dtypes.parse(dtype))
+
+
 def _vector_type(registers: Any, pointer: Any) -> str:
     if registers.dtype != pointer.dtype or registers.nbytes not in (4, 8, 16):
         raise TypeError(f"got {registers} and {pointer}; expected 4, 8 or 16 bytes of the pointer's type")

@@ -1,4 +1,4 @@
-"""Hopper's copy engine (TMA): one thread moves a whole box between global and swizzled shared memory.
+"""Hopper's Tensor Memory Accelerator (TMA): one thread moves a box between global and shared memory.
 
 A box's corner is (outer, inner, row, col) in a `TensorMap`. What lies outside the tensor is read as zeros,
 and is not written.
@@ -61,7 +61,7 @@ def _load(blocks: list[Any], target: Pointer, barrier: Pointer, tensor_map: Any,
 
 
 @instruction(Asm(f"{_LOAD} [$target], {_CORNER}, [$barrier];", "p p p r r r r"))
-def load_box(
+def tma_load(
     target: Pointer, barrier: Pointer, tensor_map: Any, outer: Any, inner: Any, row: Any, col: Any
 ) -> None:
     """Start a copy to shared memory, whose bytes count towards the mbarrier's current phase."""
@@ -75,7 +75,7 @@ def load_box(
         "r p p p r r r r",
     )
 )
-def multicast_box(
+def tma_load_multicast(
     blocks: Any,
     target: Pointer,
     barrier: Pointer,
@@ -85,7 +85,7 @@ def multicast_box(
     row: Any,
     col: Any,
 ) -> None:
-    """`load_box` into each block of the cluster whose bit is set in `blocks`, with one read of the source."""
+    """`tma_load` into each block of the cluster whose bit is set in `blocks`, with one read of the source."""
     chosen = [block for block in current_thread().block.cluster.blocks if blocks >> block.rank & 1]
     _load(chosen, target, barrier, tensor_map, outer, inner, row, col)
 
@@ -99,10 +99,10 @@ def _store_text(*arguments: Any) -> Asm:
 
 
 @instruction(_store_text)
-def store_box(
+def tma_store(
     source: Pointer, tensor_map: Any, outer: Any, inner: Any, row: Any, col: Any, passing: bool
 ) -> None:
-    """Start a copy from shared memory. Each thread that wrote the box must have called `fence_async`.
+    """Start a copy from shared memory. Each thread that wrote the box must have called `fence_proxy_async`.
 
     What is `passing` is the first to leave the L2 cache.
     """
@@ -126,8 +126,8 @@ def store_box(
         "p p p r",
     )
 )
-def load_bytes(target: Pointer, barrier: Pointer, source: Pointer, nbytes: Any) -> None:
-    """`load_box` for a plain run of memory. The addresses and the size are multiples of 16."""
+def cp_async_bulk(target: Pointer, barrier: Pointer, source: Pointer, nbytes: Any) -> None:
+    """`tma_load` for a plain run of memory. The addresses and the size are multiples of 16."""
     thread = current_thread()
     thread.issue("cp.async.bulk", since=90)
     for pointer in (target, source, source + nbytes // source.dtype.itemsize):
@@ -140,7 +140,7 @@ def load_bytes(target: Pointer, barrier: Pointer, source: Pointer, nbytes: Any) 
 
 
 @instruction(Asm("cp.async.bulk.commit_group;"))
-def commit_stores() -> None:
+def tma_store_commit() -> None:
     """Close this thread's current group of stores."""
     thread = current_thread()
     thread.issue("cp.async.bulk.commit_group", since=90)
@@ -148,7 +148,7 @@ def commit_stores() -> None:
 
 
 @instruction(Asm("cp.async.bulk.wait_group.read $pending;", "n"))
-def wait_stores(pending: Any) -> None:
+def tma_store_wait(pending: Any) -> None:
     """Wait until at most `pending` of this thread's closed groups are still reading shared memory."""
     thread = current_thread()
     thread.issue("cp.async.bulk.wait_group", since=90)
@@ -158,14 +158,14 @@ def wait_stores(pending: Any) -> None:
 
 
 @instruction(Asm("fence.proxy.async.shared::cta;"))
-def fence_async() -> None:
-    """Make this thread's writes to shared memory visible to the copy engine and to `wgmma`."""
+def fence_proxy_async() -> None:
+    """Make this thread's writes to shared memory visible to TMA and to `wgmma`."""
     thread = current_thread()
     thread.issue("fence.proxy.async", since=90)
     thread.fences += 1
 
 
 @instruction(Asm("prefetch.tensormap [$tensor_map];", "p"))
-def prefetch_map(tensor_map: Any) -> None:
+def prefetch_tensormap(tensor_map: Any) -> None:
     """Spare the first copy the wait for its own description."""
     current_thread().issue("prefetch.tensormap", since=90)

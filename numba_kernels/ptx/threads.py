@@ -1,9 +1,10 @@
-"""Who a thread is, and how it meets and talks to other threads."""
+"""How a thread talks to the other lanes of its warp, and what it knows about itself."""
 
 from typing import Any
 
 import numpy as np
 from greenlet import getcurrent
+from numba import cuda
 
 from .._compiler import Asm, declared, device_function, instruction, special_register
 
@@ -28,25 +29,10 @@ def thread_id() -> Any:
     return np.int32(thread.number)
 
 
-@special_register("ctaid.x")
-def block_id() -> Any:
-    return np.int32(current_thread().block.index.x)
-
-
-@special_register("nctaid.x")
-def block_count() -> Any:
-    return np.int32(current_thread().block.grid.x)
-
-
-@special_register("ntid.x")
-def block_size() -> Any:
-    return np.int32(current_thread().block.size.x)
-
-
 @device_function
 def thread_index() -> Any:
     """This thread's number in the whole launch, as an int64."""
-    return np.int64(block_id()) * block_size() + thread_id()
+    return cuda.grid(1)
 
 
 @declared("compute_capability")
@@ -60,36 +46,6 @@ def expect_below(name: str, value: Any, limit: Any) -> None:
     """No instruction: a check that only the simulator makes."""
     if not 0 <= value < limit:
         raise SimulationError(f"access out of bounds: {name} is {value}; expected 0 to {limit - 1}")
-
-
-@instruction(Asm("bar.sync 0;"))
-def barrier() -> None:
-    """Wait for the whole block; `cuda.syncthreads()`."""
-    current_thread().barrier()
-
-
-@instruction(
-    Asm(
-        "{ .reg .pred p; setp.ne.b32 p, $vote, 0; bar.red.or.pred p, 0, p; selp.b32 $result, 1, 0, p; }",
-        "r",
-        "r",
-    )
-)
-def barrier_any(vote: Any) -> Any:
-    """`barrier`, which gives 1 if any thread of the block votes true."""
-    thread = current_thread()
-    votes = thread.block.votes = (
-        thread.block.votes if len(thread.block.votes) < len(thread.block.threads) else []
-    )
-    votes.append(bool(vote))
-    thread.barrier()
-    return np.int32(any(votes))
-
-
-@instruction(Asm("bar.warp.sync 0xffffffff;"))
-def warp_barrier() -> None:
-    """Wait for the whole warp; `cuda.syncwarp()`."""
-    current_thread().warp_barrier()
 
 
 def _shuffle_text(mode: str) -> Any:

@@ -210,7 +210,7 @@ def wgmma_wait(pending: Any) -> None:
 
 
 @instruction(Asm("", "inout"))
-def tie(registers: RegisterArray) -> None:
+def fence_registers(registers: RegisterArray) -> None:
     """No instruction. It keeps the compiler from moving a use of these registers across a fence or a wait."""
 
 
@@ -219,18 +219,19 @@ def _nothing(lanes: dict[int, Any]) -> None:
 
 
 @instruction(Asm("setmaxnreg.dec.sync.aligned.u32 $count;", "n"))
-def release_registers(count: Any) -> None:
+def setmaxnreg_dec(count: Any) -> None:
     """Keep only `count` registers a thread, and leave the rest to other warpgroups."""
     _as_a_warp("setmaxnreg", _nothing)
 
 
 @instruction(Asm("setmaxnreg.inc.sync.aligned.u32 $count;", "n"))
-def claim_registers(count: Any) -> None:
+def setmaxnreg_inc(count: Any) -> None:
+    """Wait until other warpgroups have given up enough for this one to have `count` registers a thread."""
     _as_a_warp("setmaxnreg", _nothing)
 
 
 @instruction(Asm("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 $result, 1, 0, one; }", "", "r"))
-def elect() -> Any:
+def elect_sync() -> Any:
     """1 in one lane of the warp, always the same. The assembler then knows that a single thread goes on."""
     thread = current_thread()
     thread.together("elect.sync", _nothing, None, whole_warp=True, since=90)

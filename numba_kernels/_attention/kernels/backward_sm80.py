@@ -12,9 +12,9 @@ run, and there is no float32 copy of dq.
 import math
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
-from numba_kernels import ptx
 from numba_kernels._attention.config import BackwardTiling, ScalarTiling
 from numba_kernels._attention.kernels.gradients import Backward, ColumnStatistics, row_statistics
 from numba_kernels._attention.kernels.products import (
@@ -24,11 +24,15 @@ from numba_kernels._attention.kernels.products import (
     add_weighted,
 )
 from numba_kernels._attention.kernels.scheduler import AttentionParams, WorkTile
-from numba_kernels._compiler import device_function, struct
-from numba_kernels.device import register_array
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._output import Output
-from numba_kernels.device._tiles import commit_fetches, wait_fetches
+from numba_kernels.device import (
+    Matrix,
+    Output,
+    commit_fetches,
+    device_function,
+    register_array,
+    struct,
+    wait_fetches,
+)
 
 
 @struct
@@ -47,80 +51,83 @@ class BackwardOperands:
 def attention_backward_mma(
     tiling: BackwardTiling, params: AttentionParams, operands: BackwardOperands
 ) -> None:
-    """A block keeps its rows of x and y in shared memory, and streams the other two. Each warp has 16 rows.
+    """dq, or dk and dv, on tensor cores, for `tiling.queries` rows to a block and 16 to a warp.
 
-    One barrier says that a streamed tile has arrived, and one that it is used up.
+    A block keeps its rows of x and y in shared memory, and streams the other two past them. One block-wide
+    barrier says that a streamed tile has arrived, and one that it is used up.
     """
-    _gradients(tiling, params.work(cuda.blockIdx.x, tiling.queries), operands)
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
+    _gradients(tiling, shared, params.work_tile(cuda.blockIdx.x, tiling.queries), operands)
 
 
 @cuda.jit
 def attention_backward_scalar(
     tiling: ScalarTiling, params: AttentionParams, operands: BackwardOperands
 ) -> None:
-    """Each product loads what it needs, between two barriers."""
-    _gradients(tiling, params.work(cuda.blockIdx.x, tiling.queries), operands)
+    """The same for float32, float64 and tf32. Each product loads what it needs, between two barriers."""
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
+    _gradients(tiling, shared, params.work_tile(cuda.blockIdx.x, tiling.queries), operands)
 
 
 @device_function
-def _gradients(tiling: Any, work: WorkTile, operands: BackwardOperands) -> None:
-    features, warp_row = work.params.features, ptx.thread_id() // 32 * 16
-    row, col, dtype = work.row + warp_row, work.part * tiling.value_dim, features.dtype
+def _gradients(tiling: Any, shared: Any, work: WorkTile, operands: BackwardOperands) -> None:
+    """The loop over one tile's columns, for each query head that has a share in it."""
+    features, warp_row = work.params.features, cuda.threadIdx.x // 32 * 16
+    row, col, dtype = work.row + warp_row, work.split * tiling.value_dim, features.dtype
     dx = register_array((1, tiling.value_dim // 8, 4), dtype)
     dv = register_array((1, tiling.value_dim // 8 * features.by_keys, 4), dtype)
     own_statistics = register_array((2, 2), dtype)
+    if tiling.tensor_cores:
+        own, streamed = tiling.x_tiles.over(shared), tiling.streamed_tiles.over(shared)
 
-    for member in range(work.members()):
-        of_queries = work.of_queries(operands.q, member), work.of_queries(operands.dout, member)
+    for peer in range(work.group_size()):
+        of_queries = work.of_queries(operands.q, peer), work.of_queries(operands.dout, peer)
         of_keys = work.of_keys(operands.k), work.of_keys(operands.v)
         (x, y), (other_x, other_y) = (of_keys, of_queries) if features.by_keys else (of_queries, of_keys)
-        x, y, stats = (
-            x.window(work.row, 0),
-            y.window(work.row, 0),
-            work.of_queries(operands.stats, member).transposed(),
-        )
-        seen = work.visibility(member)
-        walk = seen.walk(work.row, tiling.queries, tiling.keys)
-        first = walk.first()
-        if tiling.tensor_cores and first < walk.stop:
-            tiling.x_tiles.at(0).fetch(x, tiling.threads)
-            tiling.x_tiles.at(1).fetch(y, tiling.threads)
+        x, y = x.window(work.row, 0), y.window(work.row, 0)
+        stats = work.of_queries(operands.stats, peer).transposed()
+        mask = work.mask(peer)
+        blocks = mask.block_range(work.row, tiling.queries, tiling.keys)
+        first = blocks.first()
+        if tiling.tensor_cores and first < blocks.stop:
+            own.at(0).fetch(x, tiling.threads)
+            own.at(1).fetch(y, tiling.threads)
         if not features.by_keys:
             statistics: Any = row_statistics(own_statistics, stats, row)
-        while first < walk.stop:
+        while first < blocks.stop:
             tile_x, tile_y = other_x.window(first, 0), other_y.window(first, 0)
             scores = register_array((1, tiling.keys // 8, 4), dtype)
             dp, kept = register_array(scores.shape, dtype), register_array(scores.shape, dtype)
             if tiling.tensor_cores:
-                tiling.streamed_tiles.at(0).fetch(tile_x, tiling.threads)
-                tiling.streamed_tiles.at(1).fetch(tile_y, tiling.threads)
+                streamed.at(0).fetch(tile_x, tiling.threads)
+                streamed.at(1).fetch(tile_y, tiling.threads)
                 commit_fetches()
                 wait_fetches(0)
-                ptx.barrier()
-                add_product(scores, tiling.x_tiles.at(0), warp_row, tiling.streamed_tiles.at(0), 0)
-                add_product(dp, tiling.x_tiles.at(1), warp_row, tiling.streamed_tiles.at(1), 0)
+                cuda.syncthreads()
+                add_product(scores, own.at(0), warp_row, streamed.at(0), 0)
+                add_product(dp, own.at(1), warp_row, streamed.at(1), 0)
             else:
-                add_plain_product(scores, tiling, x, tile_x)
-                add_plain_product(dp, tiling, y, tile_y)
+                add_plain_product(scores, tiling, shared, x, tile_x)
+                add_plain_product(dp, tiling, shared, y, tile_y)
 
             if features.by_keys:
                 statistics = ColumnStatistics(stats.window(0, first))
-            backward = Backward(seen, statistics, register_array(scores.shape, dtype), row, first)
+            backward = Backward(mask, statistics, register_array(scores.shape, dtype), row, first)
             backward.weights(scores)
-            backward.score_gradients(dp, scores, operands.dbias, work.part)
+            backward.score_gradients(dp, scores, operands.dbias, work.split)
 
             if features.by_keys:
                 backward.kept(kept, scores)
             if tiling.tensor_cores:
-                add_weighted(dx, dp, tiling.streamed_tiles.at(0), 0, col)
+                add_weighted(dx, dp, streamed.at(0), 0, col)
                 if features.by_keys:
-                    add_weighted(dv, kept, tiling.streamed_tiles.at(1), 0, col)
-                ptx.barrier()
+                    add_weighted(dv, kept, streamed.at(1), 0, col)
+                cuda.syncthreads()
             else:
-                add_plain_weighted(dx, tiling, dp, tile_x.window(0, col), warp_row < x.rows)
+                add_plain_weighted(dx, tiling, shared, dp, tile_x.window(0, col), warp_row < x.rows)
                 if features.by_keys:
-                    add_plain_weighted(dv, tiling, kept, tile_y.window(0, col), warp_row < x.rows)
-            first = walk.after(first)
+                    add_plain_weighted(dv, tiling, shared, kept, tile_y.window(0, col), warp_row < x.rows)
+            first = blocks.after(first)
 
     _store(work, operands.dx, dx, row, col)
     if features.by_keys:

@@ -1,25 +1,27 @@
-"""The backward pass on Hopper. `backward_kernel` explains the two roles, and x and y."""
+"""The backward pass on Hopper. `backward_sm80.py` explains how one loop serves twice, and x and y."""
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
 from numba_kernels._attention.config_sm90 import BackwardConfig
 from numba_kernels._attention.kernels.gradients import Backward, SharedStatistics, row_statistics
 from numba_kernels._attention.kernels.scheduler import AttentionParams, TileScheduler, WorkTile
-from numba_kernels._compiler import device_function, rolled_range, struct
-from numba_kernels._dtypes import float32
 from numba_kernels.device import (
+    Matrix,
+    RegisterArray,
     TmaTensor,
+    device_function,
+    narrow,
     register_array,
+    rolled_range,
+    struct,
     wgmma_async,
     wgmma_async_from_registers,
     wgmma_wait_for,
 )
-from numba_kernels.device._fragments import narrow
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.ptx import RegisterArray
 
 
 @struct
@@ -38,107 +40,115 @@ class TmaOperands:
 def attention_backward_wgmma(
     config: BackwardConfig, params: AttentionParams, scheduler: TileScheduler, operands: TmaOperands
 ) -> None:
-    """dq, or dk and dv, tile of rows after tile. Each consumer warpgroup has 64 of the rows.
+    """dq = ds @ k; or with keys as rows, dk = ds.T @ q and dv = p.T @ dout. `gradients.py` derives ds.
 
-    One thread feeds two rings: the tile's own x and y, and the streamed ones with their statistics. The copy
-    engine signals "full" and the consumers "empty". Weights and gradients go on to the next product from
-    registers, and one warpgroup's arithmetic hides behind the other's products.
+    A block is persistent. It takes one tile of `config.rows` rows after another, 64 to each consumer
+    warpgroup, and streams `config.cols` columns a step past them.
+
+    One producer thread feeds two rings: the tile's own x and y, and the streamed ones with their statistics.
+    TMA signals a stage "full", and the consumers signal it "empty". Weights and gradients go on to the next
+    product from registers, and one warpgroup's arithmetic hides behind the other's products.
     """
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
     roles, by_keys = config.roles, params.features.by_keys
     config.own_ring.start()
     config.ring.start()
-    tile = step = 0
+    tile = step = 0  # how often each of the two rings has been filled
     if not roles.is_producer():
         roles.become_consumer()
         warp = roles.warp()
         for pair in range(cuda.blockIdx.x, scheduler.count, cuda.gridDim.x):
-            for side in rolled_range(scheduler.sides(params, pair)):
-                work = scheduler.work(params, pair, side, config.rows)
-                dx = register_array((1, config.width // 8, 4), float32)
-                dv = register_array((1, config.width // 8 * by_keys, 4), float32)
+            for side in rolled_range(scheduler.tiles_in(params, pair)):
+                work = scheduler.work_tile(params, pair, side, config.rows)
+                dx = register_array((1, config.width // 8, 4), np.float32)
+                dv = register_array((1, config.width // 8 * by_keys, 4), np.float32)
                 config.own_ring.wait(tile)
-                for member in rolled_range(work.members()):
-                    step = _stream(dx, dv, config, work, member, operands, warp, tile, step)
+                for peer in rolled_range(work.group_size()):
+                    step = _mainloop(dx, dv, config, shared, work, peer, operands, warp, tile, step)
                 config.own_ring.release(tile)
                 tile += 1
-                work.of_results(operands.dx).store_tiles(dx, work.row + 16 * warp, work.part * config.width)
+                row, col = work.row + 16 * warp, work.split * config.width
+                work.of_results(operands.dx).store_tiles(dx, row, col)
                 if by_keys:
-                    work.of_results(operands.dv).store_tiles(
-                        dv, work.row + 16 * warp, work.part * config.width
-                    )
+                    work.of_results(operands.dv).store_tiles(dv, row, col)
         operands.dx.finish()
         operands.dv.finish()
     elif roles.become_producer():
         for pair in rolled_range(cuda.blockIdx.x, scheduler.count, cuda.gridDim.x):
-            for side in rolled_range(scheduler.sides(params, pair)):
-                step = _load(config, scheduler.work(params, pair, side, config.rows), operands, tile, step)
+            for side in rolled_range(scheduler.tiles_in(params, pair)):
+                work = scheduler.work_tile(params, pair, side, config.rows)
+                step = _load(config, shared, work, operands, tile, step)
                 tile += 1
 
 
 @device_function
-def _load(config: BackwardConfig, work: WorkTile, operands: TmaOperands, tile: Any, step: Any) -> Any:
+def _load(
+    config: BackwardConfig, shared: Any, work: WorkTile, operands: TmaOperands, tile: Any, step: Any
+) -> Any:
+    """The producer loads a tile's own x and y, and each streamed block. Gives the next step."""
+    own_tiles, tiles = config.own_tiles.over(shared), config.tiles.over(shared)
+    stats_tiles = config.stats_tiles.over(shared)
     by_keys, stage = work.params.features.by_keys, config.own_ring.stage(tile)
     full = config.own_ring.acquire(tile, 2 * operands.x.boxes.nbytes)
-    operands.x.member(work.batch, work.head).load(config.own_tiles.at(2 * stage), work.row, 0, full)
-    operands.y.member(work.batch, work.head).load(config.own_tiles.at(2 * stage + 1), work.row, 0, full)
-    for member in rolled_range(work.members()):
-        head = work.query_head(member) if by_keys else work.key_head()
-        walk = work.visibility(member).walk(work.row, config.rows, config.cols)
-        col = walk.first()
-        while col < walk.stop:
+    operands.x.member(work.batch, work.head).load(own_tiles.at(2 * stage), work.row, 0, full)
+    operands.y.member(work.batch, work.head).load(own_tiles.at(2 * stage + 1), work.row, 0, full)
+    for peer in rolled_range(work.group_size()):
+        head = work.query_head(peer) if by_keys else work.key_head()
+        blocks = work.mask(peer).block_range(work.row, config.rows, config.cols)
+        col = blocks.first()
+        while col < blocks.stop:
             stage, stats_bytes = config.ring.stage(step), config.stats_tiles.layout.nbytes * by_keys
             full = config.ring.acquire(step, 2 * operands.streamed_x.boxes.nbytes + stats_bytes)
-            operands.streamed_x.member(work.batch, head).load(config.tiles.at(2 * stage), col, 0, full)
-            operands.streamed_y.member(work.batch, head).load(config.tiles.at(2 * stage + 1), col, 0, full)
+            operands.streamed_x.member(work.batch, head).load(tiles.at(2 * stage), col, 0, full)
+            operands.streamed_y.member(work.batch, head).load(tiles.at(2 * stage + 1), col, 0, full)
             for which in rolled_range(2 * by_keys):
                 source = operands.stats.member(work.batch, head).pointer(col, which)
-                ptx.load_bytes(config.stats_tiles.at(stage).pointer(which, 0), full, source, stats_bytes // 2)
-            col, step = walk.after(col), step + 1
+                ptx.cp_async_bulk(stats_tiles.at(stage).pointer(which, 0), full, source, stats_bytes // 2)
+            col, step = blocks.after(col), step + 1
     return step
 
 
 @device_function
-def _stream(
+def _mainloop(
     dx: RegisterArray,
     dv: RegisterArray,
     config: BackwardConfig,
+    shared: Any,
     work: WorkTile,
-    member: Any,
+    peer: Any,
     operands: Any,
     warp: Any,
     tile: Any,
     step: Any,
 ) -> Any:
-    """Add one query head's share to the results. Gives the next step."""
-    seen, row, by_keys = work.visibility(member), work.row + 16 * warp, work.params.features.by_keys
-    own, first = 2 * config.own_ring.stage(tile), work.part * config.width
-    scores, dp = (
-        register_array((1, config.cols // 8, 4), float32),
-        register_array((1, config.cols // 8, 4), float32),
-    )
-    weights, gradients = (
-        register_array((config.cols // 16, 8), config.dtype),
-        register_array((config.cols // 16, 8), config.dtype),
-    )
+    """A consumer adds one query head's share to the results. Gives the next step."""
+    mask, row, by_keys = work.mask(peer), work.row + 16 * warp, work.params.features.by_keys
+    own_tiles, tiles = config.own_tiles.over(shared), config.tiles.over(shared)
+    stats_tiles = config.stats_tiles.over(shared)
+    own, first = 2 * config.own_ring.stage(tile), work.split * config.width
+    scores = register_array((1, config.cols // 8, 4), np.float32)
+    dp = register_array((1, config.cols // 8, 4), np.float32)
+    weights = register_array((config.cols // 16, 8), config.dtype)
+    gradients = register_array((config.cols // 16, 8), config.dtype)
     if not by_keys:
-        stats = work.of_queries(operands.stats, 0).transposed()
-        statistics: Any = row_statistics(register_array((2, 2), float32), stats, row)
+        stats = work.of_queries(operands.stats).transposed()
+        statistics: Any = row_statistics(register_array((2, 2), np.float32), stats, row)
 
-    walk = seen.walk(work.row, config.rows, config.cols)
-    col = walk.first()
-    while col < walk.stop:
+    blocks = mask.block_range(work.row, config.rows, config.cols)
+    col = blocks.first()
+    while col < blocks.stop:
         stage = config.ring.stage(step)
-        other_x, other_y = config.tiles.at(2 * stage), config.tiles.at(2 * stage + 1)
+        other_x, other_y = tiles.at(2 * stage), tiles.at(2 * stage + 1)
         if by_keys:
-            statistics = SharedStatistics(config.stats_tiles.at(stage))
-        backward = Backward(seen, statistics, register_array(scores.shape, float32), row, col)
+            statistics = SharedStatistics(stats_tiles.at(stage))
+        backward = Backward(mask, statistics, register_array(scores.shape, np.float32), row, col)
         config.ring.wait(step)
-        wgmma_async(scores, config.own_tiles.at(own), warp // 4 * 64, other_x.transposed(), False)
-        wgmma_async(dp, config.own_tiles.at(own + 1), warp // 4 * 64, other_y.transposed(), False)
+        wgmma_async(scores, own_tiles.at(own), warp // 4 * 64, other_x.transposed(), False)
+        wgmma_async(dp, own_tiles.at(own + 1), warp // 4 * 64, other_y.transposed(), False)
         wgmma_wait_for(scores, 1)
         backward.weights(scores)
         wgmma_wait_for(dp)
-        backward.score_gradients(dp, scores, operands.dbias, work.part)
+        backward.score_gradients(dp, scores, operands.dbias, work.split)
         narrow(gradients, dp)
         wgmma_async_from_registers(dx, gradients, other_x.columns(first, config.slice), True)
         if by_keys:
@@ -149,5 +159,5 @@ def _stream(
         if by_keys:
             wgmma_wait_for(dv)
         config.ring.release(step)
-        col, step = walk.after(col), step + 1
+        col, step = blocks.after(col), step + 1
     return step

@@ -5,16 +5,25 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numba_kernels import ptx
-from numba_kernels._runtime.copy_kernel import strided_offset
+from numba_kernels.device import device_function, static_range
 
 
 @cuda.jit
 def sum_broadcast(out: Any, values: Any, count: Any, terms: Any, kept: Any, summed: Any, steps: Any) -> None:
     """Each element of the contiguous `out` gets the sum of the values that it would be broadcast to."""
-    if ptx.thread_index() < count:
-        first = values + strided_offset(ptx.thread_index(), kept, steps)
+    if cuda.grid(1) < count:
+        first = values + _offset(cuda.grid(1), kept, steps)
         total = first[0] if terms else 0
         for term in range(np.int64(1), terms):
-            total += first[strided_offset(term, summed, steps)]
-        out[ptx.thread_index()] = total
+            total += first[_offset(term, summed, steps)]
+        out[cuda.grid(1)] = total
+
+
+@device_function
+def _offset(index: Any, shape: Any, steps: Any) -> Any:
+    """Where the `index`-th element, counted in C order, lies."""
+    offset = np.int64(0)
+    for axis in static_range(len(shape) - 1, 0, -1):
+        offset += index % shape[axis] * steps[axis]
+        index //= shape[axis]
+    return offset + index * steps[0]

@@ -5,13 +5,16 @@ from typing import Any
 
 from numba import cuda
 
-from numba_kernels import ptx
 from numba_kernels._attention.kernels.scores import LOG2_E
-from numba_kernels._attention.kernels.softmax import finite_or_zero, inverse_or_zero
-from numba_kernels._compiler import convert, rolled_range, static_range
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._numbers import exp2, log
-from numba_kernels.device._overlap import wait_for_last_kernel
+from numba_kernels._attention.kernels.softmax import exp2, finite_or_zero, inverse_or_zero, log
+from numba_kernels.device import (
+    Matrix,
+    convert,
+    register_array,
+    rolled_range,
+    static_range,
+    wait_for_prerequisites,
+)
 
 _IN_FLIGHT_BYTES = 128  # of each of the two arrays, since the kernel does little but wait for its loads
 
@@ -20,18 +23,19 @@ _IN_FLIGHT_BYTES = 128  # of each of the two arrays, since the kernel does littl
 def merge_parts(
     outs: Any, lses: Any, num_splits: Any, rows: Any, heads: Any, out: Matrix, lse: Matrix
 ) -> None:
-    """A thread for each element: an online softmax over the parts' log-sums.
+    """out = the sum of exp(lses[i] - lse) * outs[i], where lse is the log of the sum of exp(lses[i]).
 
-    `outs` and `lses` are contiguous, (parts, rows, columns) and (parts, rows).
+    A thread forms one element, by an online softmax over the splits. `outs` and `lses` are contiguous, of
+    shapes (splits, rows, columns) and (splits, rows).
     """
     width, dtype, in_flight = max(out.cols, 1), lses.dtype, _IN_FLIGHT_BYTES // lses.dtype.itemsize
-    row, col = ptx.thread_index() // width, ptx.thread_index() % width
-    wait_for_last_kernel()
+    row, col = cuda.grid(1) // width, cuda.grid(1) % width
+    wait_for_prerequisites()
     if row >= rows:
         return
     highest, total, value = convert(-math.inf, dtype), convert(0, dtype), convert(0, dtype)
     for first in rolled_range(0, num_splits, in_flight):
-        logs, values = ptx.register_array(in_flight, dtype), ptx.register_array(in_flight, dtype)
+        logs, values = register_array(in_flight, dtype), register_array(in_flight, dtype)
         for i in static_range(in_flight):
             place = (
                 min(first + i, num_splits - 1) * rows + row
@@ -41,15 +45,14 @@ def merge_parts(
         before = highest
         for i in static_range(in_flight):
             highest = max(highest, logs[i])
-        fade = exp2((before - finite_or_zero(highest)) * LOG2_E, dtype)
-        total, value = total * fade, value * fade
+        correction = exp2((before - finite_or_zero(highest)) * LOG2_E, dtype)
+        total, value = total * correction, value * correction
         for i in static_range(in_flight):
             weight = exp2((logs[i] - finite_or_zero(highest)) * LOG2_E, dtype)
             total, value = total + weight, value + (0 if logs[i] == -math.inf else weight * values[i])
     flat_head, query = row // out.rows, row % out.rows
+    batch, head = flat_head // heads, flat_head % heads
     if col < out.cols:
-        out.member(flat_head // heads, flat_head % heads).pointer(query, col)[0] = value * inverse_or_zero(
-            total
-        )
+        out.member(batch, head).pointer(query, col)[0] = value * inverse_or_zero(total)
     if col == 0 and lse.cols:
-        lse.member(flat_head // heads, flat_head % heads).pointer(query, 0)[0] = highest + log(total)
+        lse.member(batch, head).pointer(query, 0)[0] = highest + log(total)

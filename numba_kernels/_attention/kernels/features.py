@@ -1,15 +1,15 @@
-"""The options as kernels get them: which are in use at compile time, and their values at run time."""
+"""The run-time values of attention's options. Which of them are in use is compiled in, as `Features`."""
 
 from typing import Any
 
 import numpy as np
 
-from numba_kernels._compiler import static_range, struct
+from numba_kernels.device import static_range, struct
 
 
 @struct
 class FeatureArgs:
-    """A field whose option is not in use holds a number."""
+    """The options' numbers and arrays. A field whose option is not in use holds a number."""
 
     scale: Any
     left: Any
@@ -18,7 +18,7 @@ class FeatureArgs:
     slopes: Any  # a Matrix, (batch, heads)
     mask_args: Any
     bias_args: Any
-    table: Any  # a Matrix; see `mask_plan`
+    table: Any  # a Matrix; see `mask_plan.py`
     seed: Any  # two uint32, or a pointer to them
     threshold: Any  # a weight whose hash is below it is dropped
     kept_scale: Any

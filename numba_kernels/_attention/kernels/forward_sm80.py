@@ -1,65 +1,61 @@
-"""Attention by `mma.sync`, in the manner of FlashAttention-2."""
+"""The forward pass by `mma.sync`, in the manner of FlashAttention-2."""
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from numba_kernels._attention.config import ForwardTiling
 from numba_kernels._attention.kernels.products import add_product, add_weighted, fetch_keys
 from numba_kernels._attention.kernels.scheduler import AttentionParams
 from numba_kernels._attention.kernels.softmax import start_softmax
-from numba_kernels._dtypes import float32
-from numba_kernels.device import register_array
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._output import Output
-from numba_kernels.device._tiles import commit_fetches, wait_fetches
+from numba_kernels.device import Matrix, Output, commit_fetches, register_array, wait_fetches
 
 
 @cuda.jit
 def attention_mma(
     tiling: ForwardTiling, params: AttentionParams, q: Matrix, k: Any, v: Any, out: Output, lse: Matrix
 ) -> None:
-    """softmax(q @ k.T) @ v for `tiling.queries` queries of one head. Each warp has its own queries.
+    """out = softmax(scale * q @ k.T) @ v, for `tiling.queries` queries of one head to a block.
 
-    K and V have one buffer each, and each is refilled while the other is in use. So a step has two
+    Each warp has its own queries, and all warps help to load each block of `tiling.keys` keys by `cp.async`.
+    K and V have one tile each, and each is refilled while the other is in use. So a step has two block-wide
     barriers: "K has arrived and V is used up", and the reverse.
     """
-    work = params.work(cuda.blockIdx.x, tiling.queries)
-    seen, col, query = (
-        work.visibility(0),
-        work.part * tiling.value_dim,
-        cuda.threadIdx.x // 32 * tiling.warp_queries,
-    )
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
+    work = params.work_tile(cuda.blockIdx.x, tiling.queries)
+    mask, col = work.mask(), work.split * tiling.value_dim
+    query = cuda.threadIdx.x // 32 * tiling.warp_queries  # this warp's first, within the tile
     keys, values = work.of_keys(k), work.of_keys(v).window(0, col)
-    q_shared, k_shared, v_shared = tiling.q_tiles.at(0), tiling.k_tiles.at(0), tiling.v_tiles.at(0)
-    acc = register_array((tiling.warp_queries // 16, tiling.value_dim // 8, 4), float32)
-    softmax = start_softmax(
-        register_array((3, tiling.warp_queries // 16, 2), float32), seen, work.row + query
-    )
+    q_tile = tiling.q_tiles.over(shared).at(0)
+    k_tile, v_tile = tiling.k_tiles.over(shared).at(0), tiling.v_tiles.over(shared).at(0)
+    acc = register_array((tiling.warp_queries // 16, tiling.value_dim // 8, 4), np.float32)
+    state = register_array((3, tiling.warp_queries // 16, 2), np.float32)
+    softmax = start_softmax(state, mask, work.row + query)
 
-    walk = seen.walk(work.row, tiling.queries, tiling.keys)
-    key = walk.first()
-    if key < walk.stop:
-        q_shared.fetch(work.of_queries(q, 0).window(work.row, 0), tiling.threads)
-        fetch_keys(k_shared, keys, key, params.features, tiling.threads)
+    blocks = mask.block_range(work.row, tiling.queries, tiling.keys)
+    key = blocks.first()
+    if key < blocks.stop:
+        q_tile.fetch(work.of_queries(q).window(work.row, 0), tiling.threads)
+        fetch_keys(k_tile, keys, key, params.features, tiling.threads)
         commit_fetches()
-    while key < walk.stop:
+    while key < blocks.stop:
         wait_fetches(0)
         cuda.syncthreads()
-        fetch_keys(v_shared, values, key, params.features, tiling.threads)
+        fetch_keys(v_tile, values, key, params.features, tiling.threads)
         commit_fetches()
-        scores = register_array((tiling.warp_queries // 16, tiling.keys // 8, 4), float32)
-        add_product(scores, q_shared, query, k_shared, 0)
+        scores = register_array((tiling.warp_queries // 16, tiling.keys // 8, 4), np.float32)
+        add_product(scores, q_tile, query, k_tile, 0)
 
         wait_fetches(0)
         cuda.syncthreads()
-        following = walk.after(key)
-        if following < walk.stop:
-            fetch_keys(k_shared, keys, following, params.features, tiling.threads)
+        following = blocks.after(key)
+        if following < blocks.stop:
+            fetch_keys(k_tile, keys, following, params.features, tiling.threads)
             commit_fetches()
         softmax.update(scores, key)
         softmax.rescale(acc)
-        add_weighted(acc, scores, v_shared, 0, 0)
+        add_weighted(acc, scores, v_tile, 0, 0)
         key = following
 
     softmax.finish(acc, work.of_results(lse).window(0, col), work.broken)  # only the first slice stores lse

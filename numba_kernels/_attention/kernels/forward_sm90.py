@@ -1,25 +1,30 @@
-"""Attention on Hopper, in the manner of FlashAttention-3."""
+"""The forward pass on Hopper, in the manner of FlashAttention-3.
+
+`scheduler.py` says which queries a block has, `mask.py` which keys they visit, and `softmax.py` turns their
+scores into weights.
+"""
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from numba_kernels._attention.config_sm90 import ForwardConfig
 from numba_kernels._attention.kernels.mask import BlockRange
 from numba_kernels._attention.kernels.scheduler import AttentionParams, TileScheduler, WorkTile
 from numba_kernels._attention.kernels.softmax import OnlineSoftmax, start_softmax
-from numba_kernels._compiler import device_function, rolled_range
-from numba_kernels._dtypes import float32
 from numba_kernels.device import (
+    Matrix,
+    RegisterArray,
     TmaTensor,
+    device_function,
+    narrow,
     register_array,
+    rolled_range,
     wgmma_async,
     wgmma_async_from_registers,
     wgmma_wait_for,
 )
-from numba_kernels.device._fragments import narrow
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.ptx import RegisterArray
 
 
 @cuda.jit
@@ -33,112 +38,124 @@ def attention_wgmma(
     out: Any,
     lse: Matrix,
 ) -> None:
-    """softmax(q @ k.T) @ v, tile of queries after tile. Each consumer warpgroup has 64 of the queries.
+    """out = softmax(scale * q @ k.T) @ v, and lse = the log of each row's sum.
 
-    One thread feeds three rings, for Q, K and V; the copy engine signals "full" and the consumers "empty".
+    A block is persistent. It takes one tile of `config.queries` queries after another, and goes through their
+    keys in blocks of `config.keys`.
+
+    The last warpgroup is the producer: one of its threads loads Q, K and V by TMA, each into a ring of stages
+    of its own. The other warpgroups are consumers, with 64 of the queries each, and multiply by `wgmma`.
+
+    A stage has two mbarriers. TMA signals "full" when the tile has landed, and each consumer warp signals
+    "empty" when its last product with the tile has finished. Consumers pass a turn round by named barriers.
     """
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
     roles = config.roles
     config.q_ring.start()
     config.k_ring.start()
     config.v_ring.start()
-    tile = step = 0  # how often the ring of Q, and those of K and V, have been filled
+    q_step = step = 0  # how often the ring of Q, and those of K and V, have been filled
     if not roles.is_producer():
         roles.become_consumer()
         warp = roles.warp()
         if warp // 4 == roles.consumers - 1:
-            roles.pass_turn()
+            roles.pass_turn()  # so that the first warpgroup can begin
         for pair in range(cuda.blockIdx.x, scheduler.count, cuda.gridDim.x):
-            for side in rolled_range(scheduler.sides(params, pair)):
-                work = scheduler.work(params, pair, side, config.queries)
-                seen, row = work.visibility(0), work.row + 16 * warp
-                acc = register_array((1, config.value_dim // 8, 4), float32)
-                softmax = start_softmax(register_array((3, 1, 2), float32), seen, row)
-                walk = seen.walk(work.row, config.queries, config.keys)
-                if walk.first() < walk.stop:
-                    tile, step = tile + 1, _attend(acc, softmax, config, walk, warp // 4 * 64, tile, step)
+            for side in rolled_range(scheduler.tiles_in(params, pair)):
+                work = scheduler.work_tile(params, pair, side, config.queries)
+                mask, row = work.mask(), work.row + 16 * warp
+                acc = register_array((1, config.value_dim // 8, 4), np.float32)
+                softmax = start_softmax(register_array((3, 1, 2), np.float32), mask, row)
+                blocks = mask.block_range(work.row, config.queries, config.keys)
+                if blocks.first() < blocks.stop:
+                    step = _mainloop(acc, softmax, config, shared, blocks, warp // 4 * 64, q_step, step)
+                    q_step += 1
                 softmax.finish(acc, work.of_results(lse), False)
                 work.of_results(out).store_tiles(acc, row, 0)
         out.finish()
     elif roles.become_producer():
         for pair in rolled_range(cuda.blockIdx.x, scheduler.count, cuda.gridDim.x):
-            for side in rolled_range(scheduler.sides(params, pair)):
-                tile, step = _load(
-                    config, scheduler.work(params, pair, side, config.queries), q, k, v, tile, step
-                )
+            for side in rolled_range(scheduler.tiles_in(params, pair)):
+                work = scheduler.work_tile(params, pair, side, config.queries)
+                q_step, step = _load(config, shared, work, q, k, v, q_step, step)
 
 
 @device_function
 def _load(
-    config: ForwardConfig, work: WorkTile, q: Any, k: Any, v: Any, tile: Any, step: Any
+    config: ForwardConfig, shared: Any, work: WorkTile, q: Any, k: Any, v: Any, q_step: Any, step: Any
 ) -> tuple[Any, Any]:
-    walk = work.visibility(0).walk(work.row, config.queries, config.keys)
-    key = walk.first()
-    if key < walk.stop:
-        full = config.q_ring.acquire(tile, q.boxes.nbytes)
-        q.member(work.batch, work.head).load(config.q_tiles.at(config.q_ring.stage(tile)), work.row, 0, full)
-        tile += 1
+    """The producer loads a tile's Q, and each block of K and V that it visits. Gives the two next steps."""
+    q_ring, q_tiles = config.q_ring, config.q_tiles.over(shared)
+    k_ring, k_tiles = config.k_ring, config.k_tiles.over(shared)
+    v_ring, v_tiles = config.v_ring, config.v_tiles.over(shared)
+    blocks = work.mask().block_range(work.row, config.queries, config.keys)
+    key = blocks.first()
+    if key < blocks.stop:
+        q_full = q_ring.acquire(q_step, q.boxes.nbytes)
+        q.member(work.batch, work.head).load(q_tiles.at(q_ring.stage(q_step)), work.row, 0, q_full)
+        q_step += 1
     keys, values = k.member(work.batch, work.key_head()), v.member(work.batch, work.key_head())
-    while key < walk.stop:
-        keys.load(
-            config.k_tiles.at(config.k_ring.stage(step)), key, 0, config.k_ring.acquire(step, k.boxes.nbytes)
-        )
-        values.load(
-            config.v_tiles.at(config.v_ring.stage(step)), key, 0, config.v_ring.acquire(step, v.boxes.nbytes)
-        )
-        key, step = walk.after(key), step + 1
-    return tile, step
+    while key < blocks.stop:
+        keys.load(k_tiles.at(k_ring.stage(step)), key, 0, k_ring.acquire(step, k.boxes.nbytes))
+        values.load(v_tiles.at(v_ring.stage(step)), key, 0, v_ring.acquire(step, v.boxes.nbytes))
+        key, step = blocks.after(key), step + 1
+    return q_step, step
 
 
 @device_function
-def _attend(
+def _mainloop(
     acc: RegisterArray,
     softmax: OnlineSoftmax,
     config: ForwardConfig,
-    walk: BlockRange,
+    shared: Any,
+    blocks: BlockRange,
     row: Any,
-    tile: Any,
+    q_step: Any,
     step: Any,
 ) -> Any:
-    """The loop over keys. Gives the next step.
+    """A consumer adds up weights @ v over all `blocks`, for its 64 rows of Q from `row`. Gives the next step.
 
-    Each round starts this tile's q @ k.T and the last one's weights @ v, and then works on the softmax while
+    Each round starts this block's q @ k.T and the last one's weights @ v, and then works on the softmax while
     the second runs. Warpgroups take turns to start theirs, so one's softmax hides behind another's products.
     """
-    q_ring, k_ring, v_ring = config.q_ring, config.k_ring, config.v_ring
-    q_shared = config.q_tiles.at(q_ring.stage(tile))
-    scores = register_array((1, config.keys // 8, 4), float32)
+    q_ring, q_tile = config.q_ring, config.q_tiles.over(shared).at(config.q_ring.stage(q_step))
+    k_ring, k_tiles = config.k_ring, config.k_tiles.over(shared)
+    v_ring, v_tiles = config.v_ring, config.v_tiles.over(shared)
+    scores = register_array((1, config.keys // 8, 4), np.float32)
     weights = register_array((config.keys // 16, 8), config.dtype)
 
-    key = walk.first()
-    q_ring.wait(tile)
+    # The first block has no weights before it to multiply.
+    key = blocks.first()
+    q_ring.wait(q_step)
     k_ring.wait(step)
-    wgmma_async(scores, q_shared, row, config.k_tiles.at(k_ring.stage(step)).transposed(), False)
+    wgmma_async(scores, q_tile, row, k_tiles.at(k_ring.stage(step)).transposed(), False)
     wgmma_wait_for(scores)
     k_ring.release(step)
     softmax.update(scores, key)
     narrow(weights, scores)
 
-    key = walk.after(key)
-    while key < walk.stop:
+    key = blocks.after(key)
+    while key < blocks.stop:
         k_ring.wait(step + 1)
         config.roles.take_turn()
-        wgmma_async(scores, q_shared, row, config.k_tiles.at(k_ring.stage(step + 1)).transposed(), False)
+        wgmma_async(scores, q_tile, row, k_tiles.at(k_ring.stage(step + 1)).transposed(), False)
         softmax.rescale(acc)
         v_ring.wait(step)
-        wgmma_async_from_registers(acc, weights, config.v_tiles.at(v_ring.stage(step)), True)
+        wgmma_async_from_registers(acc, weights, v_tiles.at(v_ring.stage(step)), True)
         config.roles.pass_turn()
-        wgmma_wait_for(scores, 1)
+        wgmma_wait_for(scores, 1)  # weights @ v stays under way
         k_ring.release(step + 1)
         softmax.update(scores, key)
         wgmma_wait_for(acc)
         v_ring.release(step)
         narrow(weights, scores)
-        key, step = walk.after(key), step + 1
+        key, step = blocks.after(key), step + 1
 
-    q_ring.release(tile)
+    # The last block's weights are left.
+    q_ring.release(q_step)
     softmax.rescale(acc)
     v_ring.wait(step)
-    wgmma_async_from_registers(acc, weights, config.v_tiles.at(v_ring.stage(step)), True)
+    wgmma_async_from_registers(acc, weights, v_tiles.at(v_ring.stage(step)), True)
     wgmma_wait_for(acc)
     v_ring.release(step)
     return step + 1

@@ -13,11 +13,18 @@ from numba import cuda
 from numba_kernels import ptx
 from numba_kernels._attention.kernels.mask import Mask
 from numba_kernels._attention.kernels.scores import LOG2_E, apply_dropout, prepare_scores, to_base_2
-from numba_kernels._compiler import convert, device_function, static_range, struct
-from numba_kernels.device._fragments import ACCUMULATOR
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._numbers import Divisor, exp2
-from numba_kernels.ptx import RegisterArray
+from numba_kernels._attention.kernels.softmax import exp2
+from numba_kernels.device import (
+    ACCUMULATOR,
+    Divisor,
+    Matrix,
+    RegisterArray,
+    convert,
+    device_function,
+    register_array,
+    static_range,
+    struct,
+)
 
 LANES_PER_QUERY = 8
 
@@ -39,23 +46,20 @@ def attention_statistics(
     A query that sees nothing gets an lse of +inf, so that its weights are 0. `run.length` elements are
     read at a time.
     """
-    index, member = np.int32(ptx.thread_index() // LANES_PER_QUERY), cuda.threadIdx.x % LANES_PER_QUERY
-    flat_head, query = places.split(index)
-    batch, head = heads.split(flat_head)
+    index, lane = np.int32(cuda.grid(1) // LANES_PER_QUERY), cuda.threadIdx.x % LANES_PER_QUERY
+    flat_head, query = places.divmod(index)
+    batch, head = heads.divmod(flat_head)
     dtype, used = stats.data.dtype, index < count and query < out.rows
-    left, right = (
-        ptx.register_array(run.length, dout.data.dtype),
-        ptx.register_array(run.length, out.data.dtype),
-    )
+    left, right = register_array(run.length, dout.data.dtype), register_array(run.length, out.data.dtype)
     delta = convert(0, dtype)
-    for col in range(member * run.length, out.cols if used else 0, LANES_PER_QUERY * run.length):
+    for col in range(lane * run.length, out.cols if used else 0, LANES_PER_QUERY * run.length):
         _read(left, dout.member(batch, head).pointer(query, col))
         _read(right, out.member(batch, head).pointer(query, col))
         for i in static_range(run.length):
             delta += convert(left[i], dtype) * convert(right[i], dtype)
     for level in static_range(3):
         delta += ptx.shuffle_xor(delta, 1 << level)
-    if index < count and member == 0:
+    if index < count and lane == 0:
         exponent = convert(-math.inf, dtype)
         if used:
             exponent = convert(lse.member(batch, head).pointer(query, 0)[0], dtype) * LOG2_E
@@ -76,7 +80,7 @@ def _read(into: RegisterArray, source: Any) -> None:
 
 @struct
 class RowStatistics:
-    """Of the warp's own queries, in registers: [lse or delta, half]."""
+    """The lse and delta of the warp's own queries, in registers: [lse or delta, half]."""
 
     values: RegisterArray
 
@@ -87,7 +91,7 @@ class RowStatistics:
 @device_function
 def row_statistics(values: RegisterArray, stats: Matrix, row: Any) -> RowStatistics:
     for half in static_range(2):
-        query = row + ACCUMULATOR.coord(ptx.thread_id() % 32, 2 * half)[0]
+        query = row + ACCUMULATOR.coord(cuda.threadIdx.x % 32, 2 * half)[0]
         values[0, half], values[1, half] = math.inf, 0
         if query < stats.cols:
             values[0, half], values[1, half] = stats.pointer(0, query)[0], stats.pointer(1, query)[0]
@@ -96,7 +100,7 @@ def row_statistics(values: RegisterArray, stats: Matrix, row: Any) -> RowStatist
 
 @struct
 class ColumnStatistics:
-    """Of a tile's queries, in global memory."""
+    """The lse and delta of a streamed block of queries, in global memory."""
 
     stats: Matrix
 
@@ -106,7 +110,7 @@ class ColumnStatistics:
 
 @struct
 class SharedStatistics:
-    """Of a tile's queries, in a shared tile of two rows."""
+    """The lse and delta of a streamed block of queries, as the two rows of a shared tile."""
 
     tile: Any
 
@@ -116,18 +120,18 @@ class SharedStatistics:
 
 @struct
 class Backward:
-    """For a warp's 16 rows of a tile, whose corner is at (row, col)."""
+    """The work on each score, for a warp's 16 rows of the block whose corner is at (row, col)."""
 
-    seen: Mask
+    mask: Mask
     statistics: Any
     slopes: RegisterArray  # of the softcap
     row: Any
     col: Any
 
     def weights(self, scores: RegisterArray) -> None:
-        """From q @ k.T to p, before any dropout."""
-        prepare_scores(scores, self.slopes, self.seen, self.row, self.col)
-        factor, across = to_base_2(self.seen), ACCUMULATOR.coord(ptx.thread_id() % 32, 0)[1]
+        """Turn q @ k.T into p, before any dropout."""
+        prepare_scores(scores, self.slopes, self.mask, self.row, self.col)
+        factor, across = to_base_2(self.mask), ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)[1]
         for j in static_range(scores.shape[1]):
             for n in static_range(4):
                 exponent = scores[0, j, n] * factor - self.statistics.at(0, n // 2, across + 8 * j + n % 2)
@@ -135,21 +139,20 @@ class Backward:
                 scores[0, j, n] = exp2(min(exponent, 0), scores.dtype)
 
     def kept(self, into: RegisterArray, weights: RegisterArray) -> None:
-        """The weights that the forward pass applied."""
+        """Put into `into` the weights that the forward pass applied, after dropout."""
         into.assign(weights)
-        apply_dropout(into, self.seen, self.row, self.col)
+        apply_dropout(into, self.mask, self.row, self.col)
 
-    def score_gradients(self, dp: RegisterArray, weights: RegisterArray, dbias: Any, part: Any) -> None:
-        """From dp to the gradient of the scaled q @ k.T. Only the first slice's block adds to dbias."""
-        seen, (down, across) = self.seen, ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
-        apply_dropout(dp, seen, self.row, self.col)
+    def score_gradients(self, dp: RegisterArray, weights: RegisterArray, dbias: Any, split: Any) -> None:
+        """Turn dp into the gradient of the scaled q @ k.T. Only the first split adds to dbias."""
+        mask, (down, across) = self.mask, ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)
+        apply_dropout(dp, mask, self.row, self.col)
         for j in static_range(dp.shape[1]):
             for n in static_range(4):
                 row, col = down + n // 2 * 8, across + 8 * j + n % 2
                 gradient = weights[0, j, n] * (dp[0, j, n] - self.statistics.at(1, n // 2, col))
-                inside = self.row + row < seen.queries and self.col + col < seen.keys
-                if seen.features.stores_dbias and inside and part == 0:
-                    ptx.atomic_add(
-                        dbias.member(seen.batch, seen.head).pointer(self.row + row, self.col + col), gradient
-                    )
-                dp[0, j, n] = gradient * self.slopes[0, j, n] if seen.features.softcap else gradient
+                inside = self.row + row < mask.queries and self.col + col < mask.keys
+                if mask.features.stores_dbias and inside and split == 0:
+                    of_head = dbias.member(mask.batch, mask.head)
+                    ptx.atomic_add(of_head.pointer(self.row + row, self.col + col), gradient)
+                dp[0, j, n] = gradient * self.slopes[0, j, n] if mask.features.softcap else gradient

@@ -7,19 +7,22 @@ columns, less what the user's mask hides.
 import math
 from typing import Any
 
-from numba_kernels import ptx
+import numpy as np
+from numba import cuda
+
 from numba_kernels._attention.config import PLAN_TILE, Features
 from numba_kernels._attention.kernels.features import FeatureArgs
-from numba_kernels._compiler import rolled_range, static_range, struct
-from numba_kernels.device._fragments import ACCUMULATOR
-from numba_kernels.ptx import RegisterArray
+from numba_kernels.device import ACCUMULATOR, RegisterArray, ceil_div, rolled_range, static_range, struct
 
 
 @struct
 class BlockRange:
-    """The tiles of columns that a tile of rows has to visit: from `first()`, by `after`, up to `stop`."""
+    """The blocks of `width` columns that `count` rows from `row` on have to visit.
 
-    seen: Any
+    A loop starts at `first()`, steps by `after` and ends at `stop`. Both pass over wholly masked blocks.
+    """
+
+    mask: Any
     row: Any
     count: Any
     start: Any
@@ -27,17 +30,19 @@ class BlockRange:
     width: Any
 
     def _not_hidden(self, col: Any) -> Any:
-        if self.seen.features.planned and col < self.stop:
-            return max(col, self.seen.planned(self.row)[col // PLAN_TILE] // 2 * PLAN_TILE)
-        while self.seen.features.probes and col < self.stop and not self._keeps_any(col):
-            col += self.width
+        if self.mask.features.planned and col < self.stop:
+            return max(col, self.mask.planned(self.row)[col // PLAN_TILE] // 2 * PLAN_TILE)
+        if self.mask.features.probes:
+            while col < self.stop and not self._keeps_any(col):
+                col += self.width
         return col
 
     def _keeps_any(self, col: Any) -> Any:
+        """The whole thread block tries the user's mask on the block at `col`."""
         kept = False
-        for index in rolled_range(ptx.thread_id(), self.count * self.width, ptx.block_size()):
-            kept |= self.seen.keeps(self.row + index // self.width, col + index % self.width)
-        return ptx.barrier_any(kept)
+        for index in rolled_range(cuda.threadIdx.x, self.count * self.width, cuda.blockDim.x):
+            kept |= self.mask.keeps(self.row + index // self.width, col + index % self.width)
+        return cuda.syncthreads_or(np.int32(kept))
 
     def first(self) -> Any:
         return self._not_hidden(self.start)
@@ -45,16 +50,16 @@ class BlockRange:
     def after(self, col: Any) -> Any:
         return self._not_hidden(col + self.width)
 
-    def share(self, part: Any, num_splits: Any) -> "BlockRange":
-        """One of `num_splits` stretches of about the same length."""
-        length = ((self.stop - self.start - 1) // (self.width * num_splits) + 1) * self.width
-        start = self.start + part * length
-        return BlockRange(self.seen, self.row, self.count, start, min(start + length, self.stop), self.width)
+    def split(self, index: Any, num_splits: Any) -> "BlockRange":
+        """For split-KV: one of `num_splits` ranges of about the same length."""
+        length = ceil_div(self.stop - self.start, self.width * num_splits) * self.width
+        start = self.start + index * length
+        return BlockRange(self.mask, self.row, self.count, start, min(start + length, self.stop), self.width)
 
 
 @struct
 class Mask:
-    """For one head of one batch entry, with so many `queries` and `keys`."""
+    """The causal mask, the window and the user's mask together, for one head of one sequence."""
 
     features: Features
     args: FeatureArgs
@@ -65,15 +70,13 @@ class Mask:
     packing: Any  # with `packed`: rows to a head, and heads
 
     def shift(self) -> Any:
+        """Query i is level with key i + shift."""
         return 0 if self.features.top_left else self.keys - self.queries
 
     def place(self, row: Any, col: Any) -> tuple[Any, Any, Any]:
         """The head, query and key of an element; past the edges, of the nearest one."""
-        head, query, key = (
-            self.head,
-            col if self.features.by_keys else row,
-            row if self.features.by_keys else col,
-        )
+        head = self.head
+        query, key = (col, row) if self.features.by_keys else (row, col)
         if self.features.packed:
             head, query = head + min(row // self.packing[0], self.packing[1] - 1), row % self.packing[0]
         return head, min(query, self.queries - 1), min(key, self.keys - 1)
@@ -90,7 +93,7 @@ class Mask:
         return max(row + self.shift(), self.args.left) - self.args.left
 
     def _stop(self, row: Any) -> Any:
-        """One past the last; 0 or less if it sees none."""
+        """One past the last column that the row sees; 0 or less if it sees none."""
         cols = self.queries if self.features.by_keys else self.keys
         if not self.features.has_high:
             return cols
@@ -109,26 +112,27 @@ class Mask:
         return self.args.table.member(self.batch, self.head).pointer(row // PLAN_TILE, 0)
 
     def keeps(self, row: Any, col: Any) -> Any:
-        """What the user's mask says."""
+        """Whether the user's mask keeps this score."""
         head, query, key = self.place(row, col)
         return self.features.mask(self.batch, head, query, key, *self.args.mask_args)
 
-    def walk(self, row: Any, count: Any, width: Any) -> BlockRange:
-        """For `count` rows from `row` on, in tiles of `width` columns."""
+    def block_range(self, row: Any, count: Any, width: Any) -> BlockRange:
+        """The blocks of `width` columns in which the `count` rows from `row` on see anything."""
         lowest, highest = self._ends(row, count)
         start, stop = self._start(lowest), self._stop(min(highest, self._rows() - 1))
         stop = stop if lowest < self._rows() and start < stop else 0
         return BlockRange(self, row, count, start // width * width, stop, width)
 
-    def hide(self, scores: RegisterArray, row: Any, col: Any) -> None:
+    def apply(self, scores: RegisterArray, row: Any, col: Any) -> None:
         """Set to -inf the hidden ones among a warp's scores, whose corner is at (row, col)."""
         features, width = self.features, 8 * scores.shape[1]
         lowest, highest = self._ends(row, 16 * scores.shape[0])
-        down, across = ACCUMULATOR.coord(ptx.thread_id() % 32, 0)
+        down, across = ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)
         # Without lengths, a row past the end is never stored, so it may see what it likes.
         ragged = features.has_lengths and highest >= self._rows()
-        if ragged or col < self._start(highest) or col + width > self._stop(lowest):
-            self._hide_outside_band(scores, row + down, col + across)
+        crosses_band_edge = col < self._start(highest) or col + width > self._stop(lowest)
+        if ragged or crosses_band_edge:
+            self._apply_band(scores, row + down, col + across)
         if features.mask is not None and self._is_partly_masked(row, col):
             for i in static_range(scores.shape[0]):
                 for j in static_range(scores.shape[1]):
@@ -141,7 +145,7 @@ class Mask:
             return self.planned(row)[col // PLAN_TILE] % 2 == 1
         return True
 
-    def _hide_outside_band(self, scores: RegisterArray, row: Any, col: Any) -> None:
+    def _apply_band(self, scores: RegisterArray, row: Any, col: Any) -> None:
         for i in static_range(scores.shape[0]):
             for half in static_range(2):
                 position = row + 16 * i + 8 * half

@@ -11,7 +11,7 @@ from numba import cuda
 
 from numba_kernels import ptx
 from numba_kernels._attention.config import PLAN_TILE, MaskFunction
-from numba_kernels.device._matrix import Matrix
+from numba_kernels.device import Matrix
 
 _SOME_KEPT, _SOME_HIDDEN = 1, 2
 
@@ -20,15 +20,12 @@ _SOME_KEPT, _SOME_HIDDEN = 1, 2
 def classify_tiles(
     mask: MaskFunction, args: Any, kinds: Matrix, heads: Any, count: Any, queries: Any, keys: Any
 ) -> None:
-    """A warp for each square, which stops as soon as it has seen both kinds of element."""
-    index, lane = np.int32(ptx.thread_index() // 32), cuda.threadIdx.x % 32
+    """Note whether each square has kept elements and hidden ones. Its warp stops once it has seen both."""
+    index, lane = np.int32(cuda.grid(1) // 32), cuda.threadIdx.x % 32
     if index >= count:
         return
-    flat_head, row, col = (
-        index // (kinds.rows * kinds.cols),
-        index // kinds.cols % kinds.rows,
-        index % kinds.cols,
-    )
+    flat_head = index // (kinds.rows * kinds.cols)
+    row, col = index // kinds.cols % kinds.rows, index % kinds.cols
     batch, head, kind = flat_head // heads, flat_head % heads, 0
     for top in range(row * PLAN_TILE, min((row + 1) * PLAN_TILE, queries), 16):
         kept = hidden = False
@@ -45,8 +42,8 @@ def classify_tiles(
 
 @cuda.jit
 def link_tiles(table: Matrix, kinds: Matrix, heads: Any, count: Any) -> None:
-    """A thread for each row of squares."""
-    index = np.int32(ptx.thread_index())
+    """Turn the squares' kinds into a plan. A thread goes through one row of squares, from its end."""
+    index = np.int32(cuda.grid(1))
     if index < count:
         batch, head, row = index // table.rows // heads, index // table.rows % heads, index % table.rows
         following = table.cols

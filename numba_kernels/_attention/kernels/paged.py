@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from numba_kernels._compiler import struct
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._numbers import Divisor
+from numba_kernels.device import Divisor, Matrix, struct
 
 
 @struct
@@ -37,5 +35,5 @@ class Pages:
         return (row < self.rows) & (col < self.cols)
 
     def pointer(self, row: Any, col: Any) -> Any:
-        page, slot = self.size.split(self.first + row)
+        page, slot = self.size.divmod(self.first + row)
         return self.cache.member(self.table.pointer(0, page)[0], 0).pointer(slot, col)

@@ -1,27 +1,27 @@
-"""The kernels' common argument, and one block's share of it."""
+"""The tile scheduler: which rows, of which head of which sequence, a block works on."""
 
 from typing import Any
 
 from numba_kernels._attention.config import Features
 from numba_kernels._attention.kernels.features import FeatureArgs
 from numba_kernels._attention.kernels.mask import Mask
-from numba_kernels._compiler import struct
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._numbers import Divisor
+from numba_kernels.device import Divisor, Matrix, struct
 
 
 @struct
 class WorkTile:
-    """A tile of rows, from `row` on, of one head of one sequence. `part` is a slice of columns or of keys.
+    """One block's work: a tile of rows, from `row` on, of one head of one sequence.
 
-    `head` counts key heads if the rows are keys or packed queries.
+    The rows are queries, or keys in the kernels that form dk and dv. If they are keys or packed queries,
+    `head` counts key heads, and `peer` below says which of the query heads that share it is meant.
+    `split` numbers a range of the keys under split-KV, and otherwise a slice of the result's columns.
     """
 
     params: Any
     batch: Any
     head: Any
     row: Any
-    part: Any
+    split: Any
     first_query: Any
     queries: Any
     first_key: Any
@@ -30,52 +30,53 @@ class WorkTile:
 
     def key_head(self) -> Any:
         features = self.params.features
-        return self.head if features.by_keys or features.packed else self.params.group.split(self.head)[0]
+        return self.head if features.by_keys or features.packed else self.params.group.divmod(self.head)[0]
 
-    def query_head(self, member: Any) -> Any:
-        """One of the query heads that the task stands for."""
+    def query_head(self, peer: Any) -> Any:
         features = self.params.features
-        return (
-            self.head * self.params.group.value + member if features.by_keys or features.packed else self.head
-        )
+        if features.by_keys or features.packed:
+            return self.head * self.params.group.value + peer
+        return self.head
 
-    def members(self) -> Any:
+    def group_size(self) -> Any:
         """How many query heads the tile has to go through, one after the other."""
         return self.params.group.value if self.params.features.by_keys else 1
 
-    def visibility(self, member: Any) -> Mask:
-        params, head = self.params, self.query_head(member)
+    def mask(self, peer: Any = 0) -> Mask:
+        """Which scores of this head count."""
+        params, head = self.params, self.query_head(peer)
         packing = params.queries, params.group.value
         return Mask(params.features, params.args, self.batch, head, self.queries, self.keys, packing)
 
-    def of_queries(self, matrix: Matrix, member: Any) -> Matrix:
+    def of_queries(self, matrix: Matrix, peer: Any = 0) -> Matrix:
         """This sequence's rows of q, or of anything else that has a row for each query."""
         if self.params.features.packed:
             return matrix.member(self.batch, self.head)
-        rows = matrix.member(self.batch, self.query_head(member)).window(self.first_query, 0)
+        rows = matrix.member(self.batch, self.query_head(peer)).window(self.first_query, 0)
         return rows.cut(self.queries, matrix.cols)
 
     def of_keys(self, matrix: Any) -> Any:
+        """This sequence's rows of k or v."""
         if self.params.features.paged:
             return matrix.sequence(self.batch, self.key_head(), self.keys)
-        return (
-            matrix.member(self.batch, self.key_head()).window(self.first_key, 0).cut(self.keys, matrix.cols)
-        )
+        rows = matrix.member(self.batch, self.key_head()).window(self.first_key, 0)
+        return rows.cut(self.keys, matrix.cols)
 
     def of_results(self, result: Any) -> Any:
         """The rows that the sequence has to write: in a padded batch, the padding too."""
         features = self.params.features
         mine = result.member(self.batch, self.head)
         if features.varlen:
-            first, count = (
-                (self.first_key, self.keys) if features.by_keys else (self.first_query, self.queries)
-            )
+            first = self.first_key if features.by_keys else self.first_query
+            count = self.keys if features.by_keys else self.queries
             return mine.window(first, 0).cut(count, 2**30)
         return mine
 
 
 @struct
 class AttentionParams:
+    """The argument that all attention kernels take: the options, the lengths and the numbers of tiles."""
+
     features: Features
     args: FeatureArgs
     queries: Any
@@ -87,19 +88,18 @@ class AttentionParams:
     tiles: Divisor  # of a head; with `varlen`, of all its sequences
     num_splits: Divisor
 
-    def work(self, index: Any, rows: Any) -> WorkTile:
-        """The `index`-th, for tiles of so many rows."""
-        index, part = self.num_splits.split(index)
-        flat_head, tile = self.tiles.split(index)
+    def work_tile(self, index: Any, rows: Any) -> WorkTile:
+        """The work of block `index`, in a grid that has a block for each tile of `rows` rows."""
+        index, split = self.num_splits.divmod(index)
+        flat_head, tile = self.tiles.divmod(index)
         # Under a causal mask, the longest tiles first: short ones then fill the gaps at the end.
-        return self.work_at(
-            flat_head, tile if self.features.by_keys else self.tiles.value - 1 - tile, part, rows
-        )
+        place = tile if self.features.by_keys else self.tiles.value - 1 - tile
+        return self.work_tile_at(flat_head, place, split, rows)
 
-    def work_at(self, flat_head: Any, tile: Any, part: Any, rows: Any) -> WorkTile:
-        batch, head = self.heads.split(flat_head)
+    def work_tile_at(self, flat_head: Any, tile: Any, split: Any, rows: Any) -> WorkTile:
+        batch, head = self.heads.divmod(flat_head)
         if not self.features.has_lengths:
-            return WorkTile(self, batch, head, tile * rows, part, 0, self.queries, 0, self.keys, False)
+            return WorkTile(self, batch, head, tile * rows, split, 0, self.queries, 0, self.keys, False)
         if self.features.varlen:
             batch = self._sequence_of(tile, rows)
             tile -= self._first_tile(batch, rows)
@@ -107,7 +107,7 @@ class AttentionParams:
         extent = self.extents + 4 * batch
         keys = extent[3]
         return WorkTile(
-            self, batch, head, tile * rows, part, extent[0], extent[1], extent[2], max(keys, 0), keys < 0
+            self, batch, head, tile * rows, split, extent[0], extent[1], extent[2], max(keys, 0), keys < 0
         )
 
     def _first_tile(self, sequence: Any, rows: Any) -> Any:
@@ -124,18 +124,22 @@ class AttentionParams:
 
 @struct
 class TileScheduler:
-    """The tasks of persistent blocks. A head's tile t goes with its t-th from the end, so that under a causal
-    mask all pairs cost the same."""
+    """Deals work to persistent blocks, in pairs of tiles.
 
-    count: Any
+    A head's tile t goes with its t-th tile from the end, so that under a causal mask all pairs cost the same.
+    """
+
+    count: Any  # of pairs
     per_head: Divisor
     size: Any  # 2, or 1 where there are too few tiles to pair
 
-    def sides(self, params: AttentionParams, pair: Any) -> Any:
-        tile = self.per_head.split(params.num_splits.split(pair)[0])[1]
+    def tiles_in(self, params: AttentionParams, pair: Any) -> Any:
+        """How many tiles a pair has: the middle one of an odd number stands alone."""
+        tile = self.per_head.divmod(params.num_splits.divmod(pair)[0])[1]
         return 1 if 2 * tile + 1 == params.tiles.value else self.size
 
-    def work(self, params: AttentionParams, pair: Any, side: Any, rows: Any) -> WorkTile:
-        index, part = params.num_splits.split(pair)
-        flat_head, tile = self.per_head.split(index)
-        return params.work_at(flat_head, tile if side else params.tiles.value - 1 - tile, part, rows)
+    def work_tile(self, params: AttentionParams, pair: Any, side: Any, rows: Any) -> WorkTile:
+        """The first tile of a pair if `side` is 0, else the second."""
+        index, split = params.num_splits.divmod(pair)
+        flat_head, tile = self.per_head.divmod(index)
+        return params.work_tile_at(flat_head, tile if side else params.tiles.value - 1 - tile, split, rows)

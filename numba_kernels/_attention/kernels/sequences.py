@@ -6,11 +6,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numba_kernels import ptx
 from numba_kernels._attention.config import Features
-from numba_kernels._compiler import static_range
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._overlap import let_next_kernel_start
+from numba_kernels.device import Matrix, ceil_div, launch_dependents, register_array, static_range
 
 
 @cuda.jit
@@ -24,9 +21,12 @@ def find_extents(
     table: Matrix,
     pages: Any,
 ) -> None:
-    """A block for each sequence. The two columns hold lengths or offsets; an empty one means full length."""
-    let_next_kernel_start()
-    sequence, extent = cuda.blockIdx.x, ptx.register_array(4, np.int64)
+    """Write each sequence's first query, queries, first key and keys; or -1 for the last if it is broken.
+
+    A block checks one sequence. `of_queries` and `of_keys` hold lengths or offsets; empty means full length.
+    """
+    launch_dependents()
+    sequence, extent = cuda.blockIdx.x, register_array(4, np.int64)
     extent[1], extent[3] = totals
     if features.varlen:
         extent[0], extent[2] = of_queries.pointer(sequence, 0)[0], of_keys.pointer(sequence, 0)[0]
@@ -49,9 +49,8 @@ def find_extents(
     if features.paged:
         cuda.syncthreads()
         stray = False
-        for slot in range(
-            cuda.threadIdx.x, 0 if broken else (extent[3] + pages[1] - 1) // pages[1], cuda.blockDim.x
-        ):
+        used_pages = 0 if broken else ceil_div(extent[3], pages[1])
+        for slot in range(cuda.threadIdx.x, used_pages, cuda.blockDim.x):
             page = table.pointer(sequence, slot)[0]
             stray |= (page < 0) | (page >= pages[0])
         if stray:
@@ -62,12 +61,12 @@ def find_extents(
 def fill_between(
     result: Matrix, count: Any, tokens: Any, offsets: Matrix, any_broken: Any, unused: Any
 ) -> None:
-    """A thread for each token of each head. Tokens of no sequence get `unused`.
+    """Fill the tokens of no sequence with `unused`. A thread has one token of one head.
 
     If a sequence is broken, the others get NaN, which stays wherever no sound sequence writes.
     """
-    if ptx.thread_index() < count:
-        head, token = tokens.split(np.int32(ptx.thread_index()))
+    if cuda.grid(1) < count:
+        head, token = tokens.divmod(np.int32(cuda.grid(1)))
         first, last = offsets.pointer(0, 0)[0], offsets.pointer(offsets.rows - 1, 0)[0]
         outside = 0 <= first <= last <= tokens.value and not first <= token < last
         if outside or any_broken[0]:

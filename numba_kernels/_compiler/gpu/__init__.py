@@ -1,5 +1,17 @@
 """The compiled form of everything in `language`, for numba-cuda. Importing it teaches Numba those forms."""
 
 from . import numpy_compat  # isort: skip  (must precede anything that makes numba-cuda compile)
-from . import assembly, elements, loops, pointers, registers, routines, structs, ufuncs, user_kernels
+from . import (
+    assembly,
+    division,
+    elements,
+    loops,
+    pointers,
+    registers,
+    routines,
+    signatures,
+    structs,
+    ufuncs,
+    user_kernels,
+)
 from .build import build, build_plainly

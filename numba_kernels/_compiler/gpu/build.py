@@ -17,7 +17,7 @@ from numba.cuda.typing.typeof import typeof
 
 from ..cache import Entry, cached
 from ..freezing import Frozen
-from ..functions import rebind
+from ..functions import as_device_function, is_device_function, rebind
 from ..interrupts import compiling
 from ..language import device_function
 from ..launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerArgument
@@ -103,6 +103,8 @@ def _with_new_helpers(kernel: Frozen, if_plain: Callable[[Any], Any]) -> Any:
     def wrap(copy: Any) -> Any:
         if copy.__code__ is kernel.function.__code__:
             return copy
+        if if_plain is device_function or is_device_function(copy):  # the launcher decides the arithmetic
+            return as_device_function(copy)
         if not copy._jitted:
             return if_plain(copy)
         options = {name: copy._jitted.options.get(name) or False for name in ("fastmath", "forceinline")}

@@ -133,3 +133,18 @@ def _shared_memory(dtype: Any, byte_offset: Any) -> tuple[Any, Emit]:
         )
 
     return PointerType(_dtypes.parse(value_of(dtype, "dtype")), "shared"), emit
+
+
+@is_rule("shared_pointer")
+def _shared_pointer(array: Any, dtype: Any, byte_offset: Any = None) -> tuple[Any, Emit]:
+    if not isinstance(array, types.Array):
+        raise TypeError(f"array is {array}; expected a cuda.shared.array")
+
+    def emit(context: Any, builder: Any, value: Any, _: Any, offset: Any = None) -> Any:
+        data = builder.bitcast(context.make_array(array)(context, builder, value).data, i8.as_pointer())
+        start = builder.ptrtoint(builder.addrspacecast(data, i8.as_pointer(_SHARED)), i32)
+        if byte_offset is None:
+            return start
+        return builder.add(start, context.cast(builder, offset, byte_offset, types.int32))
+
+    return PointerType(_dtypes.parse(value_of(dtype, "dtype")), "shared"), emit

@@ -11,6 +11,7 @@ from numba.cuda.datamodel import models
 from numba.cuda.extending import infer_getattr, lower_getattr_generic, register_model
 from numba.cuda.typing.templates import AttributeTemplate
 
+from ..freezing import mark_of
 from ..language import is_static
 from .arithmetic import settled
 from .callables import Builtin, Emit, Method, Rule, makes_rule, type_of_callable
@@ -25,7 +26,7 @@ def _method(function: Any) -> Builtin:
 
 def method_of(owner: type, name: str, this: Any) -> Method | None:
     function = getattr(owner, name, None)
-    return Method(_method(function), this) if inspect.isfunction(function) else None
+    return Method(_method(inspect.unwrap(function)), this) if inspect.isfunction(function) else None
 
 
 def constant_type(value: Any) -> Any:
@@ -74,7 +75,7 @@ class Struct(Named):
     def __init__(self, cls: Any, kinds: tuple[Any, ...]) -> None:
         self.cls = cls
         self.fields = {field.name: kind for field, kind in zip(dataclasses.fields(cls), kinds, strict=True)}
-        super().__init__(f"{cls.__name__}({', '.join(map(str, kinds))})")
+        super().__init__(f"{cls.__name__}{mark_of(cls)}({', '.join(map(str, kinds))})")
 
     @property
     def key(self) -> Any:

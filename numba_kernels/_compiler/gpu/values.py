@@ -9,6 +9,8 @@ from numba.cuda.core.imputils import lower_constant
 from numba.cuda.datamodel import models
 from numba.cuda.extending import register_model
 
+from ..freezing import mark_of
+
 
 class Named(types.Type):
     """A type whose name says everything about it, and is too long to be part of a symbol."""
@@ -23,7 +25,7 @@ class Static(Named):
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        super().__init__(repr(value))
+        super().__init__(repr(value) + mark_of(type(value)))
 
 
 @register_model(Static)

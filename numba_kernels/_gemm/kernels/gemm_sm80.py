@@ -2,34 +2,43 @@
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
-from numba_kernels import ptx
-from numba_kernels._compiler import device_function, struct
-from numba_kernels.device import Schedule, SharedTile, register_array
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._output import Output
-from numba_kernels.device._pipeline import accumulate_product
-from numba_kernels.device._tilings import FmaTiling, MmaTiling, Tiling
+from numba_kernels.device import (
+    FmaTiling,
+    Matrix,
+    MmaTiling,
+    Output,
+    Schedule,
+    SharedTile,
+    ceil_div,
+    device_function,
+    multistage_mainloop,
+    register_array,
+    struct,
+)
 
 
 @cuda.jit
 def gemm_mma(tiling: MmaTiling, a: Matrix, b: Matrix, out: Output, schedule: Schedule) -> None:
-    """On tensor cores: float64 on Hopper, and every type that has them on the other architectures."""
-    _form_tile(tiling, a, b, out, schedule)
+    """`_form_tile` on tensor cores: for float64 on Hopper, and elsewhere for every type that has them."""
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
+    _form_tile(tiling, shared, a, b, out, schedule)
 
 
 @cuda.jit
 def gemm_fma(tiling: FmaTiling, a: Matrix, b: Matrix, out: Output, schedule: Schedule) -> None:
-    """Without tensor cores: float32, complex numbers, and float64 where its tensor cores gain nothing."""
-    _form_tile(tiling, a, b, out, schedule)
+    """`_form_tile` by multiply-adds: for float32, complex types, and float64 with no fast tensor cores."""
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
+    _form_tile(tiling, shared, a, b, out, schedule)
 
 
 @struct
 class _AlongK:
     """The pipeline's operands: consecutive slices of k."""
 
-    tiling: Tiling
+    tiling: Any
     a: Matrix
     b: Matrix
     steps: Any
@@ -42,15 +51,16 @@ class _AlongK:
 
 
 @device_function
-def _form_tile(tiling: Any, a: Matrix, b: Matrix, out: Output, schedule: Schedule) -> None:
+def _form_tile(tiling: Any, shared: Any, a: Matrix, b: Matrix, out: Output, schedule: Schedule) -> None:
     """out = epilogue(alpha * a @ b + beta * out + bias), one `tiling.rows` x `tiling.cols` tile to a block.
 
     Every warp both copies and multiplies, and keeps its patch of the tile in registers throughout.
-    `accumulate_product` has the loop and its one barrier.
+    `multistage_mainloop` has the loop and its one barrier.
     """
-    a, b, out = schedule.work(ptx.block_id()).operands(a, b, out)
-    steps = (a.cols + tiling.depth - 1) // tiling.depth
-    whole_steps = a.cols // tiling.depth if a.rows >= tiling.rows and b.cols >= tiling.cols else 0
+    a, b, out = schedule.work(cuda.blockIdx.x).operands(a, b, out)
+    steps = ceil_div(a.cols, tiling.depth)
+    is_whole = a.rows >= tiling.rows and b.cols >= tiling.cols
+    whole_steps = a.cols // tiling.depth if is_whole else 0
     acc = register_array(tiling.accumulators, tiling.sum_type)
-    accumulate_product(acc, tiling, _AlongK(tiling, a, b, steps, whole_steps))
+    multistage_mainloop(acc, tiling, shared, _AlongK(tiling, a, b, steps, whole_steps))
     tiling.store(out, acc)

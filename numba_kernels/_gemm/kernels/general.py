@@ -1,13 +1,18 @@
 """The dense product for any strides and any pair of types, element by element."""
 
+import numpy as np
 from numba import cuda
 
 from numba_kernels._gemm.config import GeneralTiling
-from numba_kernels.device import Schedule, register_array, static_range
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._numbers import nearest_tf32
-from numba_kernels.device._output import Output
-from numba_kernels.device._tiles import dynamic_tile
+from numba_kernels.device import (
+    Matrix,
+    Output,
+    Schedule,
+    nearest_tf32,
+    register_array,
+    static_range,
+    tile_over,
+)
 
 
 @cuda.jit
@@ -17,8 +22,9 @@ def gemm_tiled(tiling: GeneralTiling, a: Matrix, b: Matrix, out: Output, schedul
     A thread owns every 16th row and column, so that a warp reads shared memory without bank conflicts
     and stores neighbouring results. One barrier says that a slice of k is loaded, one that it is used up.
     """
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
     a, b, out = schedule.work(cuda.blockIdx.x).operands(a, b, out)
-    a_shared, b_shared = dynamic_tile(tiling.tile, 0), dynamic_tile(tiling.tile, tiling.tile.nbytes)
+    a_shared, b_shared = tile_over(shared, tiling.tile), tile_over(shared, tiling.tile, tiling.tile.nbytes)
     row, col = cuda.threadIdx.x // 16, cuda.threadIdx.x % 16
     acc = register_array((4, 4), tiling.sum_type)
     a_part, b_part = register_array(4, tiling.sum_type), register_array(4, tiling.sum_type)

@@ -1,4 +1,4 @@
-"""The second half of a product whose k was split."""
+"""The reduction that ends a split-K product."""
 
 from typing import Any
 
@@ -6,20 +6,26 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import rolled_range
-from numba_kernels.device import register_array, static_range
-from numba_kernels.device._numbers import Divisor
-from numba_kernels.device._output import Output
-from numba_kernels.device._overlap import wait_for_last_kernel
+from numba_kernels.device import (
+    Divisor,
+    Output,
+    register_array,
+    rolled_range,
+    static_range,
+    wait_for_prerequisites,
+)
 
 _IN_FLIGHT = 8  # loads, since the kernel does little but wait for them
 
 
 @cuda.jit
 def sum_parts(parts: Any, count: Any, runs: Any, runs_per_row: Divisor, rows: Divisor, out: Output) -> None:
-    """A thread adds up the `count` parts of 16 bytes, always in the same order, and ends the product."""
-    index, run = np.int32(ptx.thread_index()), 16 // parts.dtype.itemsize
-    wait_for_last_kernel()
+    """out = epilogue(alpha * the sum of the `count` splits in `parts` + beta * out + bias).
+
+    A thread has a run of 16 bytes. It adds the splits in order, so the bits are the same in every call.
+    """
+    index, run = np.int32(cuda.grid(1)), 16 // parts.dtype.itemsize
+    wait_for_prerequisites()
     if index >= runs:
         return
     total = register_array(run, parts.dtype)
@@ -31,8 +37,8 @@ def sum_parts(parts: Any, count: Any, runs: Any, runs_per_row: Divisor, rows: Di
         for part in static_range(_IN_FLIGHT):
             for i in static_range(run):
                 total[i] += values[part, i]
-    line, place = runs_per_row.split(index)
-    member, row = rows.split(line)
+    line, place = runs_per_row.divmod(index)
+    member, row = rows.divmod(line)
     mine = out.member(0, member).window(row, place * run)
     if run == 1:
         mine.store(0, 0, total[0])

@@ -1,4 +1,7 @@
-"""Numbering a graph's vertices by degree, and listing its edges as keys to sort."""
+"""Numbering a graph's vertices by degree, and listing its edges as keys to sort.
+
+`entries` are a matrix's indices as the caller stores them: `major` and `minor`, compressed or not.
+"""
 
 from typing import Any
 
@@ -6,16 +9,15 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._sparse.kernels.entries import Entries
-from numba_kernels.device._csr import CsrMatrix, csr_key
+from numba_kernels.device import CsrMatrix, csr_key
 
 HUB_DEGREE = 2**16 - 1  # past it there are too few vertices for their order to matter
 
 
 @cuda.jit
-def count_ends(degrees: Any, entries: Entries, stride: Any) -> None:
-    """A sample will do, and repeats may count: any order of the vertices gives the right result."""
-    i = ptx.thread_index() * stride
+def count_ends(degrees: Any, entries: Any, stride: Any) -> None:
+    """Estimate the degrees from every `stride`-th entry. Any order of the vertices gives the right result."""
+    i = cuda.grid(1) * stride
     if i < entries.count:
         ptx.atomic_add(degrees + entries.minor[i], stride)
         if not entries.layout.compressed:
@@ -23,9 +25,12 @@ def count_ends(degrees: Any, entries: Entries, stride: Any) -> None:
 
 
 @cuda.jit
-def degree_keys(keys: Any, degrees: Any, entries: Entries) -> None:
-    """A row's length is exact where the graph is symmetric, so the sample must be well above it to count."""
-    i = ptx.thread_index()
+def degree_keys(keys: Any, degrees: Any, entries: Any) -> None:
+    """Give each vertex a key that sorts by falling degree.
+
+    A row's length is exact where the graph is symmetric, so the sample must be well above it to count.
+    """
+    i = cuda.grid(1)
     if i < entries.majors:
         degree = degrees[i]
         if entries.layout.compressed:
@@ -35,15 +40,16 @@ def degree_keys(keys: Any, degrees: Any, entries: Entries) -> None:
 
 @cuda.jit
 def invert(ranks: Any, labels: Any, count: Any) -> None:
-    i = ptx.thread_index()
+    """Invert the permutation `labels` into `ranks`."""
+    i = cuda.grid(1)
     if i < count:
         ranks[labels[i]] = i
 
 
 @cuda.jit
-def oriented_keys(keys: Any, entries: Entries, ranks: Any) -> None:
-    """A self-loop gets the key 0."""
-    i = np.int32(ptx.thread_index())
+def oriented_keys(keys: Any, entries: Any, ranks: Any) -> None:
+    """Give each edge the key of its place in the lower triangle. A self-loop gets the key 0."""
+    i = np.int32(cuda.grid(1))
     if i < entries.count:
         u, v = ranks[entries.major_of(i)], ranks[entries.minor[i]]
         keys[i] = csr_key(max(u, v), min(u, v)) if u != v else 0
@@ -51,7 +57,8 @@ def oriented_keys(keys: Any, entries: Entries, ranks: Any) -> None:
 
 @cuda.jit
 def both_ways(keys: Any, doubled: Any, lower: CsrMatrix, count: Any, labels: Any) -> None:
-    i = np.int32(ptx.thread_index())
+    """List each edge in both directions, between the caller's vertices, as keys and values."""
+    i = np.int32(cuda.grid(1))
     if i < count:
         u, v = labels[lower.row_of(i)], labels[lower.columns[i]]
         keys[i], keys[count + i] = csr_key(u, v), csr_key(v, u)

@@ -6,13 +6,13 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import device_function
-from numba_kernels.device._csr import CsrMatrix
+from numba_kernels.device import CsrMatrix, device_function
 
 
 @cuda.jit
 def add_to_ends(degrees: Any, sums: Any, lower: CsrMatrix, count: Any, labels: Any) -> None:
-    i = np.int32(ptx.thread_index())
+    """Add each edge to the degrees of both its ends, and its triangles to their sums."""
+    i = np.int32(cuda.grid(1))
     if i < count:
         for vertex in (labels[lower.row_of(i)], labels[lower.columns[i]]):
             ptx.atomic_add(degrees + vertex, 1)
@@ -27,7 +27,8 @@ def clustering_of(degree: Any, twice_triangles: Any) -> Any:
 
 @cuda.jit
 def finish_vertices(triangles: Any, coefficients: Any, degrees: Any, sums: Any, count: Any) -> None:
-    i = ptx.thread_index()
+    """Turn each vertex's degree and sum into its triangles and its clustering coefficient."""
+    i = cuda.grid(1)
     if i < count:
         triangles[i], coefficients[i] = sums[i] // 2, clustering_of(degrees[i], sums[i])
 
@@ -39,7 +40,8 @@ def jaccard_of(shared: Any, degrees: Any, u: Any, v: Any) -> Any:
 
 @cuda.jit
 def finish_edges(similarities: Any, lower: CsrMatrix, count: Any, labels: Any, degrees: Any) -> None:
-    i = np.int32(ptx.thread_index())
+    """Turn each edge's triangles into the Jaccard similarity of its ends."""
+    i = np.int32(cuda.grid(1))
     if i < count:
         similarities[i] = jaccard_of(
             np.float64(lower.values[i]), degrees, labels[lower.row_of(i)], labels[lower.columns[i]]

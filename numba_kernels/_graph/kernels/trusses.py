@@ -6,32 +6,32 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import struct
-from numba_kernels._spgemm.kernels.search import Search
-from numba_kernels._spgemm.kernels.streaming import NOWHERE
-from numba_kernels.device._csr import CsrMatrix
+from numba_kernels.device import CsrMatrix, binary_search, make_array, register_array, struct
 
 _ALIVE = 2**31 - 1  # as the round in which an edge goes
-FIRST, LAST, TAIL, ROUND = range(
-    4
-)  # the state: this round's part of the queue, the queue's end, and its number
+# The state: this round's part of the queue, the queue's end, and the round's number.
+FIRST, LAST, TAIL, ROUND = range(4)
 
 
 @cuda.jit
 def mark_strong(flags: Any, supports: Any, count: Any, least: Any) -> None:
-    i = ptx.thread_index()
+    """Flag the edges that are in at least `least` triangles."""
+    i = cuda.grid(1)
     if i < count:
         flags[i] = supports[i] >= least
 
 
 @cuda.jit
 def count_up(numbers: Any, count: Any) -> None:
-    if ptx.thread_index() < count:
-        numbers[ptx.thread_index()] = ptx.thread_index()
+    """Fill `numbers` with 0, 1, 2 and so on."""
+    if cuda.grid(1) < count:
+        numbers[cuda.grid(1)] = cuda.grid(1)
 
 
 @struct
 class Peeling:
+    """A graph from which edges are being deleted, and the queue of those."""
+
     lower: CsrMatrix  # its values are the supports
     neighbours: CsrMatrix
     rounds: Any  # by edge: the one in which it goes
@@ -54,7 +54,8 @@ class Peeling:
 
 @cuda.jit
 def queue_weak(peeling: Peeling, count: Any) -> None:
-    edge = np.int32(ptx.thread_index())
+    """Queue for the first round the edges that are in too few triangles already."""
+    edge = np.int32(cuda.grid(1))
     if edge < count:
         peeling.rounds[edge] = _ALIVE
         if peeling.lower.values[edge] < peeling.least:
@@ -63,6 +64,7 @@ def queue_weak(peeling: Peeling, count: Any) -> None:
 
 @cuda.jit
 def next_round(state: Any) -> None:
+    """One thread makes what the last round has queued the work of the next."""
     state[FIRST], state[LAST], state[ROUND] = state[LAST], state[TAIL], state[ROUND] + 1
 
 
@@ -74,18 +76,18 @@ def delete_edges(peeling: Peeling) -> None:
     """
     neighbours, state, lane = peeling.neighbours, peeling.state, cuda.threadIdx.x % 32
     round, warps = state[ROUND], cuda.gridDim.x * cuda.blockDim.x // 32
-    for place in range(state[FIRST] + np.int32(ptx.thread_index() // 32), state[LAST], warps):
+    for place in range(state[FIRST] + np.int32(cuda.grid(1) // 32), state[LAST], warps):
         edge = peeling.queue[place]
-        short, long = (
-            neighbours.span(peeling.lower.row_of(edge)),
-            neighbours.span(peeling.lower.columns[edge]),
-        )
+        short = neighbours.span(peeling.lower.row_of(edge))
+        long = neighbours.span(peeling.lower.columns[edge])
         if short[1] - short[0] > long[1] - long[0]:
             short, long = long, short
-        search = Search(neighbours.columns, long[0], long[1] - long[0])
+        found = register_array(1, np.int32)
         for i in range(short[0] + lane, short[1], 32):
-            j = search.place_of(neighbours.columns[i])
-            if j != NOWHERE:
+            vertex = make_array(neighbours.columns[i])
+            binary_search(found, neighbours.columns + long[0], long[1] - long[0], vertex)
+            j = found[0]
+            if j != -1:
                 second, third = neighbours.values[i], neighbours.values[long[0] + j]
                 if not (peeling.leaves_to(second, edge, round) or peeling.leaves_to(third, edge, round)):
                     peeling.weaken(second, round)

@@ -5,15 +5,13 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numba_kernels._compiler import convert
-from numba_kernels.device._csr import CsrMatrix, csr_key
-from numba_kernels.device._reductions import lower_bound
-from numba_kernels.ptx import thread_index
+from numba_kernels.device import CsrMatrix, convert, csr_key, lower_bound
 
 
 @cuda.jit
 def mark_first_keys(firsts: Any, keys: Any, count: Any, before_first: Any) -> None:
-    i = thread_index()
+    """Flag each of the sorted keys that differs from the one before it."""
+    i = cuda.grid(1)
     if i < count:
         firsts[i] = keys[i] != (keys[i - 1] if i else before_first)
 
@@ -21,7 +19,7 @@ def mark_first_keys(firsts: Any, keys: Any, count: Any, before_first: Any) -> No
 @cuda.jit
 def gather_pattern(rows: CsrMatrix, keys: Any, count: Any, places: Any) -> None:
     """Thread i finds the start of row i, and stores key i's column unless it is a repeat."""
-    i = thread_index()
+    i = cuda.grid(1)
     if i <= rows.count:
         rows.starts[i] = places[lower_bound(keys, np.int32(0), count, csr_key(i, 0))]
     if i < count and places[i + 1] > places[i]:
@@ -31,7 +29,7 @@ def gather_pattern(rows: CsrMatrix, keys: Any, count: Any, places: Any) -> None:
 @cuda.jit
 def gather_values(gathered: Any, keys: Any, count: Any, places: Any, origins: Any, values: Any) -> None:
     """Thread i adds up the run of equal keys that begins at i, if one does."""
-    i = thread_index()
+    i = cuda.grid(1)
     if i < count and places[i + 1] > places[i]:
         total, repeat = values[origins[i]], i + 1
         while repeat < count and keys[repeat] == keys[i]:
@@ -41,14 +39,16 @@ def gather_values(gathered: Any, keys: Any, count: Any, places: Any, origins: An
 
 @cuda.jit
 def transposed_keys(keys: Any, rows: CsrMatrix, count: Any) -> None:
-    i = np.int32(thread_index())
+    """Give each entry the key of its place in the transpose."""
+    i = np.int32(cuda.grid(1))
     if i < count:
         keys[i] = csr_key(rows.columns[i], rows.row_of(i))
 
 
 @cuda.jit
 def gather_kept(kept: CsrMatrix, rows: CsrMatrix, count: Any, places: Any) -> None:
-    i = thread_index()
+    """Copy the entries that are kept. `places` has the prefix sums of their flags."""
+    i = cuda.grid(1)
     if i <= rows.count:
         kept.starts[i] = places[rows.starts[i]]
     if i < count and places[i + 1] > places[i]:

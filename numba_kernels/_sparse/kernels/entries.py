@@ -5,11 +5,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numba_kernels._compiler import struct
 from numba_kernels._sparse.config import IndexLayout
-from numba_kernels.device._csr import csr_key
-from numba_kernels.device._reductions import lower_bound
-from numba_kernels.ptx import thread_index
+from numba_kernels.device import csr_key, lower_bound, struct
 
 BAD_STARTS, OUT_OF_RANGE, UNORDERED = range(3)
 
@@ -32,8 +29,8 @@ class Entries:
 
 @cuda.jit
 def inspect_entries(findings: Any, entries: Entries, minors: Any) -> None:
-    """Note what is wrong. No index is used as an address."""
-    i, major, minor, count = np.int32(thread_index()), entries.major, entries.minor, entries.count
+    """Note in `findings` what is wrong with the indices. None of them is used as an address."""
+    i, major, minor, count = np.int32(cuda.grid(1)), entries.major, entries.minor, entries.count
     if entries.layout.compressed and i <= entries.majors:
         highest = 0 if i == 0 else count
         lowest = count if i == entries.majors else 0 if i == 0 else np.int64(major[i - 1])
@@ -44,13 +41,15 @@ def inspect_entries(findings: Any, entries: Entries, minors: Any) -> None:
             findings[OUT_OF_RANGE] = True
         if not entries.layout.compressed and not 0 <= np.int64(major[i]) < entries.majors:
             findings[OUT_OF_RANGE] = True
-        if entries.layout.compressed and i and minor[i - 1] >= minor[i] and major[entries.major_of(i)] != i:
+        fails_to_rise = entries.layout.compressed and i > 0 and minor[i - 1] >= minor[i]
+        if fails_to_rise and major[entries.major_of(i)] != i:  # it may at the start of a row
             findings[UNORDERED] = True
 
 
 @cuda.jit
 def entry_keys(keys: Any, entries: Entries) -> None:
-    i = np.int32(thread_index())
+    """Give each entry the key of its row and column."""
+    i = np.int32(cuda.grid(1))
     if i < entries.count:
         major, minor = entries.major_of(i), entries.minor[i]
         keys[i] = csr_key(minor, major) if entries.layout.by_columns else csr_key(major, minor)

@@ -6,10 +6,8 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import device_function, static_range, struct
-from numba_kernels._dtypes import int32, int64
 from numba_kernels._sparse.config import Carrying
-from numba_kernels.device._reductions import warp_prefix_sum
+from numba_kernels.device import device_function, register_array, static_range, struct, warp_prefix_sum
 
 DIGITS = 256  # and threads in a block
 WARPS, _TURNS = DIGITS // 32, 12
@@ -41,7 +39,8 @@ class Keys:
 
 @cuda.jit
 def sort_few(target: Keys, keys: Any, count: Any, digit: Digit) -> None:
-    i = np.int32(ptx.thread_index())
+    """Sort a few keys in one launch: each thread counts the keys that go before its own."""
+    i = np.int32(cuda.grid(1))
     if i < count:
         mine, place = digit.whole(keys[i]), 0
         for other in range(count):
@@ -53,9 +52,10 @@ def sort_few(target: Keys, keys: Any, count: Any, digit: Digit) -> None:
 
 @cuda.jit
 def count_digits(counts: Any, keys: Any, count: Any, digit: Digit) -> None:
-    """counts[digit, tile]. Their prefix sums are where each tile's keys of each digit belong."""
-    thread, tallies = cuda.threadIdx.x, ptx.shared_memory(int32, 0)
-    first, digits = cuda.blockIdx.x * TILE + thread, ptx.register_array(_TURNS, int32)
+    """Count each tile's keys into counts[digit, tile], whose prefix sums are where those keys belong."""
+    shared = cuda.shared.array(0, np.int32, alignment=16)
+    thread, tallies = cuda.threadIdx.x, ptx.shared_pointer(shared, np.int32)
+    first, digits = cuda.blockIdx.x * TILE + thread, register_array(_TURNS, np.int32)
     for turn in static_range(_TURNS):
         if first + turn * DIGITS < count:
             digits[turn] = digit.of(keys[first + turn * DIGITS])
@@ -75,12 +75,13 @@ def deal_digits(target: Keys, source: Keys, count: Any, digit: Digit, places: An
     Each warp has consecutive keys, and numbers those of each digit. Thread d then adds up digit d.
     """
     thread, warp = cuda.threadIdx.x, cuda.threadIdx.x // 32
-    staged, tallies = ptx.shared_memory(int64, 0), ptx.shared_memory(int32, 8 * TILE)
+    shared = cuda.shared.array(0, np.uint8, alignment=16)
+    staged, tallies = ptx.shared_pointer(shared, np.int64), ptx.shared_pointer(shared, np.int32, 8 * TILE)
     shifts, warp_sums = tallies + WARPS * DIGITS, tallies + (WARPS + 1) * DIGITS
     staged_origins = warp_sums + WARPS
     start = cuda.blockIdx.x * TILE
     first, held = start + warp * 32 * _TURNS, min(count - start, TILE)
-    keys, ranks = ptx.register_array(_TURNS, int64), ptx.register_array(_TURNS, int32)
+    keys, ranks = register_array(_TURNS, np.int64), register_array(_TURNS, np.int32)
     for turn in static_range(_TURNS):
         keys[turn] = source.keys[min(first + 32 * turn + thread % 32, count - 1)]
     for other in static_range(WARPS):
@@ -93,7 +94,7 @@ def deal_digits(target: Keys, source: Keys, count: Any, digit: Digit, places: An
             )
     cuda.syncthreads()
 
-    by_warp, of_digit = ptx.register_array(WARPS, int32), 0
+    by_warp, of_digit = register_array(WARPS, np.int32), 0
     for other in static_range(WARPS):
         by_warp[other] = of_digit
         of_digit += tallies[other * DIGITS + thread]
@@ -127,14 +128,14 @@ def deal_digits(target: Keys, source: Keys, count: Any, digit: Digit, places: An
 @device_function
 def _rank_in_warp(tallies: Any, digit: Any, lanes: Any) -> Any:
     """How many of the warp's keys before this one have its digit. Only the first `lanes` have a key."""
-    lane = ptx.thread_id() % 32
+    lane = cuda.threadIdx.x % 32
     peers = ptx.ballot(lane < lanes)
     for bit in static_range(8):
         is_set = digit & 1 << bit != 0
         peers &= ptx.ballot(is_set) ^ (0 if is_set else -1)
     earlier, before = tallies[digit], ptx.count_bits(peers & ~(np.int32(-1) << lane))
-    ptx.warp_barrier()
+    cuda.syncwarp()
     if before == 0 and lane < lanes:
         tallies[digit] = earlier + ptx.count_bits(peers)
-    ptx.warp_barrier()
+    cuda.syncwarp()
     return earlier + before

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from numba_kernels import ptx
-from numba_kernels._compiler import struct
 from numba_kernels._spgemm.config import Sharing
 from numba_kernels._spgemm.kernels.product import MaskedProduct
-from numba_kernels.device._reductions import lower_bound
+from numba_kernels.device import lower_bound, make_array, register_array, struct
 
 SETTLED = -1  # as an owner: the merge has dealt with the entry
 TASKS, TICKETS = range(2)
@@ -20,7 +19,7 @@ TASKS, TICKETS = range(2)
 
 @struct
 class BinnedEntry:
-    """`owner` counts A's rows and then B's. The other matrix is streamed from `start` to `stop`."""
+    """A long entry. `owner` counts A's rows, then B's; the other list goes from `start` to `stop`."""
 
     owner: Any
     start: Any
@@ -30,7 +29,7 @@ class BinnedEntry:
 
 @struct
 class Bins:
-    """For the mask's entries from `first` to `last`, by their owners."""
+    """The long ones among the mask's entries from `first` to `last`, grouped by their owners."""
 
     sharing: Sharing
     first: Any
@@ -43,7 +42,10 @@ class Bins:
     tasks: Any  # (owner, first place): a block's work
 
     def enter(self, product: MaskedProduct, entry: Any, row: Any, col: Any) -> None:
-        """For two lists that are not empty. What lies past one's last column is cut from the other."""
+        """Count an entry, whose lists are not empty, into its owner's bin.
+
+        What lies past one list's last column is cut from the other.
+        """
         (a_start, a_stop), (b_start, b_stop) = product.a.span(row), product.b.span(col)
         a_last, b_last = product.a.columns[a_stop - 1], product.b.columns[b_stop - 1]
         if a_last > b_last:
@@ -53,18 +55,17 @@ class Bins:
         owner, start, stop = row, b_start, b_stop
         if a_stop - a_start < b_stop - b_start:
             owner, start, stop = product.a.count + col, a_start, a_stop
-        ptx.store_vector(
-            self._place_of(entry), ptx.make_array(owner, start, stop, ptx.fetch_add(self.counts + owner, 1))
-        )
+        rank = ptx.fetch_add(self.counts + owner, 1)
+        ptx.store_vector(self._place_of(entry), make_array(owner, start, stop, rank))
 
     def settle(self, entry: Any) -> None:
-        ptx.store_vector(self._place_of(entry), ptx.make_array(np.int32(SETTLED), 0, 0, 0))
+        ptx.store_vector(self._place_of(entry), make_array(np.int32(SETTLED), 0, 0, 0))
 
     def _place_of(self, entry: Any) -> Any:
         return self.records + 4 * (entry - self.first)
 
     def binned(self, entry: Any) -> BinnedEntry:
-        fields = ptx.register_array(4, "int32")
+        fields = register_array(4, np.int32)
         ptx.load_vector(fields, self._place_of(entry))
         return BinnedEntry(fields[0], fields[1], fields[2], fields[3])
 

@@ -6,14 +6,19 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import device_function, static_range, struct
-from numba_kernels._dtypes import int32
 from numba_kernels._spgemm.config import SLOT_BITS, SLOTS, SPARE_BITS, TABLE_BYTES
 from numba_kernels._spgemm.kernels.bins import TASKS, TICKETS, Bins
 from numba_kernels._spgemm.kernels.product import MaskedProduct
 from numba_kernels._spgemm.kernels.search import Search
 from numba_kernels._spgemm.kernels.streaming import NOWHERE, form_entries
-from numba_kernels.device._csr import CsrMatrix
+from numba_kernels.device import (
+    CsrMatrix,
+    RegisterArray,
+    device_function,
+    register_array,
+    static_range,
+    struct,
+)
 
 # Odd, so that no two columns give the same product; just above 2 ** 19, so that near ones never clash.
 _MIXER = np.uint32(556_695)
@@ -65,7 +70,7 @@ class _Table:
     def has(self, place: Any) -> Any:
         return np.uint32(place) < _CLASH - 1
 
-    def find(self, places: ptx.RegisterArray, keys: ptx.RegisterArray) -> None:
+    def find(self, places: RegisterArray, keys: RegisterArray) -> None:
         all_words = 0
         for i in static_range(len(keys)):
             word = self._slot(keys[i])[0]
@@ -79,8 +84,13 @@ class _Table:
 
 @cuda.jit
 def masked_hash(product: MaskedProduct, bins: Bins) -> None:
-    """Blocks draw tasks until none is left. A task is some of one owner's jobs, so hubs are split."""
-    ticket = ptx.shared_memory(int32, TABLE_BYTES)
+    """Form the entries that `masked_search` has filed, by looking their columns up in their owner's row.
+
+    Blocks draw tasks until none is left. A task is some of one owner's entries, so a hub is shared out. The
+    whole block clears the table and fills it in two passes, with a barrier after each; then warps go alone.
+    """
+    shared = cuda.shared.array(0, np.int32, alignment=1024)
+    slots, ticket = ptx.shared_pointer(shared, np.int32), ptx.shared_pointer(shared, np.int32, TABLE_BYTES)
     while True:
         if cuda.threadIdx.x == 0:
             ticket[0] = ptx.fetch_add(bins.counters + TICKETS, 1)
@@ -90,30 +100,38 @@ def masked_hash(product: MaskedProduct, bins: Bins) -> None:
         owner, first = bins.tasks[2 * ticket[0]], bins.tasks[2 * ticket[0] + 1]
         last = min(first + bins.sharing.task, bins.starts[owner + 1])
         if owner < product.a.count:
-            _do_task(product, bins, product.a, owner, False, first, last)
+            _do_task(product, bins, slots, product.a, owner, False, first, last)
         else:
-            _do_task(product, bins, product.b, owner - product.a.count, True, first, last)
+            _do_task(product, bins, slots, product.b, owner - product.a.count, True, first, last)
 
 
 @device_function
 def _do_task(
-    product: MaskedProduct, bins: Bins, rows: CsrMatrix, row: Any, streams_a: bool, first: Any, last: Any
+    product: MaskedProduct,
+    bins: Bins,
+    slots: Any,
+    rows: CsrMatrix,
+    row: Any,
+    streams_a: bool,
+    first: Any,
+    last: Any,
 ) -> None:
-    thread, threads = ptx.thread_id(), bins.sharing.threads
+    """Put one row into the table, and form the entries that are filed from `first` to `last`."""
+    thread, threads = cuda.threadIdx.x, bins.sharing.threads
     mine = first + thread % 32 * (threads // 32) + thread // 32  # so that even a few jobs keep all warps busy
     entry = bins.filed[min(mine, last - 1)]
     start, stop = rows.span(row)
-    table = _Table(ptx.shared_memory(int32, 0), Search(rows.columns, start, stop - start), start)
-    zeros = ptx.register_array(4, int32)
+    table = _Table(slots, Search(rows.columns, start, stop - start), start)
+    zeros = register_array(4, np.int32)
     for slot in range(4 * thread, TABLE_BYTES // 4, 4 * threads):
         ptx.store_vector(table.slots + slot, zeros)
     binned = bins.binned(entry)
-    ptx.barrier()
+    cuda.syncthreads()
     for place in range(thread, stop - start, threads):
         table.insert(place)
-    ptx.barrier()
+    cuda.syncthreads()
     for place in range(thread, stop - start, threads):
         table.insert_if_clashing(place)
-    ptx.barrier()
+    cuda.syncthreads()
     entry, end = (entry, binned.stop) if mine < last else (np.int32(NOWHERE), binned.start)
     form_entries(product, bins.sharing, table, streams_a, entry, binned.start, end)

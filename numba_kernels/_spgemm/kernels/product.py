@@ -1,11 +1,10 @@
-"""The kernels' argument."""
+"""The masked product as its kernels see it."""
 
 from typing import Any
 
 from numba_kernels import ptx
-from numba_kernels._compiler import convert, struct
 from numba_kernels._spgemm.config import MaskedConfig
-from numba_kernels.device._csr import CsrMatrix
+from numba_kernels.device import CsrMatrix, convert, struct
 
 
 @struct

@@ -6,10 +6,10 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import static_range, struct
 from numba_kernels._spgemm.kernels.bins import SETTLED, Bins
 from numba_kernels._spgemm.kernels.product import MaskedProduct
 from numba_kernels._spgemm.kernels.streaming import NOWHERE, form_entries
+from numba_kernels.device import RegisterArray, binary_search, make_array, register_array, struct
 
 
 @struct
@@ -26,34 +26,24 @@ class Search:
     def has(self, place: Any) -> Any:
         return place != NOWHERE
 
-    def find(self, places: ptx.RegisterArray, keys: ptx.RegisterArray) -> None:
+    def find(self, places: RegisterArray, keys: RegisterArray) -> None:
         """Every lane halves the same length, so all take the same number of steps and none diverges."""
-        columns, length = self.columns + self.start, self.length
-        places.fill(0)
-        while length > 1:
-            half = length // 2
-            for i in static_range(len(keys)):
-                if columns[places[i] + half] <= keys[i]:
-                    places[i] += half
-            length -= half
-        for i in static_range(len(keys)):
-            if columns[places[i]] != keys[i]:
-                places[i] = NOWHERE
+        binary_search(places, self.columns + self.start, self.length, keys)
 
     def place_of(self, key: Any) -> Any:
-        places = ptx.register_array(1, "int32")
-        self.find(places, ptx.make_array(key))
+        places = register_array(1, np.int32)
+        self.find(places, make_array(key))
         return places[0]
 
 
 @cuda.jit
 def masked_search(product: MaskedProduct, bins: Bins) -> None:
-    """A warp has 32 consecutive mask entries, whatever their rows, so a hub's row is spread over many warps.
+    """Form the long entries whose owner gets no hash table, and file the others for `masked_hash`.
 
-    It leaves the long ones of a busy owner in their bin, for `masked_hash`, and forms the other long ones.
+    A warp has 32 consecutive mask entries, whatever their rows, so a hub's row is spread over many warps.
     Lanes meet only in shuffles and votes.
     """
-    a, b, entry = product.a, product.b, bins.first + np.int32(ptx.thread_index())
+    a, b, entry = product.a, product.b, bins.first + np.int32(cuda.grid(1))
     start = stop = first = last = np.int32(0)
     by_a = by_b = False  # which list is searched
     binned = bins.binned(min(entry, bins.last - 1))
@@ -69,12 +59,8 @@ def masked_search(product: MaskedProduct, bins: Bins) -> None:
                 binned.owner >= a.count,
             )
     if ptx.ballot(by_a):
-        finder = Search(a.columns, first, last - first)
-        form_entries(
-            product, bins.sharing, finder, False, entry if by_a else NOWHERE, start, stop if by_a else start
-        )
+        mine, end = (entry, stop) if by_a else (np.int32(NOWHERE), start)
+        form_entries(product, bins.sharing, Search(a.columns, first, last - first), False, mine, start, end)
     if ptx.ballot(by_b):
-        finder = Search(b.columns, first, last - first)
-        form_entries(
-            product, bins.sharing, finder, True, entry if by_b else NOWHERE, start, stop if by_b else start
-        )
+        mine, end = (entry, stop) if by_b else (np.int32(NOWHERE), start)
+        form_entries(product, bins.sharing, Search(b.columns, first, last - first), True, mine, start, end)

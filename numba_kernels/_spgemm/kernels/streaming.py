@@ -3,12 +3,12 @@
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import device_function, static_range
 from numba_kernels._spgemm.config import Sharing
 from numba_kernels._spgemm.kernels.product import MaskedProduct
-from numba_kernels.device._reductions import swap
+from numba_kernels.device import device_function, register_array, shuffle_xor, static_range
 
 NOWHERE = -1
 
@@ -22,7 +22,7 @@ def form_entries(
     `finder.find(places, keys)` gives positions from `finder.start` on, or numbers that `finder.has` denies.
     `finder.of(lane)` is that lane's finder.
     """
-    lane, is_short = ptx.thread_id() % 32, stop - start <= sharing.few
+    lane, is_short = cuda.threadIdx.x % 32, stop - start <= sharing.few
     total, found = _walk(product, sharing, finder, streams_a, start, stop if is_short else start, 1)
     waiting = ptx.ballot(not is_short)
     while waiting:
@@ -32,7 +32,7 @@ def form_entries(
         share, hit = _walk(product, sharing, finder.of(turn), streams_a, first + lane, last, 32)
         if ptx.ballot(hit):
             for level in static_range(5):  # a fixed tree, so the same call gives the same bits
-                share = product.config.add(share, swap(share, 1 << level, product.config.dtype))
+                share = product.config.add(share, shuffle_xor(share, 1 << level, product.config.dtype))
             if lane == turn:
                 total, found = share, True
     if entry != NOWHERE:
@@ -45,10 +45,7 @@ def _walk(
 ) -> tuple[Any, Any]:
     """The sum over every `step`-th streamed entry. Several go together, so that their loads overlap."""
     total, found = product.identity, False
-    keys, places = (
-        ptx.register_array(sharing.together, "int32"),
-        ptx.register_array(sharing.together, "int32"),
-    )
+    keys, places = register_array(sharing.together, np.int32), register_array(sharing.together, np.int32)
     while start < stop:
         columns = (product.a.columns if streams_a else product.b.columns) + start
         for i in static_range(len(keys)):

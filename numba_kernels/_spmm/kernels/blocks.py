@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba_kernels._compiler import struct
+from numba_kernels.device import struct
 
 
 @struct

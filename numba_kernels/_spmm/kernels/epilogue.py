@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from numba_kernels import ptx
-from numba_kernels._compiler import rolled_range, static_range, struct
+from numba import cuda
+
 from numba_kernels._spmm.config_sm90 import SpmmConfig
-from numba_kernels.ptx import RegisterArray
+from numba_kernels.device import RegisterArray, rolled_range, static_range, struct
 
 _ROW, _COL, _UNSENT = range(3)
 
 
 @struct
 class DeferredEpilogue:
-    """A warpgroup's share of the last tile.
+    """Holds a warpgroup's share of the last tile, and stores it during the steps of the next.
 
     All blocks finish their tiles together, and a burst of stores would hold up the next loads. Only a 16-bit
     result leaves room in the registers to wait; any other is stored at once.
@@ -24,10 +24,10 @@ class DeferredEpilogue:
     state: RegisterArray  # three zeros at the start
 
     def take(self, acc: RegisterArray, row: Any, col: Any) -> None:
-        """acc[part] has the 64 rows from `row + 64 * part`. Afterwards it is free."""
+        """Take over a finished tile, in which acc[part] has the 64 rows from `row + 64 * part`."""
         held, state = self.held, self.state
         if self.config.panels == 0:
-            top = row + ptx.thread_id() // 32 % 4 * 16
+            top = row + cuda.threadIdx.x // 32 % 4 * 16
             for part in static_range(len(acc)):
                 self.out.store_tiles(acc[part].reshape(1, -1, 4), top + 64 * part, col)
             return
@@ -41,9 +41,11 @@ class DeferredEpilogue:
             self._send_all()
 
     def advance(self, step: Any, steps: Any) -> None:
-        """Call this in each of a tile's `steps`."""
-        if self.config.spreads_stores and self.state[_UNSENT] * steps >= (steps - step) * self.config.panels:
-            self._send_next()
+        """Send a panel if one is due. Call this in each of a tile's `steps`."""
+        if self.config.spreads_stores:
+            is_behind = self.state[_UNSENT] * steps >= (steps - step) * self.config.panels
+            if is_behind:
+                self._send_next()
 
     def finish(self) -> None:
         """Call this after the last `take`, of which there must be one."""

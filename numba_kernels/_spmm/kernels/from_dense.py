@@ -4,15 +4,13 @@ from typing import Any
 
 from numba import cuda
 
-from numba_kernels._compiler import convert
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.ptx import thread_index
+from numba_kernels.device import Matrix, convert
 
 
 @cuda.jit
 def mark_blocks(marks: Matrix, dense: Matrix, size: Any) -> None:
     """Set the mark of each block that holds a non-zero. A thread for each row of each block."""
-    row, block_col = thread_index() // marks.cols, thread_index() % marks.cols
+    row, block_col = cuda.grid(1) // marks.cols, cuda.grid(1) % marks.cols
     if row < dense.rows:
         for col in range(block_col * size, min((block_col + 1) * size, dense.cols)):
             if dense.pointer(row, col)[0] != 0:
@@ -23,7 +21,7 @@ def mark_blocks(marks: Matrix, dense: Matrix, size: Any) -> None:
 @cuda.jit
 def gather_blocks(values: Matrix, dense: Matrix, columns: Matrix, size: Any) -> None:
     """Copy the blocks that `columns` names. A thread for each element of `values`."""
-    row, place = thread_index() // values.cols, thread_index() % values.cols
+    row, place = cuda.grid(1) // values.cols, cuda.grid(1) % values.cols
     if row < values.rows:
         col = columns.pointer(row // size, place // size)[0] * size + place % size
         inside = col >= 0 and dense.contains(row, col)

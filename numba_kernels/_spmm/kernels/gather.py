@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from numba_kernels import ptx
-from numba_kernels._compiler import static_range, struct
+from numba import cuda
+
 from numba_kernels._spmm.config import BlockSize
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._tiles import SharedTile, fetch_chunk
+from numba_kernels.device import Matrix, SharedTile, fetch_chunk, static_range, struct
 
 
 @struct
@@ -27,7 +26,7 @@ class Gathered:
 
     def fetch(self, tile: SharedTile, first: Any, threads: Any, whole: bool) -> None:
         """`SharedTile.fetch`, of the rows from `first` on."""
-        layout, matrix, thread = tile.layout, self.matrix, ptx.thread_id()
+        layout, matrix, thread = tile.layout, self.matrix, cuda.threadIdx.x
         if layout.by_columns:
             # All of a thread's chunks hold the same rows, of one block: it sees a plain matrix, shifted.
             mine = thread % (layout.rows // layout.chunk) * layout.chunk
@@ -38,10 +37,8 @@ class Gathered:
         for down in static_range(0, layout.rows, threads // lanes):
             if threads // lanes <= layout.rows or line < layout.rows:
                 row = self.row(first + line + down, whole)
-                origin, length = (
-                    matrix.data + (row * matrix.row_stride + col),
-                    matrix.cols if row < matrix.rows else 0,
-                )
+                origin = matrix.data + (row * matrix.row_stride + col)
+                length = matrix.cols if row < matrix.rows else 0
                 for across in static_range(0, layout.cols, lanes * layout.chunk):
                     inside = layout.chunk if whole else min(max(length - col - across, 0), layout.chunk)
                     fetch_chunk(tile.beyond(line, col, down, across), origin + across, inside)

@@ -4,11 +4,8 @@ from typing import Any
 
 from numba import cuda
 
-from numba_kernels._compiler import convert, device_function
 from numba_kernels._spmm.config import GeneralConfig
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._numbers import nearest_tf32
-from numba_kernels.device._output import Output
+from numba_kernels.device import Matrix, Output, convert, device_function, nearest_tf32
 
 
 @cuda.jit
@@ -34,7 +31,7 @@ def spmm_general(
 def row_times_column(
     config: GeneralConfig, columns: Matrix, values: Matrix, block_size: Any, row: Any, b: Matrix
 ) -> Any:
-    """Unlike the original, this goes on past a padding slot, and stops at a ragged edge."""
+    """One row of A times B's first column. Unlike the original, it minds gaps and ragged edges."""
     total, indices = convert(0, config.dtype), columns.pointer(row // block_size, 0)
     for slot in range(columns.cols):
         if indices[slot] < 0:
@@ -48,6 +45,7 @@ def row_times_column(
 
 @device_function
 def as_factor(config: Any, stored: Any, conjugate: bool) -> Any:
+    """A stored element in the type of the arithmetic, rounded to tf32 or conjugated if that is asked."""
     value = convert(stored, config.dtype)
     if config.tf32:
         return nearest_tf32(value)

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numba_kernels import ptx
 from numba_kernels._spmm.config import GeneralConfig
 from numba_kernels._spmm.kernels.general import row_times_column
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._output import Output
+from numba_kernels.device import Matrix, Output
 
 MENDED_ROWS = 128  # by one thread
 
@@ -29,7 +27,7 @@ def mend_columns(
 
     Times the zeros, that has spoilt every row of the column, so one row tells.
     """
-    top, col = np.int32(ptx.thread_index() // b.cols * MENDED_ROWS), np.int32(ptx.thread_index() % b.cols)
+    top, col = np.int32(cuda.grid(1) // b.cols * MENDED_ROWS), np.int32(cuda.grid(1) % b.cols)
     if top >= old.rows or math.isfinite(out.matrix.pointer(top, col)[0]):
         return
     for row in range(top, min(top + MENDED_ROWS, old.rows)):

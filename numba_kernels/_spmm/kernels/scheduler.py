@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
+from numba import cuda
 
-from numba_kernels import ptx
-from numba_kernels._compiler import struct
 from numba_kernels._spmm.config_sm90 import SpmmConfig
-from numba_kernels.device._numbers import Divisor
+from numba_kernels.device import Divisor, struct
 
 
 @struct
@@ -26,10 +25,10 @@ class StripScheduler:
     light: Divisor
 
     def at(self, index: Any) -> tuple[Any, Any]:
-        """(row, strip)"""
-        place, strip = self.strips.split(index)
+        """The row and the strip that have this number."""
+        place, strip = self.strips.divmod(index)
         if place >= self.heavy:
-            strip, place = self.light.split(index - self.heavy * self.strips.value)
+            strip, place = self.light.divmod(index - self.heavy * self.strips.value)
             place += self.heavy
         return place if self.is_plain else self.order[place], strip
 
@@ -46,6 +45,8 @@ class GroupTile:
 
 @struct
 class GroupScheduler:
+    """Deals the Hopper kernel's tiles, each a group of block rows by a strip of B, to persistent blocks."""
+
     config: SpmmConfig
     scheduler: StripScheduler
     steps: Any
@@ -54,12 +55,12 @@ class GroupScheduler:
 
     def mine(self) -> Any:
         cluster = self.config.ring.cluster
-        return range(ptx.block_id() // cluster, self.scheduler.count, ptx.block_count() // cluster)
+        return range(cuda.blockIdx.x // cluster, self.scheduler.count, cuda.gridDim.x // cluster)
 
     def at(self, index: Any) -> GroupTile:
         """The blocks of a cluster take neighbouring strips, and share their loads of A."""
         config, cluster, fields = self.config, self.config.ring.cluster, self.config.grouping.fields
         group, strip = self.scheduler.at(index)
-        row, col = group * config.grouping.rows, (strip * cluster + ptx.block_id() % cluster) * config.cols
+        row, col = group * config.grouping.rows, (strip * cluster + cuda.blockIdx.x % cluster) * config.cols
         start, stop = self.starts[group], self.starts[group + 1]
         return GroupTile(row, col, self.steps + np.int64(start) * fields, stop - start)

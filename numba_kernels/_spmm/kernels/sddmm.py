@@ -2,18 +2,23 @@
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
-from numba_kernels._compiler import static_range, struct
 from numba_kernels._spmm.config import BlockSize
 from numba_kernels._spmm.kernels.blocks import StoredBlocks
 from numba_kernels._spmm.kernels.gather import Gathered
-from numba_kernels.device import register_array
-from numba_kernels.device._fragments import ACCUMULATOR
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._pipeline import accumulate_product
-from numba_kernels.device._tiles import SharedTile
-from numba_kernels.ptx import RegisterArray, thread_id
+from numba_kernels.device import (
+    ACCUMULATOR,
+    Matrix,
+    RegisterArray,
+    SharedTile,
+    ceil_div,
+    multistage_mainloop,
+    register_array,
+    static_range,
+    struct,
+)
 
 
 @struct
@@ -53,7 +58,7 @@ class _IntoSlots:
     def store_tiles(self, acc: RegisterArray, row: Any, col: Any) -> None:
         for j in static_range(acc.shape[1]):
             for element in static_range(4):
-                down, across = ACCUMULATOR.coord(thread_id() % 32, element)
+                down, across = ACCUMULATOR.coord(cuda.threadIdx.x % 32, element)
                 for i in static_range(acc.shape[0]):
                     self.store(row + 16 * i + down, col + 8 * j + across, acc[i, j, element])
 
@@ -62,12 +67,14 @@ class _IntoSlots:
 def sddmm_tiles(
     tiling: Any, block: BlockSize, blocks: StoredBlocks, strips: Any, x: Matrix, y: Matrix, values: Matrix
 ) -> None:
-    """A block multiplies rows of x by `tiling.cols` of the rows of y that their blocks name.
+    """values = x @ y.T at the stored blocks. Padding is left untouched.
 
-    It is the dense product's pipeline, on tensor cores or not as `tiling` says. Padding is left untouched.
+    A block multiplies `tiling.rows` rows of x by `tiling.cols` of the rows of y that their blocks name, on
+    tensor cores or not as `tiling` says. `multistage_mainloop` has the loop and its one barrier.
     """
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
     size = block.size
-    parts = (size - 1) // tiling.rows + 1
+    parts = ceil_div(size, tiling.rows)
     part, col = cuda.blockIdx.x // strips, cuda.blockIdx.x % strips * tiling.cols
     block_row, row = part // parts, part % parts * tiling.rows
     top, first = block_row * size, blocks.starts[block_row]
@@ -75,12 +82,10 @@ def sddmm_tiles(
     if col >= gathered.count:
         return
     x = x.window(top, 0).cut(size, x.cols).window(row, 0)
-    steps = (x.cols + tiling.depth - 1) // tiling.depth
+    steps = ceil_div(x.cols, tiling.depth)
     is_whole = x.rows >= tiling.rows and y.rows % size == 0 and gathered.count - col >= tiling.cols
     acc = register_array(tiling.accumulators, tiling.sum_type)
     whole_steps = x.cols // tiling.depth if is_whole else 0
-    accumulate_product(acc, tiling, _AlongDepth(tiling, x, gathered, col, steps, whole_steps))
-    tiling.store(
-        _IntoSlots(values.window(top + row, 0).cut(x.rows, values.cols), gathered, blocks.slots + first, col),
-        acc,
-    )
+    multistage_mainloop(acc, tiling, shared, _AlongDepth(tiling, x, gathered, col, steps, whole_steps))
+    mine = values.window(top + row, 0).cut(x.rows, values.cols)
+    tiling.store(_IntoSlots(mine, gathered, blocks.slots + first, col), acc)

@@ -2,19 +2,23 @@
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
-from numba_kernels._compiler import struct
 from numba_kernels._spmm.config import BlockSize
 from numba_kernels._spmm.kernels.blocks import StoredBlocks
 from numba_kernels._spmm.kernels.gather import Gathered
 from numba_kernels._spmm.kernels.scheduler import StripScheduler
-from numba_kernels.device import register_array
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._output import Output
-from numba_kernels.device._pipeline import accumulate_product
-from numba_kernels.device._tiles import SharedTile
-from numba_kernels.device._tilings import MmaTiling
+from numba_kernels.device import (
+    Matrix,
+    MmaTiling,
+    Output,
+    SharedTile,
+    ceil_div,
+    multistage_mainloop,
+    register_array,
+    struct,
+)
 
 
 @struct
@@ -44,21 +48,24 @@ def spmm_mma(
     b: Matrix,
     out: Output,
 ) -> None:
-    """out = alpha * a @ b + beta * out, on the dense product's pipeline.
+    """out = alpha * a @ b + beta * out, one `tiling.rows` x `tiling.cols` tile of a block row to a block.
 
     Side by side, a row's blocks are a dense matrix, which multiplies the rows of B that they name. So a step
     may span several blocks, or end within one. `values` must have no gaps, and zeros past a ragged edge.
+    Every warp both copies and multiplies; `multistage_mainloop` has the loop and its one barrier.
     """
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
     size = block.size
-    parts = (size - 1) // tiling.rows + 1
+    parts = ceil_div(size, tiling.rows)
     block_row, strip = scheduler.at(cuda.blockIdx.x // parts)
     top, row, col = block_row * size, cuda.blockIdx.x % parts * tiling.rows, strip * tiling.cols
     first = blocks.starts[block_row]
     count = (blocks.starts[block_row + 1] - first) * size
     values = values.window(top, 0).cut(size, count).window(row, 0)
     gathered = Gathered(block, b.window(0, col), blocks.columns + first, count)
-    steps = (count + tiling.depth - 1) // tiling.depth
-    whole_steps = count // tiling.depth if b.rows % size == 0 and b.cols - col >= tiling.cols else 0
+    steps = ceil_div(count, tiling.depth)
+    is_whole = b.rows % size == 0 and b.cols - col >= tiling.cols
+    whole_steps = count // tiling.depth if is_whole else 0
     acc = register_array(tiling.accumulators, tiling.sum_type)
-    accumulate_product(acc, tiling, _AlongBlocks(tiling, values, gathered, steps, whole_steps))
+    multistage_mainloop(acc, tiling, shared, _AlongBlocks(tiling, values, gathered, steps, whole_steps))
     tiling.store(out.window(top, 0).cut(size, b.cols).window(row, col), acc)

@@ -2,61 +2,78 @@
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import device_function, rolled_range
-from numba_kernels._dtypes import float32
 from numba_kernels._spmm.config_sm90 import SpmmConfig
 from numba_kernels._spmm.kernels.epilogue import DeferredEpilogue
 from numba_kernels._spmm.kernels.scheduler import GroupScheduler, GroupTile
 from numba_kernels._spmm.steps import LEFTS, PRESENT, K
-from numba_kernels.device import TmaTensor, register_array, static_range, wgmma_wait_for
-from numba_kernels.device._warpgroups import wgmma_issue
-from numba_kernels.ptx import RegisterArray
+from numba_kernels.device import (
+    RegisterArray,
+    TmaTensor,
+    device_function,
+    register_array,
+    rolled_range,
+    static_range,
+    wgmma_issue,
+    wgmma_wait_for,
+)
 
 
 @cuda.jit
-def spmm_wgmma(config: SpmmConfig, tiles: GroupScheduler, values: TmaTensor, b: TmaTensor, out: Any) -> None:
+def spmm_wgmma(
+    config: SpmmConfig, scheduler: GroupScheduler, values: TmaTensor, b: TmaTensor, out: Any
+) -> None:
     """out = alpha * a @ b + beta * out, formed transposed: `out` is the transpose of the result.
 
     `wgmma` takes exactly 64 rows, but any multiple of 8 columns. So B's columns become its rows and a
-    block's rows its columns, and no zeros are multiplied. A tile is a group of block rows (see `steps`) by
+    block's rows its columns, and no zeros are multiplied. A tile is a group of block rows (see `steps.py`) by
     `config.cols` columns, half of those to each consumer warpgroup.
 
-    The producer warps take the steps in turn, since one could not start small ones quickly enough. The copy
-    engine signals a stage "full", and each consumer warp signals it "empty".
+    The producer warps take the steps in turn, since one could not start small ones quickly enough. TMA
+    signals a stage "full", and each consumer warp signals it "empty".
     """
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
     ring, roles = config.ring, config.roles
     if cuda.threadIdx.x == 32:
         values.prefetch()
         b.prefetch()
-    if ptx.thread_index() * 32 < tiles.length:  # the first loads hang on two reads from here
-        ptx.prefetch(tiles.steps + ptx.thread_index() * 32)
+    if cuda.grid(1) * 32 < scheduler.length:  # the first loads hang on two reads from here
+        ptx.prefetch(scheduler.steps + cuda.grid(1) * 32)
     ring.start()
     done = 0
     if not roles.is_producer():
         roles.become_consumer()
         left = roles.warp() // 4 * (config.cols // 2)
         acc = register_array(
-            (config.cols // 128, config.grouping.members, config.grouping.height // 2), float32
+            (config.cols // 128, config.grouping.members, config.grouping.height // 2), np.float32
         )
         held = register_array((len(acc), acc[0].size if config.panels else 0), config.held_type)
-        epilogue = DeferredEpilogue(config, out, held, register_array(3, "int32"))
-        for index in tiles.mine():
-            tile = tiles.at(index)
-            _multiply(acc, config, tile, left, done, epilogue)
+        epilogue = DeferredEpilogue(config, out, held, register_array(3, np.int32))
+        for index in scheduler.mine():
+            tile = scheduler.at(index)
+            _mainloop(acc, config, shared, tile, left, done, epilogue)
             done += tile.count
             epilogue.take(acc, tile.col + left, tile.row)
         epilogue.finish()
     else:
         roles.become_producer()
         turn = roles.warp() % 4
-        if turn < config.producers and ptx.elect():
-            for index in tiles.mine():
-                tile = tiles.at(index)
+        if turn < config.producers and ptx.elect_sync():
+            for index in scheduler.mine():
+                tile = scheduler.at(index)
                 for step in rolled_range((turn - done) % config.producers, tile.count, config.producers):
-                    _load(config, tile, tile.steps + step * config.grouping.fields, values, b, done + step)
+                    _load(
+                        config,
+                        shared,
+                        tile,
+                        tile.steps + step * config.grouping.fields,
+                        values,
+                        b,
+                        done + step,
+                    )
                 done += tile.count
             if turn == 0:
                 ring.drain(done)
@@ -64,26 +81,34 @@ def spmm_wgmma(config: SpmmConfig, tiles: GroupScheduler, values: TmaTensor, b: 
 
 @device_function
 def _load(
-    config: SpmmConfig, tile: GroupTile, fields: Any, values: TmaTensor, b: TmaTensor, step: Any
+    config: SpmmConfig, shared: Any, tile: GroupTile, fields: Any, values: TmaTensor, b: TmaTensor, step: Any
 ) -> None:
     """Start to fill a stage with a slice of B and the blocks that multiply it."""
+    a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
     grouping, stage = config.grouping, config.ring.stage(step)
-    k, present, lefts = fields[K], fields[PRESENT], register_array(grouping.members, "int32")
+    k, present, lefts = fields[K], fields[PRESENT], register_array(grouping.members, np.int32)
     for member in static_range(grouping.members):  # before the wait, which hides these loads
         lefts[member] = fields[LEFTS + member]
     full = config.ring.acquire(step, b.boxes.nbytes + ptx.count_bits(present) * values.boxes.nbytes)
-    b.load(config.b_tiles.at(stage), k, tile.col, full)
+    b.load(b_tiles.at(stage), k, tile.col, full)
     for member in static_range(grouping.members):
         if present >> member & 1:
-            piece = config.a_tiles.at(stage * grouping.members + member)
+            piece = a_tiles.at(stage * grouping.members + member)
             values.load(piece, tile.row + member * grouping.height, lefts[member], full)
 
 
 @device_function
-def _multiply(
-    acc: RegisterArray, config: SpmmConfig, tile: GroupTile, left: Any, done: Any, epilogue: DeferredEpilogue
+def _mainloop(
+    acc: RegisterArray,
+    config: SpmmConfig,
+    shared: Any,
+    tile: GroupTile,
+    left: Any,
+    done: Any,
+    epilogue: DeferredEpilogue,
 ) -> None:
     """acc[part, member] = the transpose of that member's rows, in the 64 columns from `left + 64 * part`."""
+    a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
     ring, grouping, registers = config.ring, config.grouping, acc.reshape(-1)
     registers.fill(0)
     ahead = tile.steps[PRESENT] if grouping.members > 1 and tile.count else 1
@@ -94,13 +119,13 @@ def _multiply(
         ring.wait(done + step)
         for member in static_range(grouping.members):
             if present >> member & 1:
-                piece = config.a_tiles.at(stage * grouping.members + member).transposed()
-                ptx.tie(registers)
+                piece = a_tiles.at(stage * grouping.members + member).transposed()
+                ptx.fence_registers(registers)
                 ptx.wgmma_fence()
                 for part in static_range(len(acc)):
                     wgmma_issue(
                         acc[part, member],
-                        config.b_tiles.at(stage).transposed(),
+                        b_tiles.at(stage).transposed(),
                         left + 64 * part,
                         piece,
                         True,

@@ -2,18 +2,26 @@
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import device_function, rolled_range
-from numba_kernels._dtypes import float32
 from numba_kernels._spmm.config_sm90 import StreamConfig
 from numba_kernels._spmm.kernels.blocks import StoredBlocks
-from numba_kernels.device import SharedTile, TmaTensor, mma, register_array, static_range
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._numbers import Divisor
-from numba_kernels.device._output import Output
-from numba_kernels.ptx import RegisterArray
+from numba_kernels.device import (
+    Divisor,
+    Matrix,
+    Output,
+    RegisterArray,
+    SharedTile,
+    TmaTensor,
+    ceil_div,
+    device_function,
+    mma,
+    register_array,
+    rolled_range,
+    static_range,
+)
 
 
 @cuda.jit
@@ -33,31 +41,32 @@ def spmm_stream(
     past in shared memory, once for a whole group of block rows. Each consumer warp has one block row, whose
     blocks are in the order of their columns, and picks out the rows of B that it needs.
 
-    The copy engine signals a stage "full", and each consumer warp signals it "empty" as it passes it.
+    The last warp loads by TMA, which signals a stage "full", and each consumer warp signals it "empty".
     """
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
+    b_tiles = config.b_tiles.over(shared)
     ring, warp = config.ring, ptx.shuffle(cuda.threadIdx.x // 32, 0)
     ring.start()
-    for turn in rolled_range((tiles - cuda.blockIdx.x - 1) // cuda.gridDim.x + 1):
-        (strip, group), done = groups.split(turn * cuda.gridDim.x + cuda.blockIdx.x), turn * slices
+    for turn in rolled_range(ceil_div(tiles - cuda.blockIdx.x, cuda.gridDim.x)):
+        (strip, group), done = groups.divmod(turn * cuda.gridDim.x + cuda.blockIdx.x), turn * slices
         if warp < ring.consumer_warps:
             block_row, first, last = group * ring.consumer_warps + warp, 0, 0
             if block_row * 8 < values.rows:
                 first, last = blocks.starts[block_row], blocks.starts[block_row + 1]
-            acc = register_array((config.cols // 16, 1, 4), float32)
-            _multiply(acc, config, blocks, first, last, values.window(block_row * 8, 0), done, slices)
+            acc = register_array((config.cols // 16, 1, 4), np.float32)
+            _mainloop(acc, config, shared, blocks, first, last, values.window(block_row * 8, 0), done, slices)
             out.store_tiles(acc, strip * config.cols, block_row * 8)
-        elif ptx.elect():
+        elif ptx.elect_sync():
             for step in rolled_range(slices):
                 full = ring.acquire(done + step, b.boxes.nbytes)
-                b.load(
-                    config.b_tiles.at(ring.stage(done + step)), step * config.depth, strip * config.cols, full
-                )
+                b.load(b_tiles.at(ring.stage(done + step)), step * config.depth, strip * config.cols, full)
 
 
 @device_function
-def _multiply(
+def _mainloop(
     acc: RegisterArray,
     config: StreamConfig,
+    shared: Any,
     blocks: StoredBlocks,
     first: Any,
     last: Any,
@@ -65,18 +74,19 @@ def _multiply(
     done: Any,
     slices: Any,
 ) -> None:
-    """One block row's entries, four to a turn. The next four are on their way meanwhile."""
+    """A consumer warp multiplies one block row's entries, four at a time, while it fetches the next four."""
     ring, four = config.ring, register_array((4, 2), values.data.dtype)
-    staged = ptx.shared_memory(values.data.dtype, config.a_offset) + ptx.thread_id() * 8
+    b_tiles = config.b_tiles.over(shared)
+    staged = ptx.shared_pointer(shared, values.data.dtype, config.a_offset) + cuda.threadIdx.x * 8
     step, top = done, 0  # `top` is the slice's first row
     k_ahead = _fetch_four(staged, blocks, first, last, values) if first < last else 0
     ring.wait(step)
     entry = first
     while entry < last:
-        ptx.wait_copies(0)
-        ptx.warp_barrier()
-        ptx.load_matrices(four, staged, False)
-        ptx.warp_barrier()
+        ptx.cp_async_wait(0)
+        cuda.syncwarp()
+        ptx.ldmatrix(four, staged, False)
+        cuda.syncwarp()
         k_mine = k_ahead
         if entry + 4 < last:
             k_ahead = _fetch_four(staged, blocks, entry + 4, last, values)
@@ -85,27 +95,28 @@ def _multiply(
                 k = ptx.shuffle(k_mine, 8 * i)
                 while k - top >= config.depth:
                     step, top = _pass_slice(config, step), top + config.depth
-                _add_block(acc, config.b_tiles.at(ring.stage(step)).transposed(), k - top, four[i])
+                _add_block(acc, b_tiles.at(ring.stage(step)).transposed(), k - top, four[i])
         entry += 4
     while step < done + slices - 1:
         step = _pass_slice(config, step)
-    ptx.warp_barrier()
+    cuda.syncwarp()
     ring.release(step)
 
 
 @device_function
 def _fetch_four(staged: Any, blocks: StoredBlocks, first: Any, last: Any, values: Matrix) -> Any:
     """Each lane starts to copy one row of one block. Gives the first row of B that its block multiplies."""
-    lane = ptx.thread_id() % 32
+    lane = cuda.threadIdx.x % 32
     entry = min(first + lane // 8, last - 1)
-    ptx.copy_async(staged, values.data + (lane % 8 * values.row_stride + blocks.slots[entry] * 8), 16)
-    ptx.commit_copies()
+    ptx.cp_async(staged, values.data + (lane % 8 * values.row_stride + blocks.slots[entry] * 8), 16)
+    ptx.cp_async_commit()
     return blocks.columns[entry] * 8
 
 
 @device_function
 def _pass_slice(config: StreamConfig, step: Any) -> Any:
-    ptx.warp_barrier()
+    """Let go of this slice of B, and wait for the next."""
+    cuda.syncwarp()
     config.ring.release(step)
     config.ring.wait(step + 1)
     return step + 1
@@ -114,9 +125,9 @@ def _pass_slice(config: StreamConfig, step: Any) -> Any:
 @device_function
 def _add_block(acc: RegisterArray, b: SharedTile, k: Any, block: RegisterArray) -> None:
     """acc += b[:, k : k + 8] @ block.T by m16n8k8, where `b` is the transpose of a slice of B."""
-    lane, two = ptx.thread_id() % 32, register_array((2, 4), block.dtype)
+    lane, two = cuda.threadIdx.x % 32, register_array((2, 4), block.dtype)
     down, along = (lane // 8 * 8, lane % 8) if b.layout.by_columns else (lane, 0)
     for i in static_range(0, len(acc), 2):
-        ptx.load_matrices(two, b.beyond(down, along, 16 * i, k), b.layout.by_columns)
+        ptx.ldmatrix(two, b.beyond(down, along, 16 * i, k), b.layout.by_columns)
         for half in static_range(2):
             mma(acc[i + half, 0], two[half], block)

@@ -6,17 +6,21 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import convert, device_function, static_range
 from numba_kernels._spmm.config import SubwarpConfig
 from numba_kernels._spmm.kernels.blocks import StoredBlocks
 from numba_kernels._spmm.kernels.general import as_factor
 from numba_kernels._spmm.kernels.scheduler import StripScheduler
-from numba_kernels.device import register_array
-from numba_kernels.device._matrix import Matrix
-from numba_kernels.device._numbers import multiply_add
-from numba_kernels.device._output import Output
-from numba_kernels.device._reductions import swap
-from numba_kernels.ptx import RegisterArray
+from numba_kernels.device import (
+    Matrix,
+    Output,
+    RegisterArray,
+    convert,
+    device_function,
+    multiply_add,
+    register_array,
+    shuffle_xor,
+    static_range,
+)
 
 
 @cuda.jit
@@ -30,12 +34,14 @@ def spmm_subwarps(
 ) -> None:
     """out = alpha * a @ b + beta * out, from global memory straight into registers.
 
-    A team of `across` x `along` threads forms up to `config.rows` rows of a block row. Each thread has
-    `config.cols` columns, and every `along`-th run of the blocks' columns. With a wide B a team is one warp
-    across, which reads whole lines of B; with a vector it lies along the row, and reads whole lines of A.
+    A subwarp of `across` x `along` threads forms up to `config.rows` rows of a block row. Each thread has
+    `config.cols` columns, and every `along`-th run of the blocks' columns. With a wide B a subwarp is 32
+    across, and reads whole lines of B; with a vector it lies along the row, and reads whole lines of A.
+    For long rows it grows to several warps, and one block-wide barrier precedes their sum.
     """
+    shared = cuda.shared.array(0, np.uint8, alignment=1024)
     size, thread = config.size, cuda.threadIdx.x
-    subwarp, along = np.int32(ptx.thread_index() // config.threads), thread // config.across % config.along
+    subwarp, along = np.int32(cuda.grid(1) // config.threads), thread // config.across % config.along
     block_row, strip = scheduler.at(min(subwarp // config.parts, scheduler.count - 1))
     row, col = (
         subwarp % config.parts * config.rows,
@@ -51,7 +57,7 @@ def spmm_subwarps(
             _multiply(acc, config, values.window(k, place).transposed(), row, b.window(k, col))
         else:
             _multiply(acc, config, values.window(block_row * size, place + within), row, b.window(k, col))
-    _sum_along(acc.reshape(-1), config)
+    _sum_along(acc.reshape(-1), config, shared)
     if is_used and along == 0:
         mine = out.window(block_row * size, col).cut(size, config.cols).window(row, 0)
         for i in static_range(config.rows):
@@ -65,20 +71,14 @@ def spmm_subwarps(
 @device_function
 def _multiply(acc: RegisterArray, config: SubwarpConfig, block: Matrix, row: Any, b: Matrix) -> None:
     """acc += block[row:, :run] @ b[:run]"""
-    left, right = (
-        register_array((config.rows, config.run), config.dtype),
-        register_array((config.run, config.cols), config.dtype),
-    )
+    left = register_array((config.rows, config.run), config.dtype)
+    right = register_array((config.run, config.cols), config.dtype)
     for i in static_range(config.rows):
         line = block.window(row + i if config.size % config.rows == 0 else min(row + i, config.size - 1), 0)
         _read(left[i].reshape(-1, config.a_vector), config, line, config.conj_a)
     for k in static_range(config.run):
-        _read(
-            right[k].reshape(1, -1),
-            config,
-            b.window(min(k, b.rows - 1) if config.ragged else k, 0),
-            config.conj_b,
-        )
+        line = b.window(min(k, b.rows - 1) if config.ragged else k, 0)
+        _read(right[k].reshape(1, -1), config, line, config.conj_b)
     for k in static_range(config.run):
         if not config.ragged or k < b.rows:
             for i in static_range(config.rows):
@@ -88,7 +88,7 @@ def _multiply(acc: RegisterArray, config: SubwarpConfig, block: Matrix, row: Any
 
 @device_function
 def _read(into: RegisterArray, config: SubwarpConfig, line: Matrix, conjugate: bool) -> None:
-    """The start of a matrix's first row, with one load for each row of `into`."""
+    """Read the start of a matrix's first row, with one load for each row of `into`."""
     vector = register_array(into.shape[1], line.data.dtype)
     for load in static_range(len(into)):
         if into.shape[1] == 1:
@@ -100,18 +100,20 @@ def _read(into: RegisterArray, config: SubwarpConfig, line: Matrix, conjugate: b
 
 
 @device_function
-def _sum_along(acc: RegisterArray, config: SubwarpConfig) -> None:
-    """Leave a team's sums in its first threads: by shuffles, and between warps through shared memory."""
-    thread = ptx.thread_id()
+def _sum_along(acc: RegisterArray, config: SubwarpConfig, shared: Any) -> None:
+    """Leave a subwarp's sums in its first threads: by shuffles, and between warps through shared memory."""
+    thread = cuda.threadIdx.x
     for level in static_range(config.shuffles):
         for i in static_range(len(acc)):
-            acc[i] += swap(acc[i], config.across << level, config.dtype)
+            acc[i] += shuffle_xor(acc[i], config.across << level, config.dtype)
     if config.threads > 32:
-        mine = ptx.shared_memory(config.dtype, 0) + (thread // 32 * len(acc) * config.across + thread % 32)
+        mine = ptx.shared_pointer(shared, config.dtype) + (
+            thread // 32 * len(acc) * config.across + thread % 32
+        )
         if thread % 32 < config.across:
             for i in static_range(len(acc)):
                 mine[i * config.across] = acc[i]
-        ptx.barrier()
+        cuda.syncthreads()
         if thread % config.threads < config.across:
             for warp in range(1, config.threads // 32):
                 for i in static_range(len(acc)):
