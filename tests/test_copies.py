@@ -1,0 +1,192 @@
+"""A shipped kernel can be copied into a notebook, changed, and run in the original's place."""
+
+import ast
+import re
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from support import by_route, require_compiler
+
+import numba_kernels as nk
+from numba_kernels._runtime import Call
+from numba_kernels._sparse.canonical import by_kernels
+from numba_kernels._sparse.csr import source_of
+
+PACKAGE = Path(nk.__file__).parent
+
+
+@contextmanager
+def swapped_in(kernels):
+    launch = Call.launch
+
+    def replaced(call, kernel, *args, **named):
+        launch(call, kernels.get(kernel.__name__, kernel), *args, **named)
+
+    with mock.patch.object(Call, "launch", replaced):
+        yield
+
+
+def run_cell(source):
+    exec(source, namespace := {})
+    return namespace
+
+
+def numbers(*shape, dtype=np.float16):
+    return np.random.default_rng(len(shape)).integers(-2, 3, shape).astype(dtype)
+
+
+def matmul(dtype, k=16):
+    return lambda: nk.matmul(numbers(8, k, dtype=dtype), numbers(k, 8, dtype=dtype))
+
+
+def attention(dtype=np.float16, queries=17, keys=8, **options):
+    q, k = numbers(queries, 16, dtype=dtype), numbers(keys, 16, dtype=dtype)
+    return lambda: nk.attention(q, k, k, **options)
+
+
+def backward(dtype=np.float16, **options):
+    x = numbers(4, 16, dtype=dtype)
+    with nk.using("cpu"):
+        out, lse = nk.attention(x, x, x, return_lse=True)
+    return lambda: nk.attention_backward(x, x, x, x, out, lse, **options)
+
+
+def varlen():
+    x, offsets = numbers(6, 1, 16), np.array([0, 2, 5])
+    return nk.attention_varlen(x, x, x, offsets, offsets)
+
+
+def spmm(route, size, dtype=np.float16):
+    def call():
+        with by_route(route):
+            return nk.BlockedEll.from_dense(numbers(size, 2 * size, dtype=dtype), size) @ numbers(
+                2 * size, 8, dtype=dtype
+            )
+
+    return call
+
+
+def sddmm():
+    return nk.sddmm(nk.BlockedEll.from_dense(np.eye(16), 16), numbers(16, 8), numbers(16, 8)).T.values
+
+
+def masked():
+    a, b = sp.csr_array(np.ones((1, 60))), sp.csr_array(np.ones((60, 4)))
+    long = sp.csr_array(np.ones((1, 260))), sp.eye_array(260, format="csr")
+    busy = a, sp.csr_array(np.ones((20, 60))), sp.csr_array(np.ones((1, 20)))
+    return (
+        nk.masked_spgemm(a, b, sp.csr_array(np.ones((1, 4))), empty="drop"),
+        nk.masked_spgemm(*long, long[0], transpose_b=True),
+        nk.masked_spgemm(*busy, transpose_b=True),
+    )
+
+
+def graphs():
+    clique = np.ones((7, 7))
+    clique[6, 1:] = clique[1:, 6] = 0
+    graph = sp.csr_array(clique)
+    return nk.k_truss(graph, 3), nk.clustering(graph), nk.jaccard(graph), nk.triangle_count(graph)
+
+
+def unordered_entries():
+    entries = sp.coo_array(([1.0, 2.0, 3.0], ([1, 0, 1], [0, 1, 0])), shape=(2, 2))
+    with Call(None) as call:
+        return call.to_host(by_kernels(call, source_of("a", entries)).values).copy()
+
+
+CASES = {
+    "gemm_wgmma": ("sm_90", matmul(np.float16)),
+    "gemm_mma sum_parts": ("sm_80", matmul(np.float16, 1024)),
+    "gemm_fma": ("sm_80", matmul(np.float32)),
+    "gemm_tiled": ("sm_80", matmul(np.int32)),
+    "attention_wgmma": ("sm_90", attention()),
+    "attention_mma classify_tiles link_tiles": ("sm_80", attention(keys=130, mask=lambda b, h, i, j: j <= i)),
+    "attention_scalar": ("sm_80", attention(np.float32)),
+    "attention_few_queries": ("sm_80", attention(queries=1)),
+    "merge_parts": ("sm_80", lambda: nk.merge_attention(numbers(2, 3, 4), numbers(2, 3, dtype=np.float32))),
+    "find_extents fill_between": ("sm_80", varlen),
+    "attention_backward_wgmma attention_statistics": ("sm_90", backward()),
+    "attention_backward_mma sum_broadcast": ("sm_80", backward(bias=np.zeros(4), return_dbias=True)),
+    "attention_backward_scalar": ("sm_80", backward(np.float32)),
+    "spmm_wgmma": ("sm_90", spmm("wgmma", 16)),
+    "spmm_stream": ("sm_90", spmm("stream", 8)),
+    "spmm_mma mark_blocks gather_blocks": ("sm_80", spmm("mma", 8)),
+    "spmm_subwarps": ("sm_80", spmm("subwarps", 3, np.float32)),
+    "spmm_general": ("sm_80", spmm("general", 3, np.float32)),
+    "place_blocks mend_columns": ("sm_80", spmm("dense", 4)),
+    "sddmm_tiles transpose_blocks": ("sm_80", sddmm),
+    "masked_merge masked_merge_hubs masked_search masked_hash transposed_keys gather_kept": ("sm_80", masked),
+    "count_ends degree_keys invert oriented_keys both_ways add_to_ends finish_vertices finish_edges "
+    "mark_strong count_up queue_weak next_round delete_edges sort_few sum_chunks scan_chunks": (
+        "sm_80",
+        graphs,
+    ),
+    "count_digits deal_digits": ("sm_80", lambda: nk.triangle_count(sp.csr_array(np.ones((17, 17))))),
+    "inspect_entries entry_keys mark_first_keys gather_pattern gather_values": ("sm_80", unordered_entries),
+}
+
+
+def as_arrays(result):
+    if isinstance(result, tuple):
+        return [array for part in result for array in as_arrays(part)]
+    return [result.toarray() if sp.issparse(result) else np.asarray(result)]
+
+
+@pytest.mark.parametrize("names", CASES, ids=lambda names: names.split()[0])
+def test_a_copy_gives_the_same_result(names):
+    arch, call = CASES[names]
+    with nk.using("sim", arch):
+        with nk.trace() as trace:
+            expected = call()
+        sources = {launch.kernel: launch.source for launch in trace.launches}
+        copies = {name: run_cell(sources[name])[name] for name in names.split()}
+        with swapped_in(copies), nk.trace() as trace:
+            found = call()
+    ran = {launch._code.function for launch in trace.launches}
+    assert {copy.py_func for copy in copies.values()} <= ran
+    for mine, theirs in zip(as_arrays(found), as_arrays(expected), strict=True):
+        np.testing.assert_array_equal(mine, theirs)
+
+
+def test_those_cases_cover_every_kernel():
+    covered = set(" ".join(CASES).split())
+    for path in PACKAGE.glob("*/kernels/*.py"):
+        kernels = set(re.findall(r"^@cuda\.jit\ndef (\w+)", path.read_text(), re.M))
+        assert kernels <= run_cell(path.read_text()).keys()
+        assert kernels <= covered or path.parent.parent.name == "_runtime", path
+
+
+def pasted(*names):
+    """Several of attention's files in one cell, without their imports of each other."""
+    own = {f"numba_kernels._attention.kernels.{name}" for name in names}
+    files = (ast.parse((PACKAGE / "_attention" / "kernels" / f"{name}.py").read_text()) for name in names)
+    nodes = (node for file in files for node in file.body if getattr(node, "module", None) not in own)
+    return "\n".join(map(ast.unparse, nodes))
+
+
+def test_a_copy_with_its_own_structs_and_device_functions():
+    kernel, call, cell = "attention_wgmma", attention(), pasted("softmax", "forward_sm90")
+    assert "else 1 / total" in cell
+
+    def launched(kernels):
+        with nk.using("sim", "sm_90"), swapped_in(kernels), nk.trace() as trace:
+            return call(), trace.launches[-1]
+
+    expected, shipped = launched({})
+    same, copy = launched({kernel: run_cell(cell)[kernel]})
+    doubled, changed = launched({kernel: run_cell(cell.replace("else 1 / total", "else 2 / total"))[kernel]})
+    np.testing.assert_array_equal(same, expected)
+    np.testing.assert_allclose(doubled, 2 * expected, rtol=0, atol=2**-23)  # but for subnormal numbers
+    assert copy.source is None  # `exec` keeps no text
+
+    require_compiler()
+    assert instructions(copy) == instructions(shipped) != instructions(changed)
+    assert changed.local_bytes == 0
+
+
+def instructions(launch):
+    return re.findall(r"^\s+([a-z][\w.]+)\s", launch.ptx, re.M)
