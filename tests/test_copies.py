@@ -169,7 +169,7 @@ def pasted(*names):
 
 
 def test_a_copy_with_its_own_structs_and_device_functions():
-    kernel, call, cell = "attention_wgmma", attention(), pasted("softmax", "forward_sm90")
+    kernel, call, cell = "attention_wgmma", attention(), pasted("mask", "softmax", "forward_sm90")
     assert "else 1 / total" in cell
 
     def launched(kernels):
@@ -181,6 +181,8 @@ def test_a_copy_with_its_own_structs_and_device_functions():
     doubled, changed = launched({kernel: run_cell(cell.replace("else 1 / total", "else 2 / total"))[kernel]})
     np.testing.assert_array_equal(same, expected)
     np.testing.assert_allclose(doubled, 2 * expected, rtol=0, atol=2**-23)  # but for subnormal numbers
+    narrowed = run_cell(cell.replace("8 * j + side >= stop", "8 * j + side >= stop - 7"))[kernel]
+    assert (launched({kernel: narrowed})[0] == numbers(8, 16)[0]).all()  # only the first key is left
     assert copy.source is None  # `exec` keeps no text
 
     require_compiler()

@@ -47,7 +47,7 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_attention/kernels/forward_scalar.py": [
         ("work.of_queries(q).window(work.row, 0)", "work.of_queries(q)")
     ],
-    "_attention/kernels/backward_sm80.py": [("work.mask(peer)", "work.mask()")],
+    "_attention/kernels/backward_sm80.py": [("mask_of(work, peer)", "mask_of(work)")],
     "_attention/kernels/decode.py": [
         ("work.split * params.sequences + work.batch", "work.split + work.batch"),
         ("(stage + 1) % tiling.stages", "min(stage + 1, tiling.stages - 1)"),

@@ -1,4 +1,4 @@
-"""Compressed sparse rows as kernels see them."""
+"""A `CsrMatrix` of tensors, on the host."""
 
 from collections.abc import Callable
 

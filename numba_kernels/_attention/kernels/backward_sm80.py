@@ -17,6 +17,7 @@ from numba import cuda
 
 from numba_kernels._attention.config import BackwardTiling, ScalarTiling
 from numba_kernels._attention.kernels.gradients import Backward, ColumnStatistics, row_statistics
+from numba_kernels._attention.kernels.mask import mask_of
 from numba_kernels._attention.kernels.products import (
     add_plain_product,
     add_plain_weighted,
@@ -86,7 +87,7 @@ def _gradients(tiling: Any, shared: Any, work: WorkTile, operands: BackwardOpera
         (x, y), (other_x, other_y) = (of_keys, of_queries) if features.by_keys else (of_queries, of_keys)
         x, y = x.window(work.row, 0), y.window(work.row, 0)
         stats = work.of_queries(operands.stats, peer).transposed()
-        mask = work.mask(peer)
+        mask = mask_of(work, peer)
         blocks = mask.block_range(work.row, tiling.queries, tiling.keys)
         first = blocks.first()
         if tiling.tensor_cores and first < blocks.stop:

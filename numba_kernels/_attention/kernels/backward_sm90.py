@@ -8,6 +8,7 @@ from numba import cuda
 from numba_kernels import ptx
 from numba_kernels._attention.config_sm90 import BackwardConfig
 from numba_kernels._attention.kernels.gradients import Backward, SharedStatistics, row_statistics
+from numba_kernels._attention.kernels.mask import mask_of
 from numba_kernels._attention.kernels.scheduler import AttentionParams, TileScheduler, WorkTile
 from numba_kernels.device import (
     Matrix,
@@ -94,7 +95,7 @@ def _load(
     operands.y.member(work.batch, work.head).load(own_tiles.at(2 * stage + 1), work.row, 0, full)
     for peer in rolled_range(work.group_size()):
         head = work.query_head(peer) if by_keys else work.key_head()
-        blocks = work.mask(peer).block_range(work.row, config.rows, config.cols)
+        blocks = mask_of(work, peer).block_range(work.row, config.rows, config.cols)
         col = blocks.first()
         while col < blocks.stop:
             stage, stats_bytes = config.ring.stage(step), config.stats_tiles.layout.nbytes * by_keys
@@ -122,7 +123,7 @@ def _mainloop(
     step: Any,
 ) -> Any:
     """A consumer adds one query head's share to the results. Gives the next step."""
-    mask, row, by_keys = work.mask(peer), work.row + 16 * warp, work.params.features.by_keys
+    mask, row, by_keys = mask_of(work, peer), work.row + 16 * warp, work.params.features.by_keys
     own_tiles, tiles = config.own_tiles.over(shared), config.tiles.over(shared)
     stats_tiles = config.stats_tiles.over(shared)
     own, first = 2 * config.own_ring.stage(tile), work.split * config.width

@@ -8,6 +8,7 @@ from numba import cuda
 
 from numba_kernels import ptx
 from numba_kernels._attention.config import ForwardTiling
+from numba_kernels._attention.kernels.mask import mask_of
 from numba_kernels._attention.kernels.products import add_product, add_weighted, fetch_keys
 from numba_kernels._attention.kernels.scheduler import AttentionParams, WorkTile
 from numba_kernels._attention.kernels.softmax import OnlineSoftmax, inverse_or_zero, scale_row, start_softmax
@@ -46,7 +47,7 @@ def attention_few_queries(
     wait_for_prerequisites()
     launch_dependents()
     work = params.work_tile(cuda.blockIdx.x, 16)
-    mask, mine = work.mask(), cuda.threadIdx.x // 32 * 16
+    mask, mine = mask_of(work), cuda.threadIdx.x // 32 * 16
     acc = register_array((1, tiling.value_dim // 8, 4), np.float32)
     softmax = start_softmax(register_array((3, 1, 2), np.float32), mask, work.row)
 

@@ -6,6 +6,7 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels._attention.config import ScalarTiling
+from numba_kernels._attention.kernels.mask import mask_of
 from numba_kernels._attention.kernels.products import add_plain_product, add_plain_weighted
 from numba_kernels._attention.kernels.scheduler import AttentionParams
 from numba_kernels._attention.kernels.softmax import start_softmax
@@ -23,7 +24,7 @@ def attention_scalar(
     """
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
     work = params.work_tile(cuda.blockIdx.x, tiling.queries)
-    mask, col = work.mask(), work.split * tiling.value_dim
+    mask, col = mask_of(work), work.split * tiling.value_dim
     query = work.row + cuda.threadIdx.x // 32 * 16  # this warp's first
     acc = register_array((1, tiling.value_dim // 8, 4), tiling.dtype)
     softmax = start_softmax(register_array((3, 1, 2), tiling.dtype), mask, query)

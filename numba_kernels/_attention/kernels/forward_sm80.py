@@ -6,6 +6,7 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels._attention.config import ForwardTiling
+from numba_kernels._attention.kernels.mask import mask_of
 from numba_kernels._attention.kernels.products import add_product, add_weighted, fetch_keys
 from numba_kernels._attention.kernels.scheduler import AttentionParams
 from numba_kernels._attention.kernels.softmax import start_softmax
@@ -24,7 +25,7 @@ def attention_mma(
     """
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
     work = params.work_tile(cuda.blockIdx.x, tiling.queries)
-    mask, col = work.mask(), work.split * tiling.value_dim
+    mask, col = mask_of(work), work.split * tiling.value_dim
     query = cuda.threadIdx.x // 32 * tiling.warp_queries  # this warp's first, within the tile
     keys, values = work.of_keys(k), work.of_keys(v).window(0, col)
     q_tile = tiling.q_tiles.over(shared).at(0)

@@ -10,7 +10,7 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels._attention.config_sm90 import ForwardConfig
-from numba_kernels._attention.kernels.mask import BlockRange
+from numba_kernels._attention.kernels.mask import BlockRange, mask_of
 from numba_kernels._attention.kernels.scheduler import AttentionParams, TileScheduler, WorkTile
 from numba_kernels._attention.kernels.softmax import OnlineSoftmax, start_softmax
 from numba_kernels.device import (
@@ -63,7 +63,7 @@ def attention_wgmma(
         for pair in range(cuda.blockIdx.x, scheduler.count, cuda.gridDim.x):
             for side in rolled_range(scheduler.tiles_in(params, pair)):
                 work = scheduler.work_tile(params, pair, side, config.queries)
-                mask, row = work.mask(), work.row + 16 * warp
+                mask, row = mask_of(work), work.row + 16 * warp
                 acc = register_array((1, config.value_dim // 8, 4), np.float32)
                 softmax = start_softmax(register_array((3, 1, 2), np.float32), mask, row)
                 blocks = mask.block_range(work.row, config.queries, config.keys)
@@ -88,7 +88,7 @@ def _load(
     q_ring, q_tiles = config.q_ring, config.q_tiles.over(shared)
     k_ring, k_tiles = config.k_ring, config.k_tiles.over(shared)
     v_ring, v_tiles = config.v_ring, config.v_tiles.over(shared)
-    blocks = work.mask().block_range(work.row, config.queries, config.keys)
+    blocks = mask_of(work).block_range(work.row, config.queries, config.keys)
     key = blocks.first()
     if key < blocks.stop:
         q_full = q_ring.acquire(q_step, q.boxes.nbytes)

@@ -12,7 +12,16 @@ from numba import cuda
 
 from numba_kernels._attention.config import PLAN_TILE, Features
 from numba_kernels._attention.kernels.features import FeatureArgs
-from numba_kernels.device import ACCUMULATOR, RegisterArray, ceil_div, rolled_range, static_range, struct
+from numba_kernels._attention.kernels.scheduler import WorkTile
+from numba_kernels.device import (
+    ACCUMULATOR,
+    RegisterArray,
+    ceil_div,
+    device_function,
+    rolled_range,
+    static_range,
+    struct,
+)
 
 
 @struct
@@ -158,3 +167,11 @@ class Mask:
                         if self.features.has_low:
                             hidden |= 8 * j + side < start
                         scores[i, j, 2 * half + side] = -math.inf if hidden else scores[i, j, 2 * half + side]
+
+
+@device_function
+def mask_of(work: WorkTile, peer: Any = 0) -> Mask:
+    """The mask of a tile's head; if several query heads share the tile, of the `peer`-th."""
+    params, head = work.params, work.query_head(peer)
+    packing = params.queries, params.group.value
+    return Mask(params.features, params.args, work.batch, head, work.queries, work.keys, packing)

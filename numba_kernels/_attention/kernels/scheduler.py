@@ -4,7 +4,6 @@ from typing import Any
 
 from numba_kernels._attention.config import Features
 from numba_kernels._attention.kernels.features import FeatureArgs
-from numba_kernels._attention.kernels.mask import Mask
 from numba_kernels.device import Divisor, Matrix, struct
 
 
@@ -41,12 +40,6 @@ class WorkTile:
     def group_size(self) -> Any:
         """How many query heads the tile has to go through, one after the other."""
         return self.params.group.value if self.params.features.by_keys else 1
-
-    def mask(self, peer: Any = 0) -> Mask:
-        """Which scores of this head count."""
-        params, head = self.params, self.query_head(peer)
-        packing = params.queries, params.group.value
-        return Mask(params.features, params.args, self.batch, head, self.queries, self.keys, packing)
 
     def of_queries(self, matrix: Matrix, peer: Any = 0) -> Matrix:
         """This sequence's rows of q, or of anything else that has a row for each query."""

@@ -24,8 +24,8 @@ def prepare_scores(scores: RegisterArray, slopes: RegisterArray, mask: Mask, row
         for i in static_range(scores.shape[0]):
             for j in static_range(scores.shape[1]):
                 for n in static_range(4):
-                    m, c = row + down + 16 * i + n // 2 * 8, col + across + 8 * j + n % 2
-                    head, query, key = mask.place(m, c)
+                    my_row, my_col = row + down + 16 * i + n // 2 * 8, col + across + 8 * j + n % 2
+                    head, query, key = mask.place(my_row, my_col)
                     score = scores[i, j, n] * args.scale
                     if features.softcap:
                         capped = math.tanh(score * (1 / args.softcap))
@@ -83,8 +83,8 @@ def apply_dropout(values: RegisterArray, mask: Mask, row: Any, col: Any) -> None
         for i in static_range(values.shape[0]):
             for j in static_range(values.shape[1]):
                 for n in static_range(4):
-                    m, c = row + down + 16 * i + n // 2 * 8, col + across + 8 * j + n % 2
-                    head, query, key = mask.place(m, c)
+                    my_row, my_col = row + down + 16 * i + n // 2 * 8, col + across + 8 * j + n % 2
+                    head, query, key = mask.place(my_row, my_col)
                     bits = position_hash(
                         seed, np.uint32(mask.batch), np.uint32(head), np.uint32(query), np.uint32(key)
                     )

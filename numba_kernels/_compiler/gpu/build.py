@@ -24,7 +24,7 @@ from ..launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerA
 from ..toolchain import toolchain_versions
 from .callables import i32
 from .pipeline import compile_function
-from .pointers import BLOB, PointerType
+from .pointers import BLOB, PointerType, merge_dynamic_arrays
 from .structs import Struct
 from .values import Static
 
@@ -126,6 +126,7 @@ def _lower(kernel: Frozen, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[s
         result = compile_function(_with_new_helpers(kernel, device_function), kinds, inline=False)
         entry = result.fndesc.llvm_func_name
         function = result.library.get_function(entry)
+        merge_dynamic_arrays(function)
         compiler.kernel_fixup(function, debug=False)
         _annotate(function, shape)
     return entry, result.library

@@ -121,16 +121,29 @@ def _set_struct_item(context: Any, builder: Any, typed: Any, values: Any) -> Any
     return _struct_item("__setitem__", *typed.args)[1](context, builder, *values)
 
 
+def _dynamic_memory(module: Any) -> Any:
+    start = module.globals.get("shared_memory")
+    if start is None:
+        start = ir.GlobalVariable(module, ir.ArrayType(i8, 0), "shared_memory", _SHARED)
+        start.linkage, start.align = "external", 1024  # the period of the widest swizzle
+    return start
+
+
+def merge_dynamic_arrays(function: Any) -> None:
+    """Numba gives each dynamic `cuda.shared.array` a symbol of its own. On sm_90 each costs instructions."""
+    for block in function.blocks:
+        for cast in (step for step in block.instructions if step.opname == "addrspacecast"):
+            (source,) = cast.operands
+            is_shared = isinstance(source, ir.GlobalVariable) and source.addrspace == _SHARED
+            if is_shared and source.linkage == "external":
+                cast.replace_usage(source, _dynamic_memory(function.module))
+
+
 @is_rule("shared_memory")
 def _shared_memory(dtype: Any, byte_offset: Any) -> tuple[Any, Emit]:
     def emit(context: Any, builder: Any, _: Any, offset: Any) -> Any:
-        start = builder.module.globals.get("shared_memory")
-        if start is None:
-            start = ir.GlobalVariable(builder.module, ir.ArrayType(i8, 0), "shared_memory", _SHARED)
-            start.linkage, start.align = "external", 1024  # the period of the widest swizzle
-        return builder.add(
-            builder.ptrtoint(start, i32), context.cast(builder, offset, byte_offset, types.int32)
-        )
+        start = builder.ptrtoint(_dynamic_memory(builder.module), i32)
+        return builder.add(start, context.cast(builder, offset, byte_offset, types.int32))
 
     return PointerType(_dtypes.parse(value_of(dtype, "dtype")), "shared"), emit
 

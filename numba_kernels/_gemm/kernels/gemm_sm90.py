@@ -10,7 +10,6 @@ from numba_kernels.device import (
     RegisterArray,
     Schedule,
     TmaTensor,
-    ceil_div,
     device_function,
     register_array,
     rolled_range,
@@ -46,7 +45,7 @@ def gemm_wgmma(config: GemmConfig, a: TmaTensor, b: TmaTensor, out: Any, schedul
         acc = register_array((1, config.cols // 8, 4), config.sum_type)
         for index in schedule.mine():
             work = schedule.work(index)
-            steps = ceil_div(work.last_k - work.first_k, config.depth)
+            steps = (work.last_k - work.first_k - 1) // config.depth + 1  # `ceil_div` lengthens the main loop
             _mainloop(acc, config, shared, warp // 4 * 64, step, step + steps)
             step += steps
             out.member(work.outer, work.inner).store_tiles(acc, work.row + 16 * warp, work.col)

@@ -48,8 +48,8 @@ def _merge(product: MaskedProduct, bins: Bins, row: Any, entry: Any) -> None:
     if product.selects(entry):
         (a_it, a_end), (b_it, b_end) = a.span(row), b.span(col)
         a_length, b_length = a_end - a_it, b_end - b_it
-        is_long = min(a_length, b_length) > 0 and a_length > bins.sharing.long - b_length
-        if bins.sharing.bins and is_long:
+        may_share = bins.sharing.bins and min(a_length, b_length) > 0
+        if may_share and a_length > bins.sharing.long - b_length:
             bins.enter(product, entry, row, col)
             return
         while a_it < a_end and b_it < b_end:

@@ -47,9 +47,8 @@ def spmm_wgmma(
     if not roles.is_producer():
         roles.become_consumer()
         left = roles.warp() // 4 * (config.cols // 2)
-        acc = register_array(
-            (config.cols // 128, config.grouping.members, config.grouping.height // 2), np.float32
-        )
+        members, height = config.grouping.members, config.grouping.height
+        acc = register_array((config.cols // 128, members, height // 2), np.float32)
         held = register_array((len(acc), acc[0].size if config.panels else 0), config.held_type)
         epilogue = DeferredEpilogue(config, out, held, register_array(3, np.int32))
         for index in scheduler.mine():
@@ -65,15 +64,8 @@ def spmm_wgmma(
             for index in scheduler.mine():
                 tile = scheduler.at(index)
                 for step in rolled_range((turn - done) % config.producers, tile.count, config.producers):
-                    _load(
-                        config,
-                        shared,
-                        tile,
-                        tile.steps + step * config.grouping.fields,
-                        values,
-                        b,
-                        done + step,
-                    )
+                    fields = tile.steps + step * config.grouping.fields
+                    _load(config, shared, tile, fields, values, b, done + step)
                 done += tile.count
             if turn == 0:
                 ring.drain(done)
@@ -120,16 +112,11 @@ def _mainloop(
         for member in static_range(grouping.members):
             if present >> member & 1:
                 piece = a_tiles.at(stage * grouping.members + member).transposed()
+                b_tile = b_tiles.at(stage).transposed()
                 ptx.fence_registers(registers)
                 ptx.wgmma_fence()
                 for part in static_range(len(acc)):
-                    wgmma_issue(
-                        acc[part, member],
-                        b_tiles.at(stage).transposed(),
-                        left + 64 * part,
-                        piece,
-                        True,
-                    )
+                    wgmma_issue(acc[part, member], b_tile, left + 64 * part, piece, True)
                 ptx.wgmma_commit()
         epilogue.advance(step, tile.count)
         # The other warpgroup keeps the tensor cores busy, and the stage is the sooner refilled.

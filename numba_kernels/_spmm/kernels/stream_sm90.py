@@ -15,7 +15,6 @@ from numba_kernels.device import (
     RegisterArray,
     SharedTile,
     TmaTensor,
-    ceil_div,
     device_function,
     mma,
     register_array,
@@ -47,7 +46,7 @@ def spmm_stream(
     b_tiles = config.b_tiles.over(shared)
     ring, warp = config.ring, ptx.shuffle(cuda.threadIdx.x // 32, 0)
     ring.start()
-    for turn in rolled_range(ceil_div(tiles - cuda.blockIdx.x, cuda.gridDim.x)):
+    for turn in rolled_range((tiles - cuda.blockIdx.x - 1) // cuda.gridDim.x + 1):
         (strip, group), done = groups.divmod(turn * cuda.gridDim.x + cuda.blockIdx.x), turn * slices
         if warp < ring.consumer_warps:
             block_row, first, last = group * ring.consumer_warps + warp, 0, 0
