@@ -13,6 +13,7 @@ from .ptx import SimulationError
 _LATE = {
     "device": ["device"],
     "layout": ["layout"],
+    "originals": ["originals"],
     "testing": ["testing"],
     "_gemm": ["matmul"],
     "_attention": [
@@ -30,7 +31,7 @@ _LATE = {
     "_graph": ["clustering", "jaccard", "k_truss", "triangle_count", "triangles"],
 }
 if _TYPE_CHECKING:
-    from . import device, layout, testing
+    from . import device, layout, originals, testing
     from ._attention import (
         attention,
         attention_backward,
@@ -78,6 +79,7 @@ __all__ = [
     "masked_spgemm",
     "matmul",
     "merge_attention",
+    "originals",
     "plan_mask",
     "ptx",
     "read_graph",

@@ -2,9 +2,7 @@
 
 import ast
 import re
-from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,17 +15,6 @@ from numba_kernels._sparse.canonical import by_kernels
 from numba_kernels._sparse.csr import source_of
 
 PACKAGE = Path(nk.__file__).parent
-
-
-@contextmanager
-def swapped_in(kernels):
-    launch = Call.launch
-
-    def replaced(call, kernel, *args, **named):
-        launch(call, kernels.get(kernel.__name__, kernel), *args, **named)
-
-    with mock.patch.object(Call, "launch", replaced):
-        yield
 
 
 def run_cell(source):
@@ -144,7 +131,7 @@ def test_a_copy_gives_the_same_result(names):
             expected = call()
         sources = {launch.kernel: launch.source for launch in trace.launches}
         copies = {name: run_cell(sources[name])[name] for name in names.split()}
-        with swapped_in(copies), nk.trace() as trace:
+        with nk.using(kernels=copies), nk.trace() as trace:
             found = call()
     ran = {launch._code.function for launch in trace.launches}
     assert {copy.py_func for copy in copies.values()} <= ran
@@ -173,7 +160,7 @@ def test_a_copy_with_its_own_structs_and_device_functions():
     assert "else 1 / total" in cell
 
     def launched(kernels):
-        with nk.using("sim", "sm_90"), swapped_in(kernels), nk.trace() as trace:
+        with nk.using("sim", "sm_90", kernels), nk.trace() as trace:
             return call(), trace.launches[-1]
 
     expected, shipped = launched({})

@@ -1,7 +1,9 @@
 """What a launch hands the compiler, and what it gets back."""
 
 import ctypes
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,11 +20,16 @@ _SCALARS = {
 @dataclass(frozen=True)
 class Binary:
     entry: str
-    ptx: str
+    cubin: bytes
+    find_ptx: Callable[[], str] = field(repr=False, compare=False)
     registers: int
     local_bytes: int  # per thread: arrays that did not stay in registers, and spills
     spill_bytes: int
-    cubin: bytes
+
+    @cached_property
+    def ptx(self) -> str:
+        """A launch does not need it, so some kernels only make it now."""
+        return self.find_ptx()
 
 
 class BlockShape(NamedTuple):
@@ -47,6 +54,13 @@ class ArrayArgument:
     tensor: Any
 
 
+class ScalarArgument:
+    """A number of a known `dtype`, whose value the launcher fills in. A complex one has `real` and `imag`."""
+
+    __slots__ = ("dtype",)
+    dtype: np.dtype
+
+
 class BlobArgument:
     """128 bytes that a kernel takes by value and sees as a pointer."""
 
@@ -62,9 +76,14 @@ def flatten(value: Any, values: list[Any], c_types: list[Any]) -> Any:
         values.append(scalar[0](value))
         c_types.append(scalar[1])
         return scalar[2]
-    if isinstance(value, np.complexfloating):
-        flatten((value.real, value.imag), values, c_types)
-        return np.generic, value.dtype
+    if isinstance(value, np.complexfloating | ScalarArgument):
+        number: Any = value
+        if number.dtype.kind == "c":
+            flatten((number.real, number.imag), values, c_types)
+        else:
+            values.append(number)
+            c_types.append(None)
+        return np.generic, number.dtype
     if isinstance(value, PointerArgument):
         values.append(value)
         c_types.append(ctypes.c_void_p)

@@ -27,6 +27,10 @@ class Static(Named):
         self.value = value
         super().__init__(repr(value) + mark_of(type(value)))
 
+    @property
+    def key(self) -> Any:
+        return type(self.value), self.name  # a class that is defined again keeps its name
+
 
 @register_model(Static)
 class _StaticModel(models.StructModel):
