@@ -16,7 +16,7 @@ from numba.cuda.typing.typeof import typeof
 
 from ..cache import Entry, cached
 from ..freezing import Frozen
-from ..functions import rebind
+from ..functions import as_device_function, is_device_function, rebind
 from ..interrupts import compiling
 from ..language import device_function
 from ..launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerArgument
@@ -26,7 +26,7 @@ from ..toolchain import toolchain_versions
 from .callables import i32
 from .linking import assemble, needs_whole_program, ptx_of, translate
 from .pipeline import compile_function
-from .pointers import BLOB, PointerType
+from .pointers import BLOB, PointerType, merge_dynamic_arrays
 from .structs import Struct
 from .values import Static
 
@@ -102,6 +102,8 @@ def _with_new_helpers(kernel: Frozen, if_plain: Callable[[Any], Any]) -> Any:
     def wrap(copy: Any) -> Any:
         if copy.__code__ is kernel.function.__code__:
             return copy
+        if if_plain is device_function or is_device_function(copy):  # the launcher decides the arithmetic
+            return as_device_function(copy)
         if not copy._jitted:
             return if_plain(copy)
         options = {name: copy._jitted.options.get(name) or False for name in ("fastmath", "forceinline")}
@@ -130,6 +132,7 @@ def _lower(kernel: Frozen, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[s
         result = compile_function(_in_our_dialect(kernel), kinds, inline=False)
         entry = result.fndesc.llvm_func_name
         function = result.library.get_function(entry)
+        merge_dynamic_arrays(function)
         compiler.kernel_fixup(function, debug=False)
         _annotate(function, shape)
         # Numba lists a module once for each way in which the kernel reaches it. The last place counts,
