@@ -18,33 +18,32 @@ def multistage_mainloop(acc: RegisterArray, tiling: Any, shared: Any, operands: 
     The first `operands.whole_steps` meet no edge. They get a loop with no branch in it, in which the
     assembler can hide the copies' address arithmetic between the products.
     """
+    tiles = tiling.a_tiles.over(shared), tiling.b_tiles.over(shared)
     lead, stage = tiling.stages - 1, 0
     for step in rolled_range(lead):
-        _fetch(tiling, shared, step, operands, step, False)
+        _fetch(tiles, step, operands, step, False)
     for ahead in rolled_range(lead, operands.whole_steps):
-        stage = _step(acc, tiling, shared, stage, operands, ahead, True)
+        stage = _step(acc, tiling, tiles, stage, operands, ahead, True)
     for ahead in rolled_range(max(lead, operands.whole_steps), operands.steps + lead):
-        stage = _step(acc, tiling, shared, stage, operands, ahead, False)
+        stage = _step(acc, tiling, tiles, stage, operands, ahead, False)
 
 
 @device_function
-def _fetch(tiling: Any, shared: Any, stage: Any, operands: Any, step: Any, whole: bool) -> None:
+def _fetch(tiles: Any, stage: Any, operands: Any, step: Any, whole: bool) -> None:
     if whole or step < operands.steps:
-        operands.fetch(
-            tiling.a_tiles.over(shared).at(stage), tiling.b_tiles.over(shared).at(stage), step, whole
-        )
+        operands.fetch(tiles[0].at(stage), tiles[1].at(stage), step, whole)
     commit_fetches()  # an empty group too, so that the waits count the same near the end
 
 
 @device_function
 def _step(
-    acc: RegisterArray, tiling: Any, shared: Any, stage: Any, operands: Any, ahead: Any, whole: bool
+    acc: RegisterArray, tiling: Any, tiles: Any, stage: Any, operands: Any, ahead: Any, whole: bool
 ) -> Any:
     """Multiply one stage's tiles, and refill the stage before it for step `ahead`. Gives the next stage."""
     wait_fetches(tiling.stages - 2)
     cuda.syncthreads()
     for k in static_range(0, tiling.depth, tiling.slice):
         if k == min(tiling.slice, tiling.depth - tiling.slice):  # once the first products are under way
-            _fetch(tiling, shared, stage - 1 if stage else tiling.stages - 1, operands, ahead, whole)
-        tiling.multiply(acc, tiling.a_tiles.over(shared).at(stage), tiling.b_tiles.over(shared).at(stage), k)
+            _fetch(tiles, stage - 1 if stage else tiling.stages - 1, operands, ahead, whole)
+        tiling.multiply(acc, tiles[0].at(stage), tiles[1].at(stage), k)
     return stage + 1 if stage + 1 < tiling.stages else 0
