@@ -94,7 +94,7 @@ def promote(first: np.dtype, second: np.dtype) -> np.dtype:
 
 
 def round_to_tf32(values: Any) -> Any:
-    """float32 values rounded to 10 bits of mantissa, ties to even, as Hopper's copy engine does."""
+    """float32 values rounded to 10 bits of mantissa, ties to even, as Hopper's TMA does."""
     values = np.asarray(values, np.float32)
     bits = values.view(np.uint32)
     rounded = ((bits + np.uint32(0xFFF) + (bits >> 13 & 1)) & np.uint32(0xFFFFE000)).view(np.float32)

@@ -115,7 +115,7 @@ def test_attention_over_packed_sequences(launched, rng):
         assert_attention(found, *(x.swapaxes(0, 1)[None] for x in (q[rows], k[cols], v[cols], q[rows])))
 
 
-def test_attention_over_stretches_of_keys(launched, monkeypatch, rng):
+def test_attention_over_splits_of_keys(launched, monkeypatch, rng):
     """Each block has three steps, for its two stages."""
     monkeypatch.setattr(attention_tilings, "num_splits", lambda *args: 2)
     q, k, v = heads_of(rng, np.float16, 2, 330, group=3, dim=72)

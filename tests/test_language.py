@@ -49,6 +49,22 @@ def test_a_jitted_helper_follows_the_launcher_and_a_device_function_does_not(run
     assert not code or (("mul.f64" in code) == (launcher != "ours") and "mul.f32" in code)
 
 
+@cuda.jit(device=True)
+def factorial(n):
+    if n < 2:
+        return 1
+    return n * factorial(n - 1)
+
+
+def test_a_helper_may_call_itself(run):
+    @cuda.jit
+    def kernel(n, out):
+        out[0] = factorial(n[0])
+
+    run(kernel, 1, np.full(1, 15), out := np.zeros(1, np.int64))
+    assert out[0] == 1_307_674_368_000
+
+
 @dv.static
 @dataclass(frozen=True)
 class Rotation:

@@ -105,5 +105,12 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_graph/kernels/trusses.py": [("state[LAST], warps)", "state[LAST], 2**20)")],
     "_spgemm/kernels/merge.py": [("first = bins.first + np.int32", "first = np.int32")],
     "_spgemm/kernels/search.py": [("self.columns + self.start, self.length", "self.columns, self.length")],
+    "originals.py": [
+        ("block_row * slots + slot", "slot"),
+        ("range(cuda.grid(1), n, cuda.gridsize(1))", "range(cuda.grid(1), min(n, cuda.gridsize(1)))"),
+        ("min(width // 8, 8)", "min(width // 8, 4)"),
+        ("8 * (i // 2 % 2)", "8 * (i // 4)"),
+        ("x.assign(y)", "y.assign(x)"),
+    ],
 }
 FAULTS = [Fault(file, *change) for file, changes in _BY_FILE.items() for change in changes]

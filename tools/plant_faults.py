@@ -23,6 +23,7 @@ _TESTS = {
     "_sparse": ("masked_tables", "csr graphs masked"),
     "_graph": ("truss", "graphs"),
     "_runtime": ("gemm", "arrays matmul"),
+    "originals.py": ("truss", "originals"),
 }
 
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from .cache import cache_folder
 from .freezing import freeze, frozen_kernel
-from .functions import foreign_function, is_device_function, rebind
+from .functions import foreign_function, is_device_function, is_recursive, rebind
 from .host_assembly import REFUSED, HostFunction, assemble
 from .host_loops import around, native
 from .interrupts import uninterrupted
@@ -25,7 +25,6 @@ from .language import (
     is_static,
     reserving,
     rolled_range,
-    special_register,
     static,
     static_range,
     struct,

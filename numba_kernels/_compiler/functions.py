@@ -39,6 +39,12 @@ def as_device_function(copy: Any) -> Any:
     return device_function(copy)
 
 
+def is_recursive(copy: Any) -> bool:
+    """Whether a jitted helper names itself. It cannot be inlined, so Numba compiles it, by its own rules."""
+    names = *_names(copy.__code__, "LOAD_GLOBAL"), *copy.__code__.co_freevars
+    return bool(copy._jitted) and copy.__name__ in names
+
+
 def is_foreign_struct(value: Any) -> bool:
     return inspect.isclass(value) and declaration_of(value) is not None and not is_shipped(value)
 

@@ -152,11 +152,6 @@ def instruction(describe: Asm | Callable[..., Asm]) -> Callable[[F], F]:
     return lambda function: declared("instruction", function, describe)(function)
 
 
-def special_register(name: str) -> Callable[[F], F]:
-    """Compile calls to a read of `%name`. LLVM knows these registers' ranges, which assembly would hide."""
-    return declared("special_register", name)
-
-
 class Reservation(NamedTuple):
     """Static shared memory, and the struct of a compile-time value and a pointer that it is seen through."""
 

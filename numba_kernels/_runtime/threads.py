@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 
+from .._compiler import ceil_div
 from . import tracing
 
 
@@ -21,7 +22,7 @@ def _pool(workers: int, process: int) -> ThreadPoolExecutor:
 def in_parallel(name: str, count: int, task: Callable[[int, int], None], grain: int = 1) -> None:
     """Run `task(start, stop)` over `range(count)` in pieces of at least `grain`, and record the launch."""
     workers = core_count()
-    size = max(grain, -(-count // (16 * workers)))  # many pieces, since their costs differ
+    size = max(grain, ceil_div(count, 16 * workers))  # many pieces, since their costs differ
     starts = range(0, count, size)
     tracing.record(name, "cpu", (len(starts), 1, 1))
     if len(starts) <= 1:

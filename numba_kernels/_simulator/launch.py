@@ -13,6 +13,7 @@ from .._compiler import (
     foreign_function,
     gpu_math,
     is_device_function,
+    is_recursive,
     is_shipped,
     rebind,
     with_numba_arithmetic,
@@ -56,7 +57,7 @@ def run(
     def wrap(copy: Any, caller: Any = None) -> Any:
         if is_device_function(copy) or (caller and copy.__code__ is caller.__code__):
             return copy
-        return with_numba_arithmetic(copy) if is_plain else with_signatures(copy)
+        return with_numba_arithmetic(copy) if is_plain or is_recursive(copy) else with_signatures(copy)
 
     @cache
     def simulated(function: Any) -> Any:

@@ -76,7 +76,7 @@ def tma_tensor_of(
 
 
 def can_stage(tensor: Tensor) -> bool:
-    """On the host: whether the copy engine can write this tensor."""
+    """Whether TMA can write this tensor."""
     narrow = tensor.dtype in (*_dtypes.HALVES, _dtypes.float32, _dtypes.int32)
     return narrow and suits_tensor_map(tensor) and tensor.shape[-1] * tensor.dtype.itemsize % 16 == 0
 

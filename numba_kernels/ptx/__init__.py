@@ -3,7 +3,6 @@
 The simulator runs the bodies, and tests hold them to the hardware. docs/ptx.md lists them.
 """
 
-from .._compiler import register_array
 from .barriers import (
     bar_arrive,
     bar_sync,
@@ -27,7 +26,6 @@ from .memory import (
     fetch_or,
     load_vector,
     prefetch,
-    shared_memory,
     shared_pointer,
     store_vector,
     store_vector_if,
@@ -42,7 +40,7 @@ from .tensor_copies import (
     tma_store_commit,
     tma_store_wait,
 )
-from .threads import SimulationError, ballot, capability, shuffle, shuffle_xor, thread_id, thread_index
+from .threads import SimulationError, ballot, capability, shuffle, shuffle_xor
 from .warpgroups import (
     elect_sync,
     fence_registers,

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 from greenlet import getcurrent
-from numba import cuda
 
-from .._compiler import Asm, declared, device_function, instruction, special_register
+from .._compiler import Asm, declared, instruction
 
 
 class SimulationError(RuntimeError):
@@ -19,20 +18,6 @@ def current_thread() -> Any:
     if not hasattr(thread, "lane"):
         raise RuntimeError("this function works only inside a kernel, on the GPU or under nk.simulate")
     return thread
-
-
-@special_register("tid.x")
-def thread_id() -> Any:
-    thread = current_thread()
-    if thread.number != thread.index.x:
-        raise SimulationError("the block has several axes; the blocks of numba_kernels.device need one")
-    return np.int32(thread.number)
-
-
-@device_function
-def thread_index() -> Any:
-    """This thread's number in the whole launch, as an int64."""
-    return cuda.grid(1)
 
 
 @declared("compute_capability")

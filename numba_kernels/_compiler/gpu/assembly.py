@@ -95,11 +95,6 @@ def _nvvm_call(builder: Any, name: str, *operands: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 
-@makes_rule("special_register")
-def _special_register(name: str) -> Rule:
-    return lambda: (types.int32, lambda _, builder: _nvvm_call(builder, f"llvm.nvvm.read.ptx.sreg.{name}"))
-
-
 @is_rule("compute_capability")
 def _compute_capability() -> tuple[Any, Emit]:
     """NVVM answers before it optimises, so a branch on the answer is free and may hold any instruction."""

@@ -16,7 +16,7 @@ from numba.cuda.typing.typeof import typeof
 
 from ..cache import Entry, cached
 from ..freezing import Frozen
-from ..functions import as_device_function, is_device_function, rebind
+from ..functions import as_device_function, is_device_function, is_recursive, rebind
 from ..interrupts import compiling
 from ..language import device_function
 from ..launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerArgument
@@ -102,7 +102,8 @@ def _with_new_helpers(kernel: Frozen, if_plain: Callable[[Any], Any]) -> Any:
     def wrap(copy: Any) -> Any:
         if copy.__code__ is kernel.function.__code__:
             return copy
-        if if_plain is device_function or is_device_function(copy):  # the launcher decides the arithmetic
+        # The launcher decides the arithmetic.
+        if (if_plain is device_function and not is_recursive(copy)) or is_device_function(copy):
             return as_device_function(copy)
         if not copy._jitted:
             return if_plain(copy)
@@ -148,7 +149,7 @@ def _annotate(function: Any, shape: BlockShape) -> None:
     for arg in blobs.values():
         arg.attributes._to_list = lambda kind: ["byval", "align 64"]  # NVVM cannot read llvmlite's spelling
     module = function.module
-    if blobs:  # or each thread would copy them to local memory, where the copy engine cannot read them
+    if blobs:  # or each thread would copy them to local memory, where TMA cannot read them
         facts["grid_constant"] = module.add_metadata(list(map(i32, blobs)))
     for name, value in facts.items():
         module.add_named_metadata("nvvm.annotations", [function, name, value])

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numba_kernels._compiler import device_function, static_range
-from numba_kernels.ptx import register_array, shared_memory, thread_id, thread_index
+from numba_kernels import ptx
+from numba_kernels._compiler import device_function, register_array, static_range
 
 ROW_THREADS, _IN_FLIGHT = 64, 8  # the compiler will not move a load above a store by itself
 RUN = ROW_THREADS * _IN_FLIGHT
@@ -26,15 +26,15 @@ def strided_offset(index: Any, shape: Any, steps: Any) -> Any:
 
 @cuda.jit
 def fill_zeros(target: Any, count: Any) -> None:
-    if thread_index() < count:
-        target[thread_index()] = 0
+    if cuda.grid(1) < count:
+        target[cuda.grid(1)] = 0
 
 
 @cuda.jit
 def strided_copy(
     target: Any, source: Any, count: Any, shape: Any, target_steps: Any, source_steps: Any
 ) -> None:
-    index = thread_index()
+    index = cuda.grid(1)
     if index < count:
         target[strided_offset(index, shape, target_steps)] = source[
             strided_offset(index, shape, source_steps)
@@ -69,7 +69,7 @@ def tiled_copy(
     corner = tile // across * TILE, tile % across * TILE
     source += strided_offset(np.int64(member), batch[0], batch[2])
     target += strided_offset(np.int64(member), batch[0], batch[1])
-    staged = shared_memory(target.dtype, 0)
+    staged = ptx.shared_pointer(cuda.shared.array(0, np.uint8, alignment=16), target.dtype)
     for line in range(0, TILE, LINES):
         inside, offset, place = _element(line, corner, lengths, source_steps)
         if inside:
@@ -84,7 +84,7 @@ def tiled_copy(
 @device_function
 def _element(line: Any, corner: Any, lengths: Any, steps: Any) -> tuple[Any, Any, Any]:
     """A warp goes along the axis with the shorter step."""
-    slow, fast = line + thread_id() // TILE, thread_id() % TILE
+    slow, fast = line + cuda.threadIdx.x // TILE, cuda.threadIdx.x % TILE
     row, col = (slow, fast) if abs(steps[1]) <= abs(steps[0]) else (fast, slow)
     inside = corner[0] + row < lengths[0] and corner[1] + col < lengths[1]
     return inside, (corner[0] + row) * steps[0] + (corner[1] + col) * steps[1], row * (TILE + 1) + col
