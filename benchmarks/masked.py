@@ -88,13 +88,15 @@ def all_different(scale: int) -> Case:
 
 
 def _peak_bytes(function: Callable[[], Any]) -> int:
-    """The most that the library's pool holds, counting what it cannot reuse."""
+    """The most that our pool holds, counting what it cannot reuse; and that it takes from PyTorch."""
     torch.cuda.synchronize()
     pool, mark = driver.device(0)._pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH
     driver.check(cu.cuMemPoolTrimTo(pool, 0))
     driver.check(cu.cuMemPoolSetAttribute(pool, mark, cu.cuuint64_t(0)))
+    torch.cuda.reset_peak_memory_stats()
     function()
-    return int(driver.check(cu.cuMemPoolGetAttribute(pool, mark)))
+    from_torch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return int(driver.check(cu.cuMemPoolGetAttribute(pool, mark))) + from_torch
 
 
 def triangle_count(scale: int) -> Case:

@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import tracemalloc
@@ -10,13 +11,14 @@ from hypothesis import strategies as st
 from support import archs, bfloat16, kernels_of, layouts, name_of, rngs
 
 import numba_kernels as nk
-from numba_kernels._runtime import Call
+from numba_kernels._runtime import driver
 from numba_kernels.testing import assert_attention, assert_guards_intact, laid_out, random_array
 
 TYPES = [np.float16, bfloat16, np.float32, np.float64]
 every_type = pytest.mark.parametrize("dtype", TYPES, ids=name_of)
 
 
+@pytest.mark.slow
 @every_type
 @pytest.mark.parametrize("few", [True, False], ids=["few queries", "many queries"])
 @given(
@@ -50,6 +52,7 @@ def test_matches_float64(backend, dtype, few, data, rng, arch, causal, layout):
     assert_guards_intact(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", None])
 def test_many_heads(fast_backend, dim, arch):
@@ -148,15 +151,20 @@ def test_cpu_memory_is_linear_in_the_length():
 @pytest.mark.large
 @pytest.mark.parametrize("length", [16_384, 163_840])
 def test_gpu_scratch_memory_is_linear_in_the_length(monkeypatch, length):
-    torch, taken, take = pytest.importorskip("torch"), [], Call.take_scratch
-    monkeypatch.setattr(
-        Call, "take_scratch", lambda call, nbytes: (taken.append(nbytes), take(call, nbytes))[1]
-    )
+    torch = pytest.importorskip("torch")
+    gc.collect()
+    monkeypatch.delattr(driver.Device, "take")  # so that all memory is PyTorch's
+
+    def with_scratch_bytes(function, *args, **options):
+        torch.cuda.reset_peak_memory_stats()
+        results, counts = function(*args, **options), torch.cuda.memory_stats()
+        return results, counts["requested_bytes.all.peak"] - counts["requested_bytes.all.current"]
+
     q = torch.ones(2, length, 64, dtype=torch.bfloat16, device="cuda")
-    out, lse = nk.attention(q, q, q, return_lse=True)
+    (out, lse), taken = with_scratch_bytes(nk.attention, q, q, q, return_lse=True)
     assert not taken and (out == 1).all()
-    *_, dv = nk.attention_backward(q, q, q, q, out, lse)
-    assert taken == [2 * 8 * (length + 128)]
+    (*_, dv), taken = with_scratch_bytes(nk.attention_backward, q, q, q, q, out, lse)
+    assert taken == 2 * 8 * (length + 128)
     assert (dv - 1).abs().max() <= 2**-7
 
 

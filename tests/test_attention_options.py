@@ -53,6 +53,7 @@ def options_for(draw, rng, shape):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "arch", "padded"),
     [
@@ -103,6 +104,7 @@ def test_many_tiles(arch, dim, causal):
         check_forward_and_backward(rng, q, k, v, causal=causal)
 
 
+@pytest.mark.slow
 @needs_hopper
 @pytest.mark.parametrize(("dim", "queries", "keys"), [(64, 370, 260), (200, 140, 70)])
 def test_hopper_blocks_go_round_on_the_simulator(monkeypatch, dim, queries, keys):

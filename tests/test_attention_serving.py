@@ -19,6 +19,7 @@ def packed_forward_and_backward(dout, q, k, v, *offsets, **options):
     return out, lse, *nk.attention_varlen_backward(dout, q, k, v, out, lse, *offsets, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"causal": True}, {"mask": lambda b, h, i, j: (i + j) % 3 > 0}], ids=["causal", "mask"]
 )
@@ -62,6 +63,7 @@ def test_tokens_past_the_last_offset(backend, dtype):
     assert all(array[:8].all() and not array[8:].any() for array in (out, *gradients))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "queries"), [(bfloat16, 1), (np.float16, 3), (np.float16, 20), (np.float32, 2)], ids=name_of
 )

@@ -98,6 +98,7 @@ def run_program(backend, first=""):
     assert int(subprocess.check_output([sys.executable, "-c", first + PROGRAM, "2"], env=environment)) == 2
 
 
+@pytest.mark.slow
 def test_calls_work_with_a_full_a_damaged_or_a_read_only_cache(fast_backend, folder, monkeypatch):
     run_program(fast_backend, "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))")
     assert not list(folder.iterdir())
@@ -245,6 +246,7 @@ print(launch.registers and launch.kernel)
 """
 
 
+@pytest.mark.slow
 def test_matmul_is_recompiled_for_its_kernel_and_the_compiler_only(copy):
     (kernel,), _ = copy.run(MATMUL)
     others = "matmul", "attention_wgmma", "gemm_wgmma", "masked_hash", "row_max", "trace"

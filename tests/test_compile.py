@@ -88,6 +88,7 @@ PLAIN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("kernel", TENSOR_CORES)
 def test_tensor_core_kernels(compiled, kernel, arch):
@@ -101,6 +102,7 @@ def test_tensor_core_kernels(compiled, kernel, arch):
     assert f"mma.sync.aligned.{'m16n8k8' if arch == 'sm_75' else 'm16n8k16'}.row.col.f32.f16" in ptx
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("kernel", PLAIN)
 def test_float32_kernels(compiled, kernel, arch):
@@ -108,6 +110,7 @@ def test_float32_kernels(compiled, kernel, arch):
     assert "fma.rn.f32" in ptx and "mma.sync" not in ptx and ".f64" not in ptx
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "call", "instruction"),
     [
@@ -199,6 +202,7 @@ def test_a_branch_on_the_thread_is_not_taken_for_a_constant(compiled):
     assert "12345" in ptx and "23456" in ptx
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_sparse_kernels(compiled, arch):
     full = sp.csr_array(np.ones((8, 8), np.float32))

@@ -123,6 +123,7 @@ def as_arrays(result):
     return [result.toarray() if sp.issparse(result) else np.asarray(result)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", CASES, ids=lambda names: names.split()[0])
 def test_a_copy_gives_the_same_result(names):
     arch, call = CASES[names]

@@ -70,6 +70,7 @@ def test_eight_threads_on_their_own_streams(fast_backend, torch, place):
         list(pool.map(work, range(8)))
 
 
+@pytest.mark.slow
 @pytest.mark.large
 def test_changing_shapes_leave_memory_flat_and_compile_few_kernels(torch, place):
     """100,000 calls."""

@@ -35,6 +35,7 @@ def operands(draw, dtype, limit):
     return a, random_sparse(rng, (inner, n), density, dtype), random_sparse(rng, (m, n), 0.6, np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"), [(name, dtype) for name, ring in SEMIRINGS.items() for dtype in ring[3]], ids=name_of
 )

@@ -23,6 +23,7 @@ from numba_kernels.testing import (
 BATCHES = [((), ()), ((2,), (2,)), ((), (2,)), ((2, 1), (1,))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["float16", "bfloat16", "tf32", "float32", "float64", "complex64", "complex128", "int8"]
 )
@@ -203,6 +204,7 @@ EPILOGUES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epilogue", EPILOGUES, ids=lambda name: getattr(name, "__name__", None))
 @given(
     data=st.data(),

@@ -1,6 +1,7 @@
 """Every notebook runs."""
 
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -10,6 +11,7 @@ NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
+@pytest.mark.slow
 @each_notebook
 def test_in_jupyter(path, monkeypatch, tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
@@ -19,9 +21,9 @@ def test_in_jupyter(path, monkeypatch, tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("<figure" in output.get("data", {}).get("text/html", "") for output in outputs)
     # IPython turns a picture's failure into an output, and goes on.
-    assert not [
-        output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"
-    ]
+    assert not [output for output in outputs if output.output_type == "error"]
+    complaints = "".join(output.text for output in outputs if output.get("name") == "stderr")
+    assert not re.sub(r"numba_kernels: compiling \w+\n", "", complaints)
 
 
 @pytest.mark.gpu

@@ -69,6 +69,7 @@ def test_multiply_adds(kernel_backend, route, types, data, rng, arch, size):
         check_random_product(data, rng, size, types, cols, blocks=2 if size > 8 else 3, route=route)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["float16", "bfloat16 bfloat16 float32", "tf32", "float64"])
 @pytest.mark.parametrize("route", ["mma", "dense"])
 @given(data=st.data(), rng=rngs, arch=archs)

@@ -148,6 +148,7 @@ def test_a_usual_model_never_has_its_mask_built(on_the_cpu, monkeypatch):
     assert mask_of(OURS, 100_000).keeps.numel() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("how", ["checkpointed", "compiled whole", "compiled by layer"])
 def test_training(device, how, padded):

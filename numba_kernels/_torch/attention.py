@@ -50,20 +50,16 @@ def attention(
 
     With no `seed`, dropout draws one from PyTorch's generator for the tensors' device.
     """
-    has_no_arrays = alibi_slopes is q_lengths is kv_lengths is None and mask_args is bias_args is _NO_ARGS
-    only_scales = window is softcap is None and type(scale) in (float, NoneType) and type(dropout) is float
-    if has_no_arrays and only_scales and not dropout and needs_only_values(q, k, v, mask, bias):
-        return _attention.attention(
-            q,
-            k,
-            v,
-            causal=causal,
-            scale=scale,
-            mask=mask,
-            bias=bias,
-            return_lse=return_lse,
-            precision=precision,
+    if needs_only_values(q, k, v, mask, bias):
+        has_no_arrays = alibi_slopes is q_lengths is kv_lengths is None and mask_args is bias_args is _NO_ARGS
+        only_scales = (
+            window is softcap is None and type(scale) in (float, NoneType) and type(dropout) is float
         )
+        if has_no_arrays and only_scales and not dropout:
+            return _attention.attention(
+                q, k, v, causal=causal, scale=scale, mask=mask, bias=bias, return_lse=return_lse,
+                precision=precision,
+            )  # fmt: skip
     q, k, v = checked_operands(q=q, k=k, v=v)
     if not isinstance(causal, bool) and causal != "top_left":
         raise ValueError(f"causal is {causal!r}; expected False, True or 'top_left'")

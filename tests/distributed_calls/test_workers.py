@@ -95,6 +95,7 @@ class Killer(Watcher):
             self.in_flight = {task.key for task in self.scheduler.workers[worker].processing}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "is_chunked"), [*((name, False) for name in nk.dask.__all__), ("masked_spgemm", True)]
 )
