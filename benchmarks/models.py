@@ -2,6 +2,7 @@
 
 import time
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -60,5 +61,8 @@ def _generating(batch: int) -> Case:
 
 
 def models(data: Path | None) -> Suite:
+    if not find_spec("transformers"):
+        print("models    left out, since transformers is not installed")
+        return
     yield "generate, batch 1", partial(_generating, 1)
     yield "generate, a padded batch of 16", partial(_generating, 16)
