@@ -14,7 +14,7 @@ from attention_support import check_forward_and_backward, paged
 from support import by_route, kernels_of, multiprocessors, needs_hopper
 
 import numba_kernels as nk
-from numba_kernels._attention import config as attention_tilings
+from numba_kernels._attention import config_sm80 as attention_tilings
 from numba_kernels._attention import config_sm90 as attention_sm90
 from numba_kernels._gemm import config as gemm_tilings
 from numba_kernels._gemm import config_sm90 as gemm_sm90

@@ -34,8 +34,8 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("own, first = 2 * config.own_ring.stage(tile)", "own, first = 0"),
     ],
     "_attention/kernels/scheduler.py": [
-        ("self.params.group.divmod(self.head)[0]", "self.head % 2"),
-        ("self.head * self.params.group.value + peer", "self.head + peer"),
+        ("self.params.sharing.divmod(self.head)[0]", "self.head % 2"),
+        ("self.head * self.params.group + peer", "self.head + peer"),
         ("matrix.member(self.batch, self.key_head())", "matrix.member(0, self.key_head())"),
     ],
     "_attention/kernels/paged.py": [

@@ -3,23 +3,23 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from .._compiler import ceil_div
-from .._runtime import Tensor, as_int32, as_int64, maximum
+from .._dtypes import widened
+from .._runtime import Call, Tensor, as_int32, as_int64, maximum
 from ..device._arguments import divisor_of, matrix_of, tma_tensor_of
-from . import config, config_sm90
-from .config import VectorLength
-from .kernels.backward_sm80 import BackwardOperands, attention_backward_mma, attention_backward_scalar
+from . import config_sm90, launch_sm80
+from .config import Run
 from .kernels.backward_sm90 import TmaOperands, attention_backward_wgmma
 from .kernels.bias_gradient import sum_broadcast
 from .kernels.gradients import LANES_PER_QUERY, attention_statistics
+from .kernels.groups import sum_groups
 from .launch import Launcher
 
 _PADDING = 128  # statistics past the last query, which a whole tile may read
 
 
-def backward(launcher: Launcher, deterministic: bool) -> None:
+def backward(launcher: Launcher, deterministic: bool | None) -> None:
+    whole = _split_groups(launcher, 1 if launcher.suits_hopper else launch_sm80.group_splits(launcher))
     launcher.fill_unused_tokens(dq=0, dk=0, dv=0)
     launcher.plan_mask()
     stats, dbias = _statistics(launcher), launcher.tensors.get("dbias")
@@ -28,17 +28,41 @@ def backward(launcher: Launcher, deterministic: bool) -> None:
         # Atomic additions come in any order. For the same bits, each score gets a place of its own.
         shape = launcher.request.shape if deterministic else dbias.shape
         sums = launcher.call.zeros(math.prod(shape), launcher.dtype).restrided(shape, None)
-    for by_keys in (False, True):
-        launch = _on_hopper if launcher.suits_hopper else _on_any_gpu
-        launch(
-            launcher, by_keys, stats, None if by_keys else sums and sums.broadcast_to(launcher.request.shape)
-        )
+    of_scores = sums and sums.broadcast_to(launcher.request.shape)
+    if launcher.suits_hopper:
+        _on_hopper(launcher, False, stats, of_scores)
+        _on_hopper(launcher, True, stats, None)
+    else:
+        launch_sm80.backward(launcher, stats, of_scores, ordered=deterministic is not False)
+    for name, result in whole.items():
+        _sum_groups(launcher.call, launcher.tensors[name], result)
     if dbias and sums:
         summed = [n if kept == 1 else 1 for n, kept in zip(sums.shape, dbias.shape, strict=True)]
         axes = (tuple(map(as_int64, values)) for values in (dbias.shape, summed, sums.steps))
         launcher.call.each(
             sum_broadcast, dbias.size, dbias, sums, as_int64(dbias.size), as_int64(math.prod(summed)), *axes
         )
+
+
+def _split_groups(launcher: Launcher, splits: int) -> dict[str, Tensor]:
+    """Cut each key head's query heads into `splits` groups, each with a dk and a dv of its own.
+
+    Those take the results' places among the launcher's tensors. Gives the results.
+    """
+    whole = {name: launcher.tensors[name] for name in ("dk", "dv")} if splits > 1 else {}
+    for name, result in whole.items():
+        batch, heads, keys, dim = result.shape
+        launcher.tensors[name] = launcher.call.empty((batch, heads * splits, keys, dim), result.dtype)
+    return whole
+
+
+def _sum_groups(call: Call, parts: Tensor, result: Tensor) -> None:
+    batch, heads, keys, dim = result.shape
+    run = 16 // result.dtype.itemsize
+    run = run if dim % run == 0 and result.has_aligned_rows(16) else 1
+    sizes = (divisor_of(maximum(n, 1)) for n in (dim // run, keys, heads))
+    args = matrix_of(result), matrix_of(parts), as_int32(batch), as_int32(parts.shape[1] // heads), *sizes
+    call.each(sum_groups, result.size // run, *args, Run(run, widened(result.dtype)))
 
 
 def _statistics(launcher: Launcher) -> Tensor:
@@ -61,45 +85,16 @@ def _statistics(launcher: Launcher) -> Tensor:
         as_int32(count),
         divisor_of(places),
         divisor_of(maximum(launcher.heads, 1)),
-        VectorLength(run if wide else 1),
+        Run(run if wide else 1, launcher.dtype),
     )
     launcher.call.each(attention_statistics, LANES_PER_QUERY * count, *matrices, *sizes)
     return launcher.batched(stats.transposed())
 
 
-def _widest(launcher: Launcher, by_keys: bool = True) -> int:
-    return max(launcher.dim, launcher.value_dim * by_keys, 1)
-
-
-def _results(launcher: Launcher, by_keys: bool, dbias: Tensor | None, staging: Any = None) -> Any:
-    dx = launcher.output("dk" if by_keys else "dq", launcher.request.scale, staging)
-    return (
-        dx,
-        launcher.output("dv", 1, staging) if by_keys else dx,
-        matrix_of(dbias) if dbias else np.int32(0),
-    )
-
-
-def _on_any_gpu(launcher: Launcher, by_keys: bool, stats: Tensor, dbias: Tensor | None) -> None:
-    tiling: Any = config.scalar_tiling(
-        launcher.dtype, _widest(launcher, by_keys), launcher.request.tf32, backward=True
-    )
-    if launcher.tensor_cores:
-        tiling = config.backward_tiling(launcher.request.dtype, _widest(launcher), launcher.call.arch)
-    num_splits = ceil_div(_widest(launcher, by_keys), tiling.value_dim)
-    params, count = launcher.params(
-        tiling.queries, num_splits, by_keys=by_keys, stores_dbias=dbias is not None
-    )
-    inputs: Any = (*map(launcher.matrix, ("q", "dout", "k", "v")), matrix_of(stats))
-    args = tiling, params, BackwardOperands(*inputs, *_results(launcher, by_keys, dbias))
-    kernel = attention_backward_mma if launcher.tensor_cores else attention_backward_scalar
-    launcher.call.launch(kernel, args, count, tiling.threads, tiling.shared_bytes)
-
-
 def _on_hopper(launcher: Launcher, by_keys: bool, stats: Tensor, dbias: Tensor | None) -> None:
-    tile = config_sm90.backward_tile(_widest(launcher), by_keys, launcher.is_plain)
-    chosen = config_sm90.backward_config(launcher.request.dtype, _widest(launcher), by_keys, *tile)
-    num_splits = ceil_div(_widest(launcher, by_keys), chosen.width)
+    tile = config_sm90.backward_tile(launcher.widest(), by_keys, launcher.is_plain)
+    chosen = config_sm90.backward_config(launcher.request.dtype, launcher.widest(), by_keys, *tile)
+    num_splits = ceil_div(launcher.widest(by_keys), chosen.width)
     params, count = launcher.params(chosen.rows, num_splits, by_keys=by_keys, stores_dbias=dbias is not None)
     scheduler, blocks = launcher.scheduler(params, count)
     names = ("k", "v", "q", "dout") if by_keys else ("q", "dout", "k", "v")
@@ -109,6 +104,6 @@ def _on_hopper(launcher: Launcher, by_keys: bool, stats: Tensor, dbias: Tensor |
         chosen,
         params,
         scheduler,
-        TmaOperands(*inputs, *_results(launcher, by_keys, dbias, chosen.staging)),
+        TmaOperands(*inputs, *launcher.gradients(by_keys, dbias, chosen.staging)),
     )
     launcher.call.launch(attention_backward_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes)

@@ -12,7 +12,7 @@ from ..device import Ring, Roles, SharedPlan
 from ..device._staged_output import Staging, staging_layout
 from ..device._tiles import Tiles
 from ..layout import Padded, Swizzled
-from .config import padded
+from .config_sm80 import padded
 
 _SHARED_BYTES = ARCHITECTURES["sm_90"].shared_bytes - 256  # less the barriers
 _PRODUCER_REGISTERS = 56  # it has the loop bounds to work out

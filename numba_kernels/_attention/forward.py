@@ -1,20 +1,16 @@
 """The forward pass: the choice of kernel, and its launch."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from .._compiler import ceil_div
 from .._dtypes import float32
 from .._runtime import Tensor, minimum
-from ..device._arguments import divisor_of, matrix_of, output_of, tma_tensor_of
-from . import config, config_sm90
+from ..device._arguments import matrix_of, output_of, tma_tensor_of
+from . import config_sm80, config_sm90, launch_sm80
 from .kernels.decode import attention_few_queries
-from .kernels.forward_scalar import attention_scalar
-from .kernels.forward_sm80 import attention_mma
 from .kernels.forward_sm90 import attention_wgmma
-from .kernels.paged import Pages
 from .launch import Launcher
 from .merge import merge
 
@@ -23,7 +19,7 @@ def forward(launcher: Launcher) -> None:
     launcher.fill_unused_tokens(out=0, lse=-math.inf)
     call, dtype, dim, value_dim = launcher.call, launcher.request.dtype, launcher.dim, launcher.value_dim
     few = launcher.tensor_cores and not launcher.features.varlen and launcher.queries <= 16
-    if few and (few_tiling := config.few_queries_tiling(dtype, dim, value_dim, call.arch)):
+    if few and (few_tiling := config_sm80.few_queries_tiling(dtype, dim, value_dim, call.arch)):
         _few_queries(launcher, few_tiling)
         return
     launcher.plan_mask()
@@ -41,43 +37,7 @@ def forward(launcher: Launcher) -> None:
         args = chosen, params, scheduler, *inputs, launcher.output("out", staging=chosen.staging), lse
         call.launch(attention_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes)
         return
-    tiling: Any = config.scalar_tiling(launcher.dtype, value_dim, launcher.request.tf32, backward=False)
-    if launcher.tensor_cores:
-        tiles = (
-            (1 if launcher.features.varlen else launcher.sequences)
-            * launcher.heads
-            * (launcher.queries // 128)
-        )
-        tiling = config.mma_tiling(
-            dtype, tiles, dim, value_dim, launcher.is_plain and not launcher.features.paged, call.arch
-        )
-    params, count = launcher.params(
-        tiling.queries, max(ceil_div(value_dim, tiling.value_dim), 1), stores_lse=stores_lse
-    )
-    args = (
-        tiling,
-        params,
-        launcher.matrix("q"),
-        _keys(launcher, "k"),
-        _keys(launcher, "v"),
-        launcher.output("out"),
-        lse,
-    )
-    call.launch(
-        attention_mma if launcher.tensor_cores else attention_scalar,
-        args,
-        count,
-        tiling.threads,
-        tiling.shared_bytes,
-    )
-
-
-def _keys(launcher: Launcher, name: str) -> Any:
-    matrix = launcher.matrix(name)
-    if not launcher.features.paged:
-        return matrix
-    table, size, zero = matrix_of(launcher.tensors["page_table"]), divisor_of(matrix.rows.item()), np.int32(0)
-    return Pages(matrix, table, size, zero, zero, matrix.cols, matrix.row_stride, matrix.col_stride)
+    launch_sm80.forward(launcher)
 
 
 def _packed(tensor: Tensor, group: int) -> Tensor | None:
@@ -89,7 +49,7 @@ def _packed(tensor: Tensor, group: int) -> Tensor | None:
     return tensor.restrided((batch, heads // group, group * rows, cols), (outer, group * inner, down, across))
 
 
-def _few_queries(launcher: Launcher, tiling: config.ForwardTiling) -> None:
+def _few_queries(launcher: Launcher, tiling: config_sm80.ForwardTiling) -> None:
     call, group, q = launcher.call, launcher.heads // launcher.key_heads, launcher.tensors["q"]
     out, lse = launcher.tensors["out"], launcher.tensors.get("lse")
     if not _packed(q, group):
@@ -101,7 +61,7 @@ def _few_queries(launcher: Launcher, tiling: config.ForwardTiling) -> None:
         if launcher.request.left is None
         else minimum(launcher.keys, launcher.request.left + launcher.queries)
     )
-    num_splits = config.num_splits(tiles, reach, tiling.keys, call.multiprocessors)
+    num_splits = config_sm80.num_splits(tiles, reach, tiling.keys, call.multiprocessors)
     outs, lses = out, lse
     if apart := num_splits > 1 or not _packed(out, group):
         outs = call.empty((num_splits * launcher.sequences, *out.shape[1:]), float32)
@@ -113,7 +73,14 @@ def _few_queries(launcher: Launcher, tiling: config.ForwardTiling) -> None:
         output_of(_packed(outs, group), np.float32(1), np.float32(0)),
         matrix_of(_packed(lses or outs, group)),
     )
-    args = tiling, params, matrix_of(_packed(q, group)), _keys(launcher, "k"), _keys(launcher, "v"), *results
+    args = (
+        tiling,
+        params,
+        matrix_of(_packed(q, group)),
+        launcher.keys_matrix("k"),
+        launcher.keys_matrix("v"),
+        *results,
+    )
     call.launch(
         attention_few_queries,
         args,

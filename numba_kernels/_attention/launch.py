@@ -11,10 +11,11 @@ from .._compiler import ceil_div
 from .._runtime import Call, Tensor, as_int32, as_scalar, if_less, maximum, minimum, suits_tensor_map
 from ..device._arguments import can_stage, divisor_of, matrix_of, output_of, staged_output_of
 from ..device._staged_output import Staging
-from . import config, sequences
+from . import sequences
 from .config import PLAN_TILE, Features
 from .functions import argument_of
 from .kernels.features import FeatureArgs
+from .kernels.paged import Pages
 from .kernels.scheduler import AttentionParams, TileScheduler
 from .mask_plan import find_tables
 from .request import Request, seed_words
@@ -52,7 +53,9 @@ class Launcher:
             self.extents, self._any_broken = sequences.extents_by_kernel(
                 call, self.features, self.sequences, totals, tensors
             )
-        self.tensor_cores = config.has_tensor_cores(request.dtype, call.arch)
+        self.tensor_cores = request.dtype == _dtypes.float16 or (
+            request.dtype == _dtypes.bfloat16 and call.arch.number >= 80
+        )
         for name in ("q", "k", "v", "dout") if self.tensor_cores else ():
             if name in tensors:
                 tensors[name] = call.with_aligned_rows(tensors[name], request.dtype)
@@ -80,6 +83,14 @@ class Launcher:
             sequences.fill_unused_tokens(
                 self.call, self.tensors[name], offsets, self._any_broken, values[name]
             )
+
+    def keys_matrix(self, name: str) -> Any:
+        """k or v, for a kernel that may be reading pages."""
+        matrix = self.matrix(name)
+        if not self.features.paged:
+            return matrix
+        table, size = matrix_of(self.tensors["page_table"]), divisor_of(matrix.rows.item())
+        return Pages(matrix, table, size, _UNUSED, _UNUSED, matrix.cols, matrix.row_stride, matrix.col_stride)
 
     def plan_mask(self) -> None:
         """Find the hidden tiles, unless the caller has, or there is only one.
@@ -113,13 +124,34 @@ class Launcher:
         stages = staging and tensor.dtype == staging.tiles.layout.dtype and can_stage(tensor)
         return staged_output_of(out, staging) if staging and stages else out
 
+    def widest(self, by_keys: bool = True) -> int:
+        """The longest row among the gradients that a pass forms."""
+        return max(self.dim, self.value_dim * by_keys, 1)
+
+    def gradients(self, by_keys: bool, dbias: Tensor | None, staging: Staging | None = None) -> Any:
+        """A backward pass's outputs: dq or dk, dv, and dbias."""
+        dx = self.output("dk" if by_keys else "dq", self.request.scale, staging)
+        return dx, self.output("dv", 1, staging) if by_keys else dx, matrix_of(dbias) if dbias else _UNUSED
+
+    def group_splits(self, key_rows: int, wanted: int) -> int:
+        """Into how many groups to cut a key head's query heads, for `wanted` tiles of `key_rows` keys."""
+        group = int(self.heads // maximum(self.key_heads, 1))
+        tiles = (
+            self.key_heads * ceil_div(self.keys, key_rows) * (1 if self.features.varlen else self.sequences)
+        )
+        splits = max(group, 1)
+        for fewer in range(group - 1, 0, -1):
+            if group % fewer == 0:
+                splits = if_less(tiles * fewer, wanted, splits, fewer)
+        return splits
+
     def params(self, rows: int, num_splits: int, **changes: Any) -> tuple[AttentionParams, int]:
         """The kernel's common argument for tiles of `rows` rows, and the number of its work tiles."""
-        features, group = (
-            replace(self.features, **changes),
-            self.heads // self.key_heads if self.key_heads else 1,
-        )
-        heads = self.key_heads if features.by_keys or features.packed else self.heads
+        features = replace(self.features, **changes)
+        heads = self.key_heads if features.packed else self.heads
+        if features.by_keys:
+            heads = self.tensors["dk"].shape[1]  # a multiple of the key heads; see `backward.py`
+        group, sharing = self.heads // maximum(heads, 1), heads // maximum(self.key_heads, 1)
         length = self.keys if features.by_keys else self.queries * group if features.packed else self.queries
         tiles = length // rows + self.sequences if features.varlen else ceil_div(length, rows)
         count = (
@@ -132,8 +164,9 @@ class Launcher:
         if count >= 2**31 - 2**16:
             raise ValueError(f"the problem has {count:,} tiles; expected fewer than 2 ** 31")
         sizes: Any = (as_int32(self.queries), as_int32(self.keys), self.extents, as_int32(self.sequences))
-        divisors: Any = (divisor_of(maximum(n, 1)) for n in (group, heads, tiles, num_splits))
-        return AttentionParams(features, self._feature_args(features), *sizes, *divisors), count
+        divisors: Any = (divisor_of(maximum(n, 1)) for n in (sharing, heads, tiles, num_splits))
+        args = self._feature_args(features)
+        return AttentionParams(features, args, *sizes, as_int32(maximum(group, 1)), *divisors), count
 
     def scheduler(self, params: AttentionParams, count: int) -> tuple[TileScheduler, int]:
         """The scheduler that deals `count` work tiles to persistent blocks, and the number of those."""

@@ -22,13 +22,16 @@ from .matrix import ldmatrix, mma_sync, stmatrix
 from .memory import (
     Pointer,
     atomic_add,
+    atomic_add_vector,
     fetch_add,
     fetch_or,
     load_vector,
     prefetch,
     shared_pointer,
+    store_release,
     store_vector,
     store_vector_if,
+    wait_until_equal,
 )
 from .tensor_copies import (
     cp_async_bulk,
@@ -56,6 +59,7 @@ from .warpgroups import (
 __all__ = [
     "Pointer",
     "atomic_add",
+    "atomic_add_vector",
     "ballot",
     "bar_arrive",
     "bar_sync",
@@ -94,6 +98,7 @@ __all__ = [
     "shuffle",
     "shuffle_xor",
     "stmatrix",
+    "store_release",
     "store_vector",
     "store_vector_if",
     "tma_load",
@@ -101,6 +106,7 @@ __all__ = [
     "tma_store",
     "tma_store_commit",
     "tma_store_wait",
+    "wait_until_equal",
     "wgmma",
     "wgmma_commit",
     "wgmma_fence",

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import Asm, RegisterArray, declared, instruction
-from .threads import current_thread
+from .threads import SimulationError, current_thread
 
 
 class Pointer:
@@ -114,6 +114,41 @@ def _update(target: Pointer, change: Any, value: Any) -> Any:
 def atomic_add(target: Pointer, value: Any) -> None:
     """Add to an integer of 32 or 64 bits, a float32 or a float64."""
     _update(target, np.add, value)
+
+
+def _add_vector_text(target: Any, values: Any) -> Asm:
+    if target.dtype != _dtypes.float32 or values.dtype != target.dtype or values.size not in (2, 4):
+        raise TypeError(f"got {values} and {target}; expected 2 or 4 float32 numbers, for global memory")
+    return Asm(f"red.global.add.v{values.size}.f32 [$target], {{$values}};", "p in")
+
+
+@instruction(_add_vector_text)
+def atomic_add_vector(target: Pointer, values: RegisterArray) -> None:
+    """`atomic_add` for 2 or 4 float32 numbers in global memory, at an address aligned to their size."""
+    current_thread().issue("red.vector", since=90)
+    target.aligned(values.nbytes, "atom").view(values.dtype)[:] += values.data.ravel()
+
+
+@instruction(
+    Asm(
+        "{ .reg .pred other; .reg .b32 seen; AGAIN: ld.acquire.gpu.global.b32 seen, [$counter]; "
+        "setp.ne.b32 other, seen, $value; @other bra AGAIN; }",
+        "p r",
+    )
+)
+def wait_until_equal(counter: Pointer, value: Any) -> None:
+    """Wait for an int32 in global memory to hold `value`. What came before its `store_release` is then done.
+
+    The simulator runs blocks one after the other, so there it must be an earlier block that stores it.
+    """
+    if (seen := counter[0]) != value:
+        raise SimulationError(f"deadlock: a wait for {value}, where earlier blocks have left {seen}")
+
+
+@instruction(Asm("st.release.gpu.global.b32 [$counter], $value;", "p r"))
+def store_release(counter: Pointer, value: Any) -> None:
+    """Store an int32 once this thread's writes, and those that barriers put before them, can be seen."""
+    counter[0] = value
 
 
 @instruction(

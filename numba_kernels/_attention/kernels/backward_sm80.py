@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numba_kernels._attention.config import BackwardTiling, ScalarTiling
+from numba_kernels._attention.config_sm80 import BackwardTiling, ScalarTiling
 from numba_kernels._attention.kernels.gradients import Backward, ColumnStatistics, row_statistics
 from numba_kernels._attention.kernels.mask import mask_of
 from numba_kernels._attention.kernels.products import (

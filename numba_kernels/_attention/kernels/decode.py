@@ -7,7 +7,7 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._attention.config import ForwardTiling
+from numba_kernels._attention.config_sm80 import ForwardTiling
 from numba_kernels._attention.kernels.mask import mask_of
 from numba_kernels._attention.kernels.products import add_product, add_weighted, fetch_keys
 from numba_kernels._attention.kernels.scheduler import AttentionParams, WorkTile

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numba_kernels._attention.config import ScalarTiling
+from numba_kernels._attention.config_sm80 import ScalarTiling
 from numba_kernels._attention.kernels.mask import mask_of
 from numba_kernels._attention.kernels.products import add_plain_product, add_plain_weighted
 from numba_kernels._attention.kernels.scheduler import AttentionParams

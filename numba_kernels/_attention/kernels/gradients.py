@@ -53,8 +53,8 @@ def attention_statistics(
     left, right = register_array(run.length, dout.data.dtype), register_array(run.length, out.data.dtype)
     delta = convert(0, dtype)
     for col in range(lane * run.length, out.cols if used else 0, LANES_PER_QUERY * run.length):
-        _read(left, dout.member(batch, head).pointer(query, col))
-        _read(right, out.member(batch, head).pointer(query, col))
+        read_run(left, dout.member(batch, head).pointer(query, col))
+        read_run(right, out.member(batch, head).pointer(query, col))
         for i in static_range(run.length):
             delta += convert(left[i], dtype) * convert(right[i], dtype)
     for level in static_range(3):
@@ -71,11 +71,19 @@ def attention_statistics(
 
 
 @device_function
-def _read(into: RegisterArray, source: Any) -> None:
+def read_run(into: RegisterArray, source: Any) -> None:
     if len(into) == 1:
         into[0] = source[0]
     else:
         ptx.load_vector(into, source)
+
+
+@device_function
+def write_run(target: Any, values: RegisterArray) -> None:
+    if len(values) == 1:
+        target[0] = values[0]
+    else:
+        ptx.store_vector(target, values)
 
 
 @struct

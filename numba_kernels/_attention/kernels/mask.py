@@ -173,5 +173,5 @@ class Mask:
 def mask_of(work: WorkTile, peer: Any = 0) -> Mask:
     """The mask of a tile's head; if several query heads share the tile, of the `peer`-th."""
     params, head = work.params, work.query_head(peer)
-    packing = params.queries, params.group.value
+    packing = params.queries, params.group
     return Mask(params.features, params.args, work.batch, head, work.queries, work.keys, packing)

@@ -12,7 +12,7 @@ class WorkTile:
     """One block's work: a tile of rows, from `row` on, of one head of one sequence.
 
     The rows are queries, or keys in the kernels that form dk and dv. If they are keys or packed queries,
-    `head` counts key heads, and `peer` below says which of the query heads that share it is meant.
+    `head` stands for a group of query heads, and `peer` below says which of them is meant.
     `split` numbers a range of the keys under split-KV, and otherwise a slice of the result's columns.
     """
 
@@ -28,18 +28,17 @@ class WorkTile:
     broken: Any  # its lengths or its pages are out of range
 
     def key_head(self) -> Any:
-        features = self.params.features
-        return self.head if features.by_keys or features.packed else self.params.group.divmod(self.head)[0]
+        return self.params.sharing.divmod(self.head)[0]
 
     def query_head(self, peer: Any) -> Any:
         features = self.params.features
         if features.by_keys or features.packed:
-            return self.head * self.params.group.value + peer
+            return self.head * self.params.group + peer
         return self.head
 
     def group_size(self) -> Any:
         """How many query heads the tile has to go through, one after the other."""
-        return self.params.group.value if self.params.features.by_keys else 1
+        return self.params.group if self.params.features.by_keys else 1
 
     def of_queries(self, matrix: Matrix, peer: Any = 0) -> Matrix:
         """This sequence's rows of q, or of anything else that has a row for each query."""
@@ -76,8 +75,9 @@ class AttentionParams:
     keys: Any
     extents: Any  # with lengths: each sequence's first query, queries, first key, and keys or -1
     sequences: Any
-    group: Divisor  # query heads to a key head
-    heads: Divisor
+    group: Any  # query heads to one of `heads`
+    sharing: Divisor  # how many of `heads` read the same key head
+    heads: Divisor  # those that have tiles of their own
     tiles: Divisor  # of a head; with `varlen`, of all its sequences
     num_splits: Divisor
 
