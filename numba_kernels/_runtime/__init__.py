@@ -27,6 +27,6 @@ from .symbols import (
     square_root,
 )
 from .tensor import Shape, Tensor, merge_axes
-from .tensor_maps import TensorMap, suits_tensor_map
+from .tensor_maps import RAGGED_EXTENT, RaggedMap, TensorMap, suits_tensor_map
 from .threads import core_count, in_parallel
 from .tracing import record, trace

@@ -64,7 +64,7 @@ def _replaced(value: Any, change: Callable[[Any], Any]) -> Any:
         address, shape, strides = _replaced((value.address, value.shape, value.strides), change)
         return Tensor(address, shape, strides, value.dtype, value.device, None, value.readonly)
     if isinstance(value, TensorMap):
-        return TensorMap(_replaced(value.tensor, change), value.rows, value.cols, value.rounds)
+        return type(value)(_replaced(value.tensor, change), value.rows, value.cols, value.rounds)
     if declaration_of(type(value)):  # a struct
         return type(value)(*(_replaced(getattr(value, name), change) for name in value.__slots__))
     return value

@@ -3,6 +3,8 @@
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._compiler import BlobArgument
 from . import driver
 from .driver import cu
@@ -13,6 +15,8 @@ from .tensor import Shape, Tensor
 _UNSIGNED, _TFLOAT32 = {1: 0, 2: 1, 4: 2, 8: 4}, 11
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
+
+RAGGED_EXTENT = 2**30
 
 
 def suits_tensor_map(tensor: Tensor) -> bool:
@@ -36,13 +40,41 @@ class TensorMap(BlobArgument):
         self.tensor, self.rows, self.cols = tensor, rows, cols
         self.rounds = rounds  # float32 to the nearest tf32, on the way in
 
+    def axes(self) -> tuple[Shape, Shape]:
+        """The lengths, and the strides in bytes."""
+        pairs = zip(self.tensor.shape, self.tensor.strides, strict=True)
+        return self.tensor.shape, tuple(if_less(1, length, stride, 16) for length, stride in pairs)
+
+    def rows_from(self, outer: int, inner: int, row: int) -> np.ndarray:
+        """For the simulator: those of a box's rows that are inside the tensor."""
+        rows = self.tensor.numpy()[outer : outer + 1, inner : inner + 1, row : row + self.rows]
+        return rows[0, 0] if rows.size else np.empty((0, 0), rows.dtype)
+
     def description(self) -> "Description":
-        tensor, itemsize = self.tensor, self.tensor.dtype.itemsize
-        steps = [if_less(1, n, stride, 16) for n, stride in zip(tensor.shape, tensor.strides, strict=True)]
+        tensor, itemsize, (shape, steps) = self.tensor, self.tensor.dtype.itemsize, self.axes()
         kind = _TFLOAT32 if self.rounds else _UNSIGNED[itemsize]
         modes = _NOT_INTERLEAVED, _SWIZZLES[self.cols * itemsize], _PROMOTE_128_BYTES, _FILL_WITH_ZEROS
         box = self.cols, self.rows, 1, 1
-        return Description(kind, tensor.address, tensor.shape[::-1], tuple(steps[-2::-1]), box, modes)
+        return Description(kind, tensor.address, shape[::-1], steps[-2::-1], box, modes)
+
+
+class RaggedMap(TensorMap):
+    """A map in which any run of a tensor's rows can end at the edge. `device.RaggedTensor` explains it."""
+
+    __slots__ = ()
+
+    def axes(self) -> tuple[Shape, Shape]:
+        shape, strides = super().axes()
+        return (*[RAGGED_EXTENT] * 3, shape[3]), (16 * RAGGED_EXTENT, 16, *strides[2:])
+
+    def rows_from(self, outer: int, inner: int, row: int) -> np.ndarray:
+        shape, strides = self.axes()
+        count = min(max(RAGGED_EXTENT - row, 0), self.rows) if max(outer, inner) < RAGGED_EXTENT else 0
+        offset = (outer * strides[0] + inner * strides[1] + row * strides[2] + 2**63) % 2**64 - 2**63
+        rows, (low, high) = self.tensor.restrided((count, shape[3]), strides[2:], offset), self.tensor.span()
+        if count and not low <= rows.span()[0] <= rows.span()[1] <= high:
+            raise IndexError(f"access out of bounds: {count} rows at byte {offset} of {high - low}")
+        return rows.numpy()
 
 
 class Description(NamedTuple):

@@ -41,7 +41,7 @@ from ._static_memory import output_tile, shared_tile, shared_tiles
 from ._steps import fetch_tile, load_tiles, scale_rows, store_tiles
 from ._tiles import SharedTile, SharedTiles, commit_fetches, fetch_chunk, tile_over, wait_fetches
 from ._tilings import FmaTiling, MmaTiling
-from ._tma import TmaTensor
+from ._tma import RaggedTensor, TmaTensor
 from ._warpgroups import (
     Roles,
     wgmma_async,
@@ -62,6 +62,7 @@ __all__ = [
     "MmaTiling",
     "Output",
     "OutputTile",
+    "RaggedTensor",
     "RegisterArray",
     "Ring",
     "Roles",

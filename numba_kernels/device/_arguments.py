@@ -6,7 +6,17 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div
-from .._runtime import Tensor, TensorMap, as_int32, as_int64, as_uint32, maximum, minimum, suits_tensor_map
+from .._runtime import (
+    RaggedMap,
+    Tensor,
+    TensorMap,
+    as_int32,
+    as_int64,
+    as_uint32,
+    maximum,
+    minimum,
+    suits_tensor_map,
+)
 from ..layout import Swizzled
 from ._held_output import HeldOutput
 from ._matrix import Matrix
@@ -14,7 +24,7 @@ from ._numbers import Divisor
 from ._output import Output, OutputStyle
 from ._schedule import Schedule, TileShape
 from ._staged_output import StagedOutput, Staging
-from ._tma import TmaBoxes, TmaTensor
+from ._tma import RaggedTensor, TmaBoxes, TmaTensor
 
 
 def matrix_of(tensor: Any) -> Matrix:
@@ -73,6 +83,14 @@ def tma_tensor_of(
     boxes, zero = TmaBoxes(layout, (lines or layout.lines) // cluster, cluster), np.int32(0)
     last = tuple(as_int32(length - 1) for length in stored.shape[:2])
     return TmaTensor(boxes, TensorMap(stored, boxes.lines, layout.width, tf32), last, zero, zero)
+
+
+def ragged_tensor_of(tensor: Tensor, layout: Swizzled, lines: int = 0) -> RaggedTensor:
+    """As `tma_tensor_of`, for a tensor of four axes that is stored by rows."""
+    boxes = TmaBoxes(layout, lines or layout.lines, 1)
+    tensor_map = RaggedMap(tensor, boxes.lines, layout.width, False)
+    outer, inner, down = (as_int64(n // 16) for n in (*tensor.strides[:2], tensor_map.axes()[1][2]))
+    return RaggedTensor(boxes, tensor_map, np.int64(0), as_int32(tensor.shape[2]), down, (outer, inner))
 
 
 def can_stage(tensor: Tensor) -> bool:

@@ -40,6 +40,10 @@ class Matrix:
         """The part before (rows, cols)."""
         return self._part(self.data, min(rows, self.rows), min(cols, self.cols))
 
+    def run(self, first: Any, count: Any) -> "Matrix":
+        """`count` rows from `first` on, which must all be in the matrix."""
+        return self._part(self.pointer(first, 0), count, self.cols)
+
     def member(self, outer: Any, inner: Any) -> "Matrix":
         """Another matrix of the batch."""
         offset = outer * self.batch_strides[0] + inner * self.batch_strides[1]

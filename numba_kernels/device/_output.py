@@ -49,6 +49,10 @@ class Output:
     def cut(self, rows: Any, cols: Any) -> "Output":
         return Output(self.style, self.matrix.cut(rows, cols), self.bias, self.alpha, self.beta)
 
+    def run(self, first: Any, count: Any) -> "Output":
+        matrix, bias = self.matrix.run(first, count), self.bias.run(first, count)
+        return Output(self.style, matrix, bias, self.alpha, self.beta)
+
     def value(self, row: Any, col: Any, product: Any) -> Any:
         """What is to be stored there. Past the edges it means nothing, but is safe to ask for."""
         style = self.style

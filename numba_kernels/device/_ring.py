@@ -25,6 +25,7 @@ class Ring:
     cluster: int
     every_lane: bool  # signals for itself, as it must if it reads the stage with loads of its own
     byte_offset: int
+    producers: int = 1  # the threads that call `acquire` or `commit` for each stage
 
     def stage(self, step: Any) -> Any:
         return step % self.stages
@@ -39,7 +40,7 @@ class Ring:
         """Every thread calls this before the roles part. It holds a barrier."""
         if cuda.threadIdx.x == 0:
             for stage in static_range(self.stages):
-                ptx.mbarrier_init(self._full(stage), 1)
+                ptx.mbarrier_init(self._full(stage), self.producers)
                 ptx.mbarrier_init(
                     self._empty(stage), self.consumer_warps * self.cluster * (32 if self.every_lane else 1)
                 )
@@ -50,15 +51,23 @@ class Ring:
 
     def acquire(self, step: Any, nbytes: Any) -> Any:
         """The producer waits for the stage to be empty. Gives the barrier for its `nbytes` of loads."""
-        ptx.mbarrier_wait(self._empty(step), (step // self.stages + 1) % 2)
+        self.reserve(step)
         ptx.mbarrier_arrive_expect_tx(self._full(step), nbytes)
         return self._full(step)
+
+    def reserve(self, step: Any) -> None:
+        """A producer that fills the stage with stores of its own waits for it to be empty."""
+        ptx.mbarrier_wait(self._empty(step), (step // self.stages + 1) % 2)
+
+    def commit(self, step: Any) -> None:
+        """One thread of each such producer says that its part of the stage is full."""
+        ptx.mbarrier_arrive(self._full(step))
 
     def drain(self, steps: Any) -> None:
         """The producer calls this after its last step: a block must outlive the signals of its cluster."""
         if self.cluster > 1:
             for step in range(steps, steps + self.stages):
-                ptx.mbarrier_wait(self._empty(step), (step // self.stages + 1) % 2)
+                self.reserve(step)
 
     def wait(self, step: Any) -> None:
         """A consumer waits for the stage to be full."""

@@ -22,15 +22,16 @@ class SharedPlan:
 
     def tiles(self, layout: Any, count: int = 1) -> Tiles:
         """Room for `count` tiles; in the kernel, `.at(index)` gives one."""
-        return Tiles(
-            layout, count, self._take(count * layout.nbytes, 1024)
-        )  # the period of the widest swizzle
+        alignment = 1024 if layout.is_swizzled else 128  # the period of the widest swizzle, and TMA's need
+        return Tiles(layout, count, self._take(count * layout.nbytes, alignment))
 
     def staging(self, cols: int, dtype: Any, warps: int) -> Staging:
         """Room for the first `warps` warps to send 16 x `cols` each through a `StagedOutput`."""
         return Staging(self.tiles(staging_layout(cols, _dtypes.parse(dtype)), 2 * warps), 2)
 
-    def ring(self, stages: int, consumer_warps: int, cluster: int = 1, every_lane: bool = False) -> Ring:
+    def ring(
+        self, stages: int, consumer_warps: int, cluster: int = 1, every_lane: bool = False, producers: int = 1
+    ) -> Ring:
         if every_lane and cluster > 1:
             raise ValueError(f"cluster is {cluster}; with every_lane, expected 1")
-        return Ring(stages, consumer_warps, cluster, every_lane, self._take(2 * stages * 8, 8))
+        return Ring(stages, consumer_warps, cluster, every_lane, self._take(2 * stages * 8, 8), producers)

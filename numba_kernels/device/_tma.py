@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .. import ptx
 from .._compiler import static, static_range, struct
+from .._runtime import RAGGED_EXTENT
 from ..layout import Swizzled
 from ._tiles import SharedTile
 
@@ -76,3 +79,42 @@ class TmaTensor:
                 passing,
             )
         ptx.tma_store_commit()
+
+
+@struct
+class RaggedTensor:
+    """A `TmaTensor` that a kernel can cut to any run of its rows.
+
+    TMA knows only a tensor's own end. So the map's axis of rows is 2 ** 30 long, and the run is placed at the
+    end of that. The two batch axes, of strides 2 ** 34 and 16 bytes, can add any number modulo 2 ** 64, and
+    bring the address back to where the run really lies. The idea is from Triton and quack.
+    """
+
+    boxes: TmaBoxes
+    map: Any
+    start: Any  # of row 0; like the strides, an int64 that counts 16 bytes
+    rows: Any
+    row_stride: Any
+    batch_strides: Any
+
+    def _part(self, start: Any, rows: Any) -> "RaggedTensor":
+        return RaggedTensor(self.boxes, self.map, start, rows, self.row_stride, self.batch_strides)
+
+    def member(self, outer: Any, inner: Any) -> "RaggedTensor":
+        offset = outer * self.batch_strides[0] + inner * self.batch_strides[1]
+        return self._part(self.start + offset, self.rows)
+
+    def run(self, first: Any, count: Any) -> "RaggedTensor":
+        """`count` rows from `first` on, which must all be in the tensor."""
+        return self._part(self.start + first * self.row_stride, count)
+
+    def _placed(self) -> TmaTensor:
+        back = self.start + (self.rows - RAGGED_EXTENT) * self.row_stride
+        outer, inner = np.int32(back >> 30 & RAGGED_EXTENT - 1), np.int32(back & RAGGED_EXTENT - 1)
+        return TmaTensor(self.boxes, self.map, (outer, inner), outer, inner)
+
+    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
+        self._placed().load(tile, RAGGED_EXTENT - self.rows + row, col, barrier)
+
+    def store(self, tile: SharedTile, row: Any, col: Any, passing: bool = False) -> None:
+        self._placed().store(tile, RAGGED_EXTENT - self.rows + row, col, passing)

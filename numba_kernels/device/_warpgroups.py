@@ -33,9 +33,13 @@ class Roles:
 
     def become_producer(self) -> Any:
         """Give up the registers that only consumers need. True in the one thread that issues the loads."""
+        return self.become_producer_warp() == 0 and ptx.elect_sync() != 0
+
+    def become_producer_warp(self) -> Any:
+        """As `become_producer`, where the warpgroup has several jobs. Gives the warp's number in it."""
         if self.consumers > 1:
             ptx.setmaxnreg_dec(self.producer_registers if self.consumers == 2 else 32)
-        return self.warp() == 4 * self.consumers and ptx.elect_sync() != 0
+        return self.warp() - 4 * self.consumers
 
     def become_consumer(self) -> None:
         """Take the registers that the producer gives up, by `setmaxnreg`."""
@@ -64,22 +68,27 @@ def wgmma_descriptor(tile: SharedTile, row: Any, k: Any) -> Any:
 
 
 @device_function
-def wgmma_async(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any) -> None:
+def wgmma_async(
+    acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any, depth: Any = 0
+) -> None:
     """Start acc = a[row : row + 64] @ b, plus acc if `accumulate`, as one group, by a whole warpgroup.
 
     Each warp gets 16 of the rows as acc[j], 16 x 8 tiles in `mma.sync`'s layout. Only 16-bit tiles may have
     k across their lines. Leave acc and the tiles alone until `wgmma_wait` or `wgmma_wait_for`.
+    If the constant `depth` is given, only so much of k is used.
     """
     ptx.fence_registers(acc)
     ptx.wgmma_fence()
-    wgmma_issue(acc, a, row, b, accumulate)
+    wgmma_issue(acc, a, row, b, accumulate, depth)
     ptx.wgmma_commit()
 
 
 @device_function
-def wgmma_issue(acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any) -> None:
+def wgmma_issue(
+    acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any, depth: Any = 0
+) -> None:
     """`wgmma_async` without the fence and the commit, so that several can make one group."""
-    for k in static_range(0, a.layout.cols, 2 * a.layout.chunk):
+    for k in static_range(0, depth if depth else a.layout.cols, 2 * a.layout.chunk):
         left, right = wgmma_descriptor(a, row, k), wgmma_descriptor(b.transposed(), 0, k)
         a_type, b_type, add = a.layout.dtype, b.layout.dtype, k > 0 or accumulate
         ptx.wgmma(acc, a_type, left, a.layout.by_columns, b_type, right, not b.layout.by_columns, add)

@@ -35,6 +35,8 @@ from .memory import (
 )
 from .tensor_copies import (
     cp_async_bulk,
+    cp_async_bulk_add,
+    cp_async_bulk_store,
     fence_proxy_async,
     prefetch_tensormap,
     tma_load,
@@ -42,6 +44,7 @@ from .tensor_copies import (
     tma_store,
     tma_store_commit,
     tma_store_wait,
+    tma_store_wait_written,
 )
 from .threads import SimulationError, ballot, capability, shuffle, shuffle_xor
 from .warpgroups import (
@@ -68,6 +71,8 @@ __all__ = [
     "count_bits",
     "cp_async",
     "cp_async_bulk",
+    "cp_async_bulk_add",
+    "cp_async_bulk_store",
     "cp_async_commit",
     "cp_async_wait",
     "elect_sync",
@@ -106,6 +111,7 @@ __all__ = [
     "tma_store",
     "tma_store_commit",
     "tma_store_wait",
+    "tma_store_wait_written",
     "wait_until_equal",
     "wgmma",
     "wgmma_commit",

@@ -34,16 +34,13 @@ def _box_bytes(start: int, rows: int, row_bytes: int) -> tuple[np.ndarray, list[
 
 def _box(tensor_map: Any, shared: Pointer, outer: Any, inner: Any, row: Any, col: Any) -> tuple[Any, ...]:
     """The part of the box that is inside the tensor, and then `_box_bytes`."""
-    array = tensor_map.tensor.numpy()
-    if min(outer, inner, row, col) < 0 or col * array.itemsize % 16:
+    itemsize = tensor_map.tensor.dtype.itemsize
+    if min(outer, inner, row, col) < 0 or col * itemsize % 16:
         raise SimulationError(
             f"a box's corner is {outer, inner, row, col}; expected it inside, aligned to 16 bytes"
         )
-    inside = array[
-        outer : outer + 1, inner : inner + 1, row : row + tensor_map.rows, col : col + tensor_map.cols
-    ]
-    inside = inside[0, 0] if inside.size else np.empty((0, 0), array.dtype)
-    return inside, *_box_bytes(shared.address, tensor_map.rows, tensor_map.cols * array.itemsize)
+    inside = tensor_map.rows_from(int(outer), int(inner), int(row))[:, col : col + tensor_map.cols]
+    return inside, *_box_bytes(shared.address, tensor_map.rows, tensor_map.cols * itemsize)
 
 
 def _load(blocks: list[Any], target: Pointer, barrier: Pointer, tensor_map: Any, *corner: Any) -> None:
@@ -139,6 +136,41 @@ def cp_async_bulk(target: Pointer, barrier: Pointer, source: Pointer, nbytes: An
     found.deliver(int(nbytes))
 
 
+def _send(mnemonic: str, target: Pointer, source: Pointer, nbytes: Any, adds: bool) -> None:
+    thread, first = current_thread(), source.address // 16
+    thread.issue(mnemonic, since=90)
+    for pointer in (target, source, source + nbytes // source.dtype.itemsize):
+        pointer.memory.require_alignment(pointer.address, 16)
+    cells = list(range(first, first + nbytes // 16))
+    access = source.memory.record_bulk(thread, cells, "tensor store", reader=thread)
+    old, new = (p.memory.span(p.address, int(nbytes)).view(p.dtype) for p in (target, source))
+
+    def land() -> None:
+        old[:] = old + new if adds else new
+        access.complete(thread.agent, thread.time)
+
+    thread.store_groups[-1].append(land)
+
+
+@instruction(Asm("cp.async.bulk.global.shared::cta.bulk_group [$target], [$source], $nbytes;", "p p r"))
+def cp_async_bulk_store(target: Pointer, source: Pointer, nbytes: Any) -> None:
+    """`tma_store` for a plain run of memory. The addresses and the size are multiples of 16."""
+    _send("cp.async.bulk", target, source, nbytes, False)
+
+
+def _add_text(target: Any, source: Any, nbytes: Any) -> Asm:
+    if not target.dtype == source.dtype == _dtypes.float32:
+        raise TypeError(f"got {target} and {source}; expected pointers to float32")
+    reduce = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
+    return Asm(f"{reduce} [$target], [$source], $nbytes;", "p p r")
+
+
+@instruction(_add_text)
+def cp_async_bulk_add(target: Pointer, source: Pointer, nbytes: Any) -> None:
+    """As `cp_async_bulk_store`, but each float32 is added atomically to what is there."""
+    _send("cp.reduce.async.bulk", target, source, nbytes, True)
+
+
 @instruction(Asm("cp.async.bulk.commit_group;"))
 def tma_store_commit() -> None:
     """Close this thread's current group of stores."""
@@ -155,6 +187,12 @@ def tma_store_wait(pending: Any) -> None:
     while len(thread.store_groups) - 1 > pending:
         for land in thread.store_groups.pop(0):
             land()
+
+
+@instruction(Asm("cp.async.bulk.wait_group $pending;", "n"))
+def tma_store_wait_written(pending: Any) -> None:
+    """As `tma_store_wait`, until the groups have also written global memory."""
+    tma_store_wait(pending)
 
 
 @instruction(Asm("fence.proxy.async.shared::cta;"))
