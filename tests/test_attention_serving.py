@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from attention_support import paged, uniform
+from attention_support import check_packed_queries, paged, uniform
 from hypothesis import given
 from hypothesis import strategies as st
 from support import bfloat16, kernels_of, name_of, rngs
@@ -82,6 +82,41 @@ def test_paged_matches_float64(backend, dtype, queries, rng, page_size):
 
 
 @both_kinds
+def test_one_paged_call_serves_prefill_and_decode(backend, dtype):
+    lengths = [20, 1, 0, 3, 2], [23, 37, 5, 2, 0]
+    check_packed_queries(np.random.default_rng(0), dtype, *lengths, page_size=16, causal=True)
+
+
+_PACKED_OPTIONS = {
+    "plain": {},
+    "window": {"causal": True, "window": (21, None), "softcap": 5.0, "sinks": np.arange(4.0)},
+    "functions": {
+        "mask": lambda b, h, i, j: (b + h + i + j) % 3 > 0,
+        "bias": lambda b, h, i, j: 0.25 * ((2 * b + h + i + 3 * j) % 5),
+    },
+    "dropout": {"causal": "top_left", "dropout": 0.2, "seed": 5, "alibi_slopes": np.arange(4) / 64},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "page_size"), list(zip(_PACKED_OPTIONS, (1, 16, 7, 256), strict=True)))
+@pytest.mark.parametrize("dtype", [bfloat16, np.float32], ids=name_of)
+def test_packed_queries_on_pages_match_float64(backend, dtype, case, page_size):
+    lengths, dim = ([1, 300, 0, 1, 129, 17], [900, 333, 4, 1, 128, 513]), 72
+    if backend == "sim":
+        lengths, dim = ([1, 66, 0, 2], [140, 70, 4, 1]), 8
+    check_packed_queries(np.random.default_rng(0), dtype, *lengths, page_size, dim, **_PACKED_OPTIONS[case])
+
+
+@both_kinds
+def test_packed_queries_of_no_sequence(backend, dtype):
+    q, pages = np.ones((3, 1, 8), dtype), np.ones((1, 4, 1, 8), dtype)
+    table, lengths = np.zeros((0, 1), int), np.zeros(0, int)
+    out, lse = nk.attention_paged(q, pages, pages, table, lengths, q_offsets=[1], return_lse=True)
+    assert out.shape == q.shape and not out.any() and (lse == -np.inf).all()
+
+
+@both_kinds
 @pytest.mark.parametrize("page_size", [1, 16])
 def test_the_mean_of_37_keys(backend, dtype, page_size):
     q, k, v = (x[None, None] for x in uniform(1, 37, dtype))
@@ -121,6 +156,15 @@ X = np.ones((4, 1, 8), np.float16)
 PAGES = np.ones((3, 2, 1, 8), np.float16)
 
 
+def on_pages(q, **options):
+    return nk.attention_paged(q, PAGES, PAGES, [[0, 1]], [4], **options)
+
+
+def test_packed_queries_take_no_array_as_a_mask(backend):
+    with pytest.raises(TypeError, match="for packed sequences, expected a function"):
+        on_pages(X, q_offsets=[0, 4], mask=np.ones((4, 4), bool))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -137,6 +181,10 @@ PAGES = np.ones((3, 2, 1, 8), np.float16)
             "kv_lengths holds 5; expected 0 to 4",
         ),
         (lambda: nk.attention_paged(X[:1], PAGES, PAGES, [0, 1], [1]), "page_table has shape"),
+        (lambda: on_pages(X, q_offsets=[0, 5]), "q_offsets holds 5; expected 0 to 4"),
+        (lambda: on_pages(X, q_offsets=[0, 1, 4]), r"page_table has shape \(1, 2\); expected \(2, n\)"),
+        (lambda: on_pages(X, q_offsets=[0, 4], q_lengths=[4]), "q_offsets and q_lengths are both given"),
+        (lambda: on_pages(X[None], q_offsets=[0, 1]), r"q to be \(tokens, heads, dim\)"),
         (lambda: nk.merge_attention([X, X], [X[..., 0]]), "as many of each"),
         (lambda: nk.attention_backward(X, X, X, X, X, X), "lse has shape"),
         (lambda: nk.attention_backward(X, X, X, X, X, X[..., 0], return_dbias=True), "bias to be an array"),
@@ -171,3 +219,10 @@ def test_guards_turn_the_affected_rows_into_nan(kernel_backend, unchecked, dtype
     assert all(kinds(array) == ["nan", "fine"] for array in (out, lse, *gradients, by_page))
     x = np.ones((4, 1, 8), dtype)
     assert kinds(nk.attention_varlen(x, x, x, [0, 2, 3], [0, 2, bad])) == ["fine", "fine", "nan", "fine"]
+    for table, lengths, offsets in (
+        ([[0, 1], [bad, 2]], [3, 3], [0, 2, 4]),
+        ([[0, 1], [1, 2]], [3, bad], [0, 2, 4]),
+        ([[0, 1], [1, 2]], [3, 3], [0, 2, bad]),
+    ):
+        out = nk.attention_paged(x, pages, pages, table, lengths, q_offsets=offsets)
+        assert kinds(out) == ["fine", "fine", "nan", "nan"]

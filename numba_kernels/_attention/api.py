@@ -18,6 +18,7 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     alibi_slopes: Any = None,
+    sinks: Any = None,
     mask: Any = None,
     bias: Any = None,
     mask_args: tuple[Any, ...] = (),
@@ -51,6 +52,9 @@ def attention(
         A score becomes `softcap * tanh(score / softcap)`.
     alibi_slopes : array, (heads,) or (batch, heads), optional
         Adds `-slope * abs(i + shift - j)`.
+    sinks : array, (heads,), optional
+        A logit, neither scaled nor capped, that joins the softmax of each of a head's queries and has no
+        value. -inf stands for none.
     mask, bias : array or function, optional
         An array broadcasts to (batch, heads, Lq, Lk); in a mask, True keeps. A function takes
         `(batch, head, i, j, *args)` and is compiled into the kernel. `mask` may come from `plan_mask`.
@@ -63,7 +67,7 @@ def attention(
         an array itself, so each replay of a CUDA graph can have a new seed.
     return_lse : bool
         Also return the natural log of each row's sum, (batch, heads, Lq): float32, or float64 for float64
-        input, and -inf for a query that sees no key.
+        input. A query that sees no key gives its sink, or else -inf. One past `q_lengths` gives -inf.
     precision : "ieee" or "tf32"
         "tf32" rounds the factors of float32 products to 10 bits of mantissa, for the tensor cores.
     out : array, optional
@@ -84,13 +88,15 @@ def attention_backward(
     lse: Any,
     *,
     dlse: Any = None,
-    deterministic: bool = False,
+    deterministic: bool | None = None,
     return_dbias: bool = False,
+    return_dsinks: bool = False,
     causal: bool | str = False,
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     alibi_slopes: Any = None,
+    sinks: Any = None,
     mask: Any = None,
     bias: Any = None,
     mask_args: tuple[Any, ...] = (),
@@ -110,9 +116,11 @@ def attention_backward(
         The gradient of `lse`.
     return_dbias : bool
         Also return the gradient of `bias`, which must be an array.
-    deterministic : bool
-        dq, dk and dv have the same bits in every run regardless. This gives dbias the same, where the bias is
-        broadcast, for scratch memory of (batch, heads, Lq, Lk).
+    return_dsinks : bool
+        Also return the gradient of `sinks`, last.
+    deterministic : None, True or False
+        By default, all the gradients but that of a broadcast bias have the same bits in every run. True adds
+        that one. False lets sums come in any order, which can be faster.
     """
     return calls.backward("dense", locals())
 
@@ -130,6 +138,7 @@ def attention_varlen(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     alibi_slopes: Any = None,
+    sinks: Any = None,
     mask: Any = None,
     bias: Any = None,
     mask_args: tuple[Any, ...] = (),
@@ -161,12 +170,14 @@ def attention_varlen_backward(
     kv_offsets: Any,
     *,
     dlse: Any = None,
-    deterministic: bool = False,
+    deterministic: bool | None = None,
+    return_dsinks: bool = False,
     causal: bool | str = False,
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     alibi_slopes: Any = None,
+    sinks: Any = None,
     mask: Any = None,
     bias: Any = None,
     mask_args: tuple[Any, ...] = (),
@@ -188,11 +199,13 @@ def attention_paged(
     page_table: Any,
     kv_lengths: Any,
     *,
+    q_offsets: Any = None,
     causal: bool | str = False,
     scale: float | None = None,
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     alibi_slopes: Any = None,
+    sinks: Any = None,
     mask: Any = None,
     bias: Any = None,
     mask_args: tuple[Any, ...] = (),
@@ -209,6 +222,9 @@ def attention_paged(
 
     Key j of batch entry n is in page `page_table[n, j // page_size]`. `kv_lengths` counts the new tokens too.
     Entries of the table past a sequence's length are never read.
+
+    With `q_offsets` in place of `q_lengths`, the queries are packed as for `attention_varlen`: q and the
+    result are (tokens, heads, dim), `lse` is (heads, tokens), and a mask or a bias must be a function.
     """
     return calls.forward("paged", {**locals(), "k": k_pages, "v": v_pages})
 

@@ -62,11 +62,13 @@ def backward(form: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
     request.take_floats(request.lse_shape, required=True, lse=arguments["lse"])
     request.take_floats(request.lse_shape, dlse=arguments["dlse"])
     request.given = {"dout": request.given["dout"], **request.given}  # the first array decides the library
-    names, deterministic = ["q", "k", "v"], as_flag(arguments["deterministic"])
-    if as_flag(arguments.get("return_dbias")):
-        if "bias" not in request.given:
-            raise ValueError("return_dbias is True; expected bias to be an array")
-        names.append("bias")
+    names, deterministic = ["q", "k", "v"], arguments["deterministic"]
+    deterministic = None if deterministic is None else as_flag(deterministic)
+    for name in ("bias", "sinks"):
+        if as_flag(arguments.get(f"return_d{name}")):
+            if name not in request.given:
+                raise ValueError(f"return_d{name} is True; expected {name} to be an array")
+            names.append(name)
     with _open(request, arguments["stream"]) as call:
         results = {
             f"d{name}": Result(call, request.given[name].shape, request.given[name].dtype) for name in names

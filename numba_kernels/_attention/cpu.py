@@ -31,10 +31,8 @@ class _Sequence:
     keys: range
 
     def __post_init__(self) -> None:
-        self.dtype, self.entry = (
-            _dtypes.widened(self.request.dtype),
-            0 if self.request.form == "varlen" else self.batch,
-        )
+        self.dtype = _dtypes.widened(self.request.dtype)
+        self.entry = 0 if self.request.packs_queries else self.batch
         self.group = self.request.shape[1] // self.arrays["k"].shape[1]
         self.heads = slice(self.key_heads.start * self.group, self.key_heads.stop * self.group)
         self.shift = 0 if self.request.top_left else len(self.keys) - len(self.queries)
@@ -66,6 +64,10 @@ class _Sequence:
                 self.entry, self.key_heads, self.keys.start + cols.start : self.keys.start + cols.stop
             ]
         return self._factor(name, found)[:, None]
+
+    def sinks(self) -> np.ndarray:
+        """Shaped to broadcast against the scores."""
+        return self.grouped(self.arrays["sinks"][self.heads].astype(self.dtype))[..., None, None]
 
     def row_tiles(self) -> list[range]:
         return [
@@ -199,6 +201,8 @@ def _attend(sequence: _Sequence, rows: range) -> None:
     q, out = sequence.of_queries("q", rows), sequence.at_queries("out", rows)
     highest = np.full((*q.shape[:3], 1), -np.inf, q.dtype)
     total, acc = np.zeros_like(highest), np.zeros((*q.shape[:3], out.shape[2]), q.dtype)
+    if "sinks" in sequence.arrays:
+        highest[...], total[...] = sequence.sinks(), 1
     for cols, scores, _, kept in sequence.tiles(q, rows):
         previous, highest = highest, np.maximum(highest, scores.max(-1, keepdims=True))
         reference = np.where(highest == -np.inf, 0, highest)
@@ -214,12 +218,16 @@ def backward(request: Request, tensors: dict[str, Tensor]) -> None:
     items, dbias = _sequences(request, tensors), tensors.get("dbias")
     sums = dbias and np.zeros(dbias.shape, _dtypes.widened(request.dtype))
     _clear(tensors, dq=0, dk=0, dv=0)
-    _run("attention_backward_cpu", [(item, sums) for item in items], _differentiate, serial=dbias is not None)
+    dsinks = np.zeros(request.shape[:2]) if "dsinks" in tensors else None
+    work = [(item, sums, dsinks) for item in items]
+    _run("attention_backward_cpu", work, _differentiate, serial=dbias is not None)
     if dbias:
         dbias.numpy()[...] = sums
+    if dsinks is not None:
+        tensors["dsinks"].numpy()[...] = dsinks.sum(0)
 
 
-def _differentiate(sequence: _Sequence, dbias: np.ndarray | None) -> None:
+def _differentiate(sequence: _Sequence, dbias: np.ndarray | None, dsinks: np.ndarray | None) -> None:
     keys, scale = sequence.keys, sequence.dtype.type(sequence.request.scale)
     targets = [
         sequence.arrays[name][sequence.entry, sequence.key_heads, keys.start : keys.stop]
@@ -235,6 +243,9 @@ def _differentiate(sequence: _Sequence, dbias: np.ndarray | None) -> None:
             np.where(lse == -np.inf, 0, delta),
             np.zeros_like(q),
         )
+        if dsinks is not None:
+            shares = np.exp(np.minimum(sequence.sinks() - lse, 0)) * delta
+            dsinks[sequence.batch, sequence.heads] -= shares.sum((2, 3), np.float64).ravel()
         for cols, scores, slopes, kept in sequence.tiles(q, rows):
             weights, dp = np.exp(np.minimum(scores - lse, 0)), dout @ sequence.of_keys("v", cols).mT
             ds = weights * ((dp if kept is None else dp * kept) - delta)

@@ -20,28 +20,35 @@ class Request:
     """`given` has the arrays as the caller shaped them, q first. The other attributes are the options.
 
     `form` is "dense", "varlen" or "paged", and `arguments` are those of its public call, by name.
-    `shape` is (sequences, heads, most queries, most keys).
+    `shape` is (sequences, heads, most queries, most keys). With `packs_queries`, q is (tokens, heads, dim),
+    and any one sequence may have all the tokens.
     """
 
     def __init__(self, form: str, arguments: dict[str, Any]) -> None:
         self.form, self.given = form, dict[str, Tensor]()
+        self.packs_queries = form == "varlen" or arguments.get("q_offsets") is not None
         self.take_floats(required=True, **{name: arguments[name] for name in "qkv"})
         q, k, v = (self.given[name].dtype for name in "qkv")
         self.dtype, self.shape = _dtypes.promote(q, _dtypes.promote(k, v)), self._check_shapes()
         if form == "varlen":
-            self._take_offsets(arguments["q_offsets"], arguments["kv_offsets"])
+            self._take_offsets(q_offsets=arguments["q_offsets"], kv_offsets=arguments["kv_offsets"])
         elif form == "paged":
+            if self.packs_queries and arguments["q_lengths"] is not None:
+                raise ValueError("q_offsets and q_lengths are both given; expected at most one of them")
+            if self.packs_queries:
+                self._take_offsets(q_offsets=arguments["q_offsets"])
             self._take_pages(arguments["page_table"], arguments["kv_lengths"], arguments["q_lengths"])
         else:
             self._take_lengths(q_lengths=arguments["q_lengths"], kv_lengths=arguments["kv_lengths"])
         self._take_band(arguments["causal"], arguments["window"])
         self._take_scaling(arguments["precision"], arguments["scale"], arguments["softcap"])
         self._take_slopes(arguments["alibi_slopes"])
+        self.take_floats(self.shape[1:2], sinks=arguments["sinks"])
 
         mask, mask_args = arguments["mask"], arguments["mask_args"]
         if isinstance(mask, MaskPlan):
             mask, mask_args = mask._use(self.shape, mask_args, self.given if form == "dense" else {})
-        scores = None if form == "varlen" else self.shape, _dtypes.widened(self.dtype), self.given
+        scores = None if self.packs_queries else self.shape, _dtypes.widened(self.dtype), self.given
         self.mask = function_of("mask", mask, mask_args, *scores)
         self.bias = function_of("bias", arguments["bias"], arguments["bias_args"], *scores)
         self._take_dropout(arguments["dropout"], arguments["seed"])
@@ -52,7 +59,7 @@ class Request:
 
     @property
     def lse_shape(self) -> Shape:
-        return self.out_shape[1::-1] if self.form == "varlen" else self.out_shape[:-1]
+        return self.out_shape[1::-1] if self.packs_queries else self.out_shape[:-1]
 
     @property
     def threshold(self) -> Any:
@@ -69,10 +76,10 @@ class Request:
             tensor = tensor.with_axis(tensor.ndim)
         elif name not in ("q", "k", "v", "out", "dout", "dq", "dk", "dv", "dbias"):
             return tensor
-        elif self.form == "varlen" and name != "dbias":
-            tensor = tensor.permuted(1, 0, 2)
         elif self.form == "paged" and name in ("k", "v"):
             return tensor.permuted(0, 2, 1, 3)
+        elif self.packs_queries and name != "dbias":
+            tensor = tensor.permuted(1, 0, 2)
         return tensor.broadcast_to((1,) * (4 - tensor.ndim) + tensor.shape)
 
     def take_floats(self, shape: Shape | None = None, required: bool = False, **arrays: Any) -> None:
@@ -110,8 +117,10 @@ class Request:
             raise refuse("each to be (batch, heads, length, dim), with the same leading axes left out")
         if self.form == "varlen" and axes != (3, 3, 3):
             raise refuse("each to be (tokens, heads, dim)")
-        if self.form == "paged" and not (2 <= axes[0] <= 4 == axes[1] == axes[2] and shapes[1][1]):
-            raise refuse("q to be (batch, heads, length, dim), and the others (pages, page_size, heads, dim)")
+        q_fits = axes[0] == 3 if self.packs_queries else 2 <= axes[0] <= 4
+        if self.form == "paged" and not (q_fits and axes[1:] == (4, 4) and shapes[1][1]):
+            queries = "(tokens, heads, dim)" if self.packs_queries else "(batch, heads, length, dim)"
+            raise refuse(f"q to be {queries}, and the others (pages, page_size, heads, dim)")
         q, k, v = (self.four_axes(name, self.given[name]).shape for name in "qkv")
         if k[:-1] != v[:-1]:
             raise refuse("k and v to differ only in the last axis")
@@ -136,9 +145,9 @@ class Request:
                 most = self.shape[2 if name == "q_lengths" else 3]
                 check_values(sequences.check_lengths_on_host, name, lengths, most)
 
-    def _take_offsets(self, q_offsets: Any, kv_offsets: Any) -> None:
-        count, (_, _, queries, keys) = -1, self.shape
-        for name, array, tokens in (("q_offsets", q_offsets, queries), ("kv_offsets", kv_offsets, keys)):
+    def _take_offsets(self, **arrays: Any) -> None:
+        count = -1
+        for (name, array), tokens in zip(arrays.items(), self.shape[2:], strict=False):
             offsets = self._take_integers(name, array, (count,))
             if not (count := offsets.size):
                 raise ValueError(f"{name} is empty; expected one more offset than there are sequences")

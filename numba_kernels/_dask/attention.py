@@ -23,6 +23,7 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     alibi_slopes: Any = None,
+    sinks: Any = None,
     mask: Any = None,
     bias: Any = None,
     mask_args: tuple[Any, ...] = (),
@@ -40,7 +41,7 @@ def attention(
     q, k, v, mask, bias
         As for `nk.attention`, or dask arrays. If any is one, the results are lazy dask arrays. A function
         gets positions in the whole.
-    mask_args, bias_args, alibi_slopes, q_lengths, kv_lengths
+    mask_args, bias_args, alibi_slopes, sinks, q_lengths, kv_lengths
         In memory. Each task gets the whole of an array among the args.
     causal, scale, window, softcap, return_lse, precision
         As for `nk.attention`. Chunks that `causal`, `window` or the lengths hide get no task.

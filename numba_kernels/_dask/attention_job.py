@@ -9,7 +9,7 @@ from .. import _dtypes
 from .._attention.request import Request
 from .._compiler import ceil_div
 from . import blocks, positions
-from .attention_tasks import Rules, attention_block, merge_parts
+from .attention_tasks import Rules, attention_block, merge_parts, sink_part
 from .graph import Graph
 from .operands import Operand, dense, is_chunked, refuse_lazy, stand_in
 from .spans import Spans, between, choose, even, slices
@@ -19,7 +19,7 @@ _LENGTH, _ROWS = 4096, 2**17  # by default, the most tokens in a chunk; and time
 
 def _check(arguments: dict[str, Any]) -> Request:
     """The one-process checks."""
-    for name in ("alibi_slopes", "q_lengths", "kv_lengths"):
+    for name in ("alibi_slopes", "sinks", "q_lengths", "kv_lengths"):
         refuse_lazy(name, arguments[name], "an array in memory")
     for name in ("mask_args", "bias_args"):
         for n, arg in enumerate(arguments[name] if isinstance(arguments[name], tuple | list) else ()):
@@ -54,6 +54,7 @@ class ChunkedAttention:
         self.slopes = None
         if "alibi_slopes" in self.request.given:
             self.slopes = np.broadcast_to(self._host("alibi_slopes").astype(self.dtype), (batch, heads))
+        self.sinks = self._host("sinks").astype(self.dtype) if "sinks" in self.request.given else None
         self.args: dict[str, list[Any]] = {}  # of those that are functions
         (mask, mask_count), (bias, bias_count) = self._take("mask"), self._take("bias")
         if self.slopes is not None:
@@ -110,10 +111,13 @@ class ChunkedAttention:
         return [between([*(span.start for span in batch), *cuts], shape[0]), heads, queries, keys]
 
     def merged(self, keys: Spans, batch: range, heads: range, rows: range) -> TaskRef | None:
-        """A chunk of queries over all the keys. None if it sees none."""
+        """A chunk of queries over all the keys. None if it sees neither a key nor a sink."""
         if not (batch and heads):
             return None
         parts = [self._part(batch, heads, rows, cols) for cols in keys]
+        if self.sinks is not None and (used := self.lengths[0][batch.start] - rows.start) > 0:
+            shape = len(batch), len(heads), len(rows), self.v.shape[-1]
+            parts.append(self.graph.task(sink_part, self.sinks[heads.start : heads.stop].copy(), shape, used))
         return self.graph.tree(merge_parts, [part for part in parts if part is not None])
 
     def _part(self, batch: range, heads: range, rows: range, cols: range) -> TaskRef | None:

@@ -48,6 +48,13 @@ def attention_block(rules: Rules, band: positions.Band, slopes: Any, *inputs: An
     return out, lse
 
 
+def sink_part(sinks: np.ndarray, shape: Shape, queries: int) -> Part:
+    """The sinks as a part of their own, so that they count once. Only the first `queries` are in use."""
+    lse = np.full(shape[:3], -np.inf, sinks.dtype)
+    lse[..., :queries] = sinks[:, None]
+    return np.zeros(shape, sinks.dtype), lse
+
+
 def merge_parts(*parts: Part) -> Part:
     return _attention.merge_attention(*zip(*parts, strict=True))
 

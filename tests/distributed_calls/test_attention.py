@@ -53,6 +53,8 @@ OPTIONS = {
     "arrays": {"mask": _RNG.random((2, 1, 13, 22)) < 0.15, "bias": _RNG.random((4, 1, 22)), "window": (9, 0)},
     "alibi and array": {"alibi_slopes": SLOPES, "bias": _RNG.random((13, 1)), "mask": np.bool_(True)},
     "functions": FUNCTIONS,
+    "sinks": {**LENGTHS, "causal": True, "sinks": np.array([2.0, -np.inf, 0.5, 40])},
+    "sinks and no keys": {"kv_lengths": [0, 3], "sinks": np.arange(4, dtype=np.float16)},
     "all": {**FUNCTIONS, **LENGTHS, "alibi_slopes": SLOPES, "window": (7, 2), "softcap": 3.0},
 }
 
