@@ -2,6 +2,7 @@
 
     python bench.py                      every suite
     python bench.py gemm --only 4096     the rows of one suite whose name holds "4096"
+    python bench.py drawn --seed 7       problems drawn from a seed
 
 On a GPU it needs PyTorch. Without one it compares the CPU backend with NumPy and SciPy.
 """
@@ -9,13 +10,24 @@ On a GPU it needs PyTorch. Without one it compares the CPU backend with NumPy an
 import argparse
 import importlib
 import re
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numba_kernels as nk
-from benchmarks import report, timing
+from benchmarks import report, running
 
-SUITES = ("gemm", "attention", "spmm", "masked", "files", "calls", "models", "startup")
+SUITES = ("gemm", "attention", "drawn", "spmm", "masked", "files", "calls", "models", "startup")
 _ANYWHERE = ("files", "startup")  # the same with and without a GPU
+
+
+def _jobs(options: argparse.Namespace, on_gpu: bool) -> Iterator[running.Job]:
+    for suite in options.suites or SUITES:
+        module = importlib.import_module(f"benchmarks.{suite if on_gpu or suite in _ANYWHERE else 'cpu'}")
+        rows = getattr(module, suite)(
+            *((options.seed, options.draws) if suite == "drawn" else (options.data,))
+        )
+        yield from (running.Job(suite, name, make) for name, make in rows if re.search(options.only, name))
 
 
 def main() -> None:
@@ -28,31 +40,38 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("bench-results"), help="where the JSON and the plot go"
     )
+    parser.add_argument("--seed", type=int, default=0, help="of the drawn problems")
+    parser.add_argument("--draws", type=int, default=8, help="how many problems each family gets")
+    parser.add_argument("--seconds", type=float, default=0.25, help="for timing a row, past its five rounds")
+    parser.add_argument(
+        "--compile-jobs", type=int, default=0, metavar="N", help="first compile in N processes side by side"
+    )
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
 
+    if options.draws < 1 or options.compile_jobs < 0:
+        parser.error("--draws must be 1 or more, and --compile-jobs 0 or more")
+
     info = nk.info()
-    print(info, end="\n\n")
+    print(info, end="\n\n", flush=True)
     on_gpu = info["backend"] == "cuda"
-    rows, wrong = [], 0
-    for suite in options.suites or SUITES:
-        module = importlib.import_module(
-            f"benchmarks.{'cpu' if not on_gpu and suite not in _ANYWHERE else suite}"
-        )
-        for name, make in getattr(module, suite)(options.data):
-            if not re.search(options.only, name):
-                continue
-            try:
-                rows.append(timing.measure(suite, name, make(), on_gpu))
-                print(report.line(rows[-1]), flush=True)
-            except timing.WrongResult as error:
-                print("WRONG", error, flush=True)
-                wrong += 1
-    print("", *report.means(rows), sep="\n")
+    run = (
+        partial(running.in_processes, options.compile_jobs)
+        if options.compile_jobs
+        else running.in_this_process
+    )
+    rows, failures = [], 0
+    for outcome in run(partial(_jobs, options, on_gpu), on_gpu, options.seconds):
+        if isinstance(outcome, str):
+            failures += 1
+        else:
+            rows.append(outcome)
+        print(outcome if isinstance(outcome, str) else report.line(outcome), flush=True)
+    print("", *report.means(rows), sep="\n", flush=True)
     print("wrote", *report.save(rows, info, options.out))
-    if wrong:
-        raise SystemExit(f"{wrong} rows had a wrong result")
+    if failures:
+        raise SystemExit(f"{failures} rows failed or had a wrong result, and are in no mean")
 
 
 if __name__ == "__main__":

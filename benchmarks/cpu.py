@@ -99,3 +99,8 @@ def calls(data: Path | None) -> Suite:
 
 
 models = calls
+
+
+def drawn(seed: int, each: int) -> Suite:
+    """The drawn problems are sized for a GPU."""
+    yield from ()

@@ -15,14 +15,16 @@ from .timing import Case, Suite, require_close
 _NEW_TOKENS, _ROUNDS = 16, 15
 
 
-@cache
-def _llama() -> Any:
+def new_llama() -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16}
     config = LlamaConfig(vocab_size=32_000, num_attention_heads=16, num_key_value_heads=4, **sizes)
     with torch.device("cuda"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+_llama = cache(new_llama)
 
 
 def _generating(batch: int) -> Case:

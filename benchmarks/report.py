@@ -22,16 +22,22 @@ def line(row: Row) -> str:
     return f"{row.suite:9} {row.name:44} {ours} {ratio:>7}  {peers}{f' ({row.note})' if row.note else ''}"
 
 
+def _summary(name: str, rows: list[Row]) -> str:
+    ratios, floors = [row.ratio or 0 for row in rows], rows[0].floors
+    mean, lowest = statistics.geometric_mean(ratios), min(ratios)
+    summary = f"{name}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x, {len(rows)} rows"
+    if not floors:
+        return summary
+    is_met = all(found >= floor for found, floor in zip((mean, lowest), floors, strict=False))
+    return f"{summary}; at least {' / '.join(map(str, floors))}: {'met' if is_met else 'MISSED'}"
+
+
 def means(rows: list[Row]) -> list[str]:
-    groups: dict[str, list[float]] = {}
+    groups: dict[str, list[Row]] = {}
     for row in rows:
         if row.group and row.ratio:
-            groups.setdefault(f"{row.suite}, {row.group}", []).append(row.ratio)
-    return [
-        f"{name}: geometric mean {statistics.geometric_mean(ratios):.2f}x, "
-        f"lowest {min(ratios):.2f}x, {len(ratios)} rows"
-        for name, ratios in groups.items()
-    ]
+            groups.setdefault(f"{row.suite}, {row.group}", []).append(row)
+    return [_summary(*group) for group in groups.items()]
 
 
 def save(rows: list[Row], info: dict[str, str], folder: Path) -> list[Path]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-_SECONDS, _MIN_ROUNDS, _MAX_ROUNDS = 0.25, 5, 50
+_MIN_ROUNDS, _MAX_ROUNDS = 5, 50
+_HOPELESS = 1.5  # times the fastest peer's time
 _HEAD_START = 3_000_000  # GPU cycles
 
 
@@ -28,6 +29,9 @@ class Case:
     group: str = ""  # rows of one group get a geometric mean
     own_rounds: int = 0  # if any, the functions time themselves, and return (result, seconds)
     slow_peers: dict[str, Callable[[], Any]] = field(default_factory=dict)  # run once, on the host's clock
+    check_peer: Callable[[Any], None] | None = None  # in place of `check`, and after it has seen ours
+    drops_slow_peers: bool = False  # a hopeless peer is timed only twice
+    floors: tuple[float, ...] = ()  # what the group's mean, and then its worst row, should reach
 
 
 Suite = Iterator[tuple[str, Callable[[], Case]]]
@@ -43,6 +47,7 @@ class Row:
     work: float
     seconds: float
     peer_seconds: dict[str, float] = field(default_factory=dict)
+    floors: tuple[float, ...] = ()
 
     @property
     def peer(self) -> str | None:
@@ -96,8 +101,8 @@ def _on_host(function: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def measure(suite: str, name: str, case: Case, has_gpu: bool) -> Row:
-    """Check every contestant, then time them in turns and take the medians."""
+def measure(suite: str, name: str, case: Case, has_gpu: bool, duration: float) -> Row:
+    """Check every contestant, then time them in turns for about `duration` seconds and take the medians."""
     functions = {"numba_kernels": case.ours, **case.peers}
     times: dict[str, list[float]] = {who: [] for who in functions | case.slow_peers}
     for who, function in (functions | case.slow_peers).items():
@@ -108,19 +113,21 @@ def measure(suite: str, name: str, case: Case, has_gpu: bool) -> Row:
             result, seconds = result
             times[who].append(seconds)
         try:
-            case.check(result)
+            (case.check if who == "numba_kernels" else case.check_peer or case.check)(result)
         except AssertionError as error:
             raise WrongResult(f"{suite}, {name}: {who}: {error}") from None
     for _ in range(case.own_rounds - 1):
         for who, function in functions.items():
             times[who].append(function()[1])
-    deadline = time.perf_counter() + _SECONDS
+    deadline = time.perf_counter() + duration
     for rounds in range(0 if case.own_rounds else _MAX_ROUNDS):
         if rounds >= _MIN_ROUNDS and time.perf_counter() > deadline:
             break
+        if rounds == 2 and case.drops_slow_peers:
+            limit = _HOPELESS * min(min(times[who]) for who in case.peers)
+            functions = {who: f for who, f in functions.items() if f is case.ours or min(times[who]) < limit}
         for who, function in functions.items():
             times[who].append((on_gpu if has_gpu else _on_host)(function))
     medians = {who: statistics.median(samples) for who, samples in times.items()}
-    return Row(
-        suite, name, case.group, case.note, case.unit, case.work, medians.pop("numba_kernels"), medians
-    )
+    ours = medians.pop("numba_kernels")
+    return Row(suite, name, case.group, case.note, case.unit, case.work, ours, medians, case.floors)
