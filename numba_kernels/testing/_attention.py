@@ -123,8 +123,9 @@ def assert_attention(
     # The plain form above sums exactly; a real one in float32 or float64 rounds after every term.
     unit = roundoff(q.dtype if q.dtype.itemsize > 2 else np.float32)
     # A sink is exact, so its size excuses no error in the scores.
+    sinks = options.get("sinks")
     others = {name: value for name, value in options.items() if name != "sinks"}
-    of_keys = exact if options.get("sinks") is None else attention_reference(q, k, v, **others)
+    of_keys = exact if sinks is None else attention_reference(q, k, v, **others)
     summing = unit * (
         np.sqrt(q.shape[3]) * (1 + largest(of_keys["lse"])) + np.sqrt(max(q.shape[2], k.shape[2]))
     )
