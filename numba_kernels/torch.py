@@ -7,7 +7,7 @@ except ModuleNotFoundError as error:
         "numba_kernels.torch needs PyTorch: pip install torch", name=error.name
     ) from error
 
-from ._torch.attention import attention
+from ._torch.attention import attention, attention_paged, attention_varlen
 from ._torch.drop_in import scaled_dot_product_attention
 from ._torch.hugging_face import register_with_transformers
 from ._torch.linear import BlockSparseLinear
@@ -17,6 +17,8 @@ from ._torch.spmm import spmm
 __all__ = [
     "BlockSparseLinear",
     "attention",
+    "attention_paged",
+    "attention_varlen",
     "matmul",
     "register_with_transformers",
     "scaled_dot_product_attention",

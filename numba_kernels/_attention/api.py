@@ -229,10 +229,26 @@ def attention_paged(
     return calls.forward("paged", {**locals(), "k": k_pages, "v": v_pages})
 
 
-_DEFAULTS = inspect.getfullargspec(inspect.unwrap(attention)).kwonlydefaults or {}
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("q_offsets", "kv_offsets", "page_table", "out")),
+    **(inspect.getfullargspec(inspect.unwrap(attention_backward)).kwonlydefaults or {}),
+}
 
 
 @prepared
-def attention_by_tokens(q: Any, k: Any, v: Any, mask: Any, causal: bool | str, scale: float | None) -> Any:
+def forward_in_order(
+    form: str, order: str, q: Any, k: Any, v: Any, causal: Any, scale: Any, return_lse: bool, **options: Any
+) -> Any:
+    """Any of the forward calls, for a wrapper. The result has its axes in `order`, as in "0213"."""
+    return calls.forward(form, _DEFAULTS | options | locals(), order)
+
+
+@prepared
+def backward_in_order(form: str, orders: tuple[str, str, str], **arguments: Any) -> Any:
+    """Likewise, with an order each for dq, dk and dv."""
+    return calls.backward(form, _DEFAULTS | arguments, orders)
+
+
+def attention_by_tokens(q: Any, k: Any, v: Any, mask: Any, causal: Any, scale: Any, **options: Any) -> Any:
     """`attention` on four axes, whose result is (batch, Lq, heads, Dv), as a model's next layer wants it."""
-    return calls.forward("dense", _DEFAULTS | locals(), swaps_axes=True)
+    return forward_in_order("dense", "0213", q, k, v, causal, scale, False, mask=mask, **options)

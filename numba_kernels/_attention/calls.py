@@ -1,10 +1,11 @@
 """From a request to its results, on any backend."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 from .. import _dtypes
-from .._runtime import Call, Result, Tensor, as_flag, check_out, open_call
+from .._runtime import Call, Result, Shape, Tensor, as_flag, check_out, open_call
 from . import cpu
 from .backward import backward as launch_backward
 from .forward import forward as launch_forward
@@ -38,25 +39,32 @@ def _run(
     return tuple(result.deliver() for result in results.values())
 
 
-def forward(form: str, arguments: dict[str, Any], swaps_axes: bool = False) -> Any:
-    """With `swaps_axes`, the result is (batch, Lq, heads, Dv)."""
+def _new_result(call: Call, shape: Shape, dtype: Any, order: str) -> Result:
+    """The caller gets it with its axes in `order`, if there is one. The kernels see `shape`."""
+    result = Result(call, tuple([shape[int(axis)] for axis in order]) or shape, dtype)
+    if order:
+        result.see_as(*sorted(range(len(order)), key=order.__getitem__))
+    return result
+
+
+def forward(form: str, arguments: dict[str, Any], order: str = "") -> Any:
     request = Request(form, arguments)
     request.take_floats(out=arguments["out"])
     if target := request.given.pop("out", None):
         check_out(target, request.out_shape)
     with _open(request, arguments["stream"], target) as call:
         shape = request.out_shape
-        shape = (shape[0], shape[2], shape[1], shape[3]) if swaps_axes else shape
-        results = {"out": Result(call, shape, (target or request).dtype, arguments["out"], target)}
-        if swaps_axes:
-            results["out"].see_as(0, 2, 1, 3)
+        if target:
+            results = {"out": Result(call, shape, target.dtype, arguments["out"], target)}
+        else:
+            results = {"out": _new_result(call, shape, request.dtype, order)}
         if has_lse := as_flag(arguments["return_lse"]):
             results["lse"] = Result(call, request.lse_shape, _dtypes.widened(request.dtype))
         delivered = _run(call, request, results, cpu.forward, launch_forward)
     return delivered if has_lse else delivered[0]
 
 
-def backward(form: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
+def backward(form: str, arguments: dict[str, Any], orders: tuple[str, ...] = ()) -> tuple[Any, ...]:
     request = Request(form, arguments)
     request.take_floats(request.out_shape, required=True, dout=arguments["dout"], out=arguments["out"])
     request.take_floats(request.lse_shape, required=True, lse=arguments["lse"])
@@ -71,6 +79,7 @@ def backward(form: str, arguments: dict[str, Any]) -> tuple[Any, ...]:
             names.append(name)
     with _open(request, arguments["stream"]) as call:
         results = {
-            f"d{name}": Result(call, request.given[name].shape, request.given[name].dtype) for name in names
+            f"d{name}": _new_result(call, request.given[name].shape, request.given[name].dtype, order)
+            for name, order in zip_longest(names, orders, fillvalue="")
         }
         return _run(call, request, results, cpu.backward, lambda on: launch_backward(on, deterministic))

@@ -1,4 +1,4 @@
-"""Attention."""
+"""Attention: dense, packed and paged."""
 
 import numbers
 from types import NoneType
@@ -7,22 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _attention
+from .._attention.api import forward_in_order
 from .._attention.mask_plan import MaskPlan
 from .._compiler import foreign_function
 from .._runtime import handles
+from .attention_operator import PLACES, attend
+from .layouts import order_of, restored
 from .operands import checked_operands, refuse_derivatives, refuse_tangents
-from .operators import needs_only_values, register
+from .operators import needs_only_values
 
 _compiled_in: list[Any] = []  # functions that compiled code may ask for at any time
-_OPTIONS = (
-    "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? mask, Tensor? alibi_slopes, Tensor? q_lengths, "
-    "Tensor? kv_lengths, Tensor? seed, Tensor[] bias_args, Tensor[] mask_args, SymInt bias_id, "
-    "SymInt mask_id, str causal, float? scale, SymInt? left, SymInt? right, float? softcap, float dropout, "
-    "str precision"
-)
-_NO_ARGS = ()
-_ARRAYS = "q", "k", "v", "bias", "mask", "alibi_slopes", "q_lengths", "kv_lengths", "seed"
+_NO_ARGS, _PLAIN_SCALES, _PLAIN_WINDOWS = (), (float, NoneType), (tuple, NoneType)
 
 
 def attention(
@@ -35,6 +30,7 @@ def attention(
     window: tuple[int | None, int | None] | None = None,
     softcap: float | None = None,
     alibi_slopes: Any = None,
+    sinks: Any = None,
     mask: Any = None,
     bias: Any = None,
     mask_args: tuple[Any, ...] = (),
@@ -45,45 +41,163 @@ def attention(
     seed: Any = None,
     return_lse: bool = False,
     precision: str = "ieee",
+    deterministic: bool | None = None,
 ) -> Any:
-    """`nk.attention`, with gradients for `q`, `k`, `v` and a `bias` tensor, through both results.
+    """`nk.attention`, with gradients for `q`, `k`, `v`, `sinks` and a `bias` tensor, through both results.
 
-    With no `seed`, dropout draws one from PyTorch's generator for the tensors' device.
+    The result lies in memory as `q` does, and dq, dk and dv as their inputs do. With no `seed`, dropout draws
+    one from PyTorch's generator for the tensors' device. `deterministic` is `nk.attention_backward`'s, and
+    counts as True under `torch.use_deterministic_algorithms(True)`.
     """
-    if needs_only_values(q, k, v, mask, bias):
-        has_no_arrays = alibi_slopes is q_lengths is kv_lengths is None and mask_args is bias_args is _NO_ARGS
-        only_scales = (
-            window is softcap is None and type(scale) in (float, NoneType) and type(dropout) is float
-        )
-        if has_no_arrays and only_scales and not dropout:
-            return _attention.attention(
-                q, k, v, causal=causal, scale=scale, mask=mask, bias=bias, return_lse=return_lse,
-                precision=precision,
-            )  # fmt: skip
-    q, k, v = checked_operands(q=q, k=k, v=v)
+    places = (
+        {} if q_lengths is None and kv_lengths is None else {"q_lengths": q_lengths, "kv_lengths": kv_lengths}
+    )
+    return _call(
+        "dense", q, k, v, places, causal, scale, window, softcap, alibi_slopes, sinks, mask, bias, mask_args,
+        bias_args, dropout, seed, return_lse, precision, deterministic,
+    )  # fmt: skip
+
+
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Any,
+    kv_offsets: Any,
+    *,
+    causal: bool | str = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    mask_args: tuple[Any, ...] = (),
+    bias_args: tuple[Any, ...] = (),
+    dropout: float = 0.0,
+    seed: Any = None,
+    return_lse: bool = False,
+    precision: str = "ieee",
+    deterministic: bool | None = None,
+) -> Any:
+    """`attention` for packed sequences, as `nk.attention_varlen` takes them: (tokens, heads, dim)."""
+    places = {"q_offsets": q_offsets, "kv_offsets": kv_offsets}
+    return _call(
+        "varlen", q, k, v, places, causal, scale, window, softcap, alibi_slopes, sinks, mask, bias, mask_args,
+        bias_args, dropout, seed, return_lse, precision, deterministic,
+    )  # fmt: skip
+
+
+def attention_paged(
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    page_table: Any,
+    kv_lengths: Any,
+    *,
+    q_offsets: Any = None,
+    causal: bool | str = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    mask_args: tuple[Any, ...] = (),
+    bias_args: tuple[Any, ...] = (),
+    q_lengths: Any = None,
+    dropout: float = 0.0,
+    seed: Any = None,
+    return_lse: bool = False,
+    precision: str = "ieee",
+) -> Any:
+    """`nk.attention_paged`, for `torch.compile` and autocast. It has no gradients."""
+    if torch.is_grad_enabled():
+        for name, x in ("q", q), ("k_pages", k_pages), ("v_pages", v_pages), ("bias", bias), ("sinks", sinks):
+            if isinstance(x, Tensor) and x.requires_grad:
+                raise ValueError(
+                    f"{name} requires a gradient, but attention_paged has no backward pass; "
+                    "call it under torch.no_grad(), or train with attention_varlen"
+                )
+    places = {
+        "page_table": page_table,
+        "kv_lengths": kv_lengths,
+        "q_offsets": q_offsets,
+        "q_lengths": q_lengths,
+    }
+    return _call(
+        "paged", q, k_pages, v_pages, places, causal, scale, window, softcap, alibi_slopes, sinks, mask, bias,
+        mask_args, bias_args, dropout, seed, return_lse, precision, None,
+    )  # fmt: skip
+
+
+def _call(
+    form: str, q: Any, k: Any, v: Any, places: dict[str, Any], causal: Any, scale: Any, window: Any,
+    softcap: Any, slopes: Any, sinks: Any, mask: Any, bias: Any, mask_args: Any, bias_args: Any, dropout: Any,
+    seed: Any, return_lse: bool, precision: str, deterministic: bool | None,
+) -> Any:  # fmt: skip
+    """`places` has the lengths, offsets and pages, by name."""
+    if (
+        needs_only_values(q, k, v, mask, bias, sinks, slopes, *places.values())
+        and q is not None
+        and mask_args is bias_args is _NO_ARGS
+        and type(scale) in _PLAIN_SCALES
+        and type(softcap) in _PLAIN_SCALES
+        and type(window) in _PLAIN_WINDOWS
+        and type(dropout) is float
+        and not dropout
+    ):
+        # Each keyword costs the host time, so the rare ones go only where one is given.
+        if not (mask is bias is sinks is slopes is window is softcap is None and precision == "ieee"):
+            places.update(mask=mask, bias=bias, sinks=sinks, alibi_slopes=slopes)
+            places.update(window=window, softcap=softcap, precision=precision)
+        order = order_of(q)
+        found = forward_in_order(form, order, q, k, v, causal, scale, return_lse, **places)
+        if not order:
+            return found
+        return (restored(found[0], order), found[1]) if return_lse else restored(found, order)
+
+    q, k, v = (
+        checked_operands(q=q, k_pages=k, v_pages=v) if form == "paged" else checked_operands(q=q, k=k, v=v)
+    )
     if not isinstance(causal, bool) and causal != "top_left":
         raise ValueError(f"causal is {causal!r}; expected False, True or 'top_left'")
     if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
         raise TypeError(f"window is {window!r}; expected (left, right), each an integer or None")
     refuse_derivatives(scale=scale, softcap=softcap, dropout=dropout)
-    refuse_tangents(bias=bias)
+    refuse_tangents(bias=bias, sinks=sinks)
     # `bias` and `mask` keep their values, since a handle does not keep a function alive.
     added, bias_id, biased_by = _source("bias", bias, bias_args)
     keeps, mask_id, masked_by = _source("mask", mask, mask_args)
-    slopes = _constant("alibi_slopes", alibi_slopes)
-    lengths = _constant("q_lengths", q_lengths), _constant("kv_lengths", kv_lengths)
-    arrays = q, k, v, added, keeps, slopes, *lengths, _seed(seed, q) if dropout else None
+    sinks = sinks if isinstance(sinks, Tensor) else _constant("sinks", sinks)
+    arrays = (
+        q,
+        k,
+        v,
+        added,
+        sinks,
+        keeps,
+        _constant("alibi_slopes", slopes),
+        _seed(seed, q) if dropout else None,
+    )
+    where = [_constant(name, places.get(name)) for name in PLACES]
     band = causal if isinstance(causal, str) else "bottom_right" if causal else ""
-    options = band, scale, *(window or (None, None)), softcap, dropout, precision
-    out, lse = _forward(*arrays, biased_by, masked_by, bias_id, mask_id, *options)
+    options = band, scale, *(window or (None, None)), softcap, dropout, precision, form
+    repeats = None if deterministic is None else bool(deterministic)
+    out, lse = attend(*arrays, *where, biased_by, masked_by, bias_id, mask_id, *options, repeats)
     return (out, lse) if return_lse else out
 
 
 def _constant(name: str, value: Any) -> Tensor | None:
+    if value is None:
+        return None
     refuse_derivatives(**{name: value})
-    if value is None or isinstance(value, Tensor):
+    if isinstance(value, Tensor):
         return value
-    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+    has_floats = any(isinstance(x, float) for x in (value if isinstance(value, (tuple, list)) else [value]))
+    return torch.tensor(value, dtype=torch.float64 if has_floats else None, device="cpu")
 
 
 def _source(name: str, given: Any, args: Any) -> tuple[Tensor | None, int, list[Any]]:
@@ -121,87 +235,3 @@ def _seed(seed: Any, like: Tensor) -> Tensor | None:
     if not 0 <= int(seed) < 2**63:
         raise ValueError(f"seed is {seed}; expected 0 to 2 ** 63 - 1")
     return torch.full((), int(seed), dtype=torch.int64, device=like.device)
-
-
-def _keywords(inputs: tuple[Any, ...]) -> dict[str, Any]:
-    """From an operator's arguments to those of `nk.attention`."""
-    (
-        *arrays,
-        bias_args,
-        mask_args,
-        bias_id,
-        mask_id,
-        causal,
-        scale,
-        left,
-        right,
-        softcap,
-        dropout,
-        precision,
-    ) = inputs
-    keywords = {name: array for name, array in zip(_ARRAYS, arrays, strict=True) if array is not None}
-    for name, number, args in (("bias", bias_id, bias_args), ("mask", mask_id, mask_args)):
-        if number:
-            keywords[name] = handles.object_of(number, name)
-        if args:
-            keywords[f"{name}_args"] = tuple(arg if arg.ndim or arg.is_cuda else arg.item() for arg in args)
-    keywords["causal"] = causal if causal == "top_left" else bool(causal)
-    keywords |= {"scale": scale, "window": (left, right), "softcap": softcap}
-    return keywords | {"dropout": dropout, "precision": precision}
-
-
-def _attend(*inputs: Any) -> tuple[Tensor, Tensor]:
-    return _attention.attention(**_keywords(inputs), return_lse=True)
-
-
-def _fake_attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(q.dtype, torch.promote_types(k.dtype, v.dtype))
-    out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=dtype)
-    return out, q.new_empty(q.shape[:-1], dtype=torch.promote_types(dtype, torch.float32))
-
-
-def _differentiate(
-    dout: Tensor, dlse: Any, out: Tensor, lse: Tensor, wants_dbias: bool, *inputs: Any
-) -> list[Tensor]:
-    gradients = _attention.attention_backward(
-        dout, out=out, lse=lse, dlse=dlse, return_dbias=wants_dbias,
-        deterministic=torch.are_deterministic_algorithms_enabled(), **_keywords(inputs),
-    )  # fmt: skip
-    return [gradient.to(operand.device) for gradient, operand in zip(gradients, inputs, strict=False)]
-
-
-def _fake_gradients(
-    dout: Tensor, dlse: Any, out: Tensor, lse: Tensor, wants_dbias: bool, *inputs: Any
-) -> list[Tensor]:
-    return [operand.new_empty(operand.shape) for operand in inputs[: 3 + wants_dbias]]
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    count = len(_ARRAYS)
-    arrays, (bias_args, mask_args, *ctx.options) = inputs[:count], inputs[count:]
-    ctx.save_for_backward(*output, *arrays, *bias_args, *mask_args)
-    ctx.split = len(bias_args)
-    ctx.functions = [handles.objects.get(n) for n in ctx.options[:2] if type(n) is int]  # keeps them alive
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-    refuse_tangents(dout=dout, dlse=dlse)
-    out, lse, *saved = ctx.saved_tensors
-    arrays, args = saved[: len(_ARRAYS)], saved[len(_ARRAYS) :]
-    lists = args[: ctx.split], args[ctx.split :]
-    dout = torch.zeros_like(out) if dout is None else dout
-    found = _gradients(dout, dlse, out, lse, ctx.needs_input_grad[3], *arrays, *lists, *ctx.options)
-    unused = [None] * (len(_ARRAYS) - len(found))
-    return *found, *unused, *([None] * len(each) for each in lists), *[None] * len(ctx.options)
-
-
-_forward = register(
-    "attention", f"({_OPTIONS}) -> (Tensor, Tensor)", _attend, _fake_attend, _remember, _backward
-)
-_gradients = register(
-    "attention_backward",
-    f"(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, bool wants_dbias, {_OPTIONS}) -> Tensor[]",
-    _differentiate,
-    _fake_gradients,
-)

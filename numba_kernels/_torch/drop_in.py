@@ -96,11 +96,19 @@ def mask_and_bias(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
 
 
 def of_any_width(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, bias: Any, causal: Any, scale: float | None, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    bias: Any,
+    causal: Any,
+    scale: float | None,
+    dropout: float,
+    **others: Any,
 ) -> Tensor:
     """Past the kernels' width, the rest of q and k becomes a bias, and v goes in pieces."""
     if not dropout and q.shape[-1] <= MAX_DIM and v.shape[-1] <= MAX_DIM:
-        return attention(q, k, v, mask=mask, bias=bias, causal=causal, scale=scale)
+        return attention(q, k, v, mask=mask, bias=bias, causal=causal, scale=scale, **others)
     if q.shape[-1] > MAX_DIM and q.shape[-1] == k.shape[-1]:
         scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale
         rest = q[..., MAX_DIM:], _with_heads(k[..., MAX_DIM:], q.shape[1]).mT
@@ -109,5 +117,5 @@ def of_any_width(
     seed = torch.randint(2**62, (), device=q.device) if dropout else None
     options = {"mask": mask, "bias": bias, "causal": causal, "scale": scale, "dropout": dropout, "seed": seed}
     if v.shape[-1] <= MAX_DIM:
-        return attention(q, k, v, **options)
-    return torch.cat([attention(q, k, piece, **options) for piece in v.split(MAX_DIM, -1)], -1)
+        return attention(q, k, v, **options, **others)
+    return torch.cat([attention(q, k, piece, **options, **others) for piece in v.split(MAX_DIM, -1)], -1)

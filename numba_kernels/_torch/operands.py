@@ -68,7 +68,7 @@ def refuse_derivatives(**options: Any) -> None:
             refuse_derivatives(**{f"{name}[{n}]": item for n, item in enumerate(value)})
         elif isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise ValueError(
-                f"{name} requires a gradient; expected none, since only q, k, v and bias get one"
+                f"{name} requires a gradient; expected none, since only q, k, v, bias and sinks get one"
             )
     refuse_tangents(**options)
 
