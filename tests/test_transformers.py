@@ -1,6 +1,7 @@
 """Hugging Face models under our name give eager attention's result, or a refusal that names the cause."""
 
 import copy
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -10,14 +11,15 @@ import numba_kernels as nk
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 from torch.testing import assert_close  # noqa: E402
-from transformers.masking_utils import create_causal_mask  # noqa: E402
+from transformers import masking_utils  # noqa: E402
 
 import numba_kernels.torch as nkt  # noqa: E402
+from numba_kernels._torch import hugging_face  # noqa: E402
 from numba_kernels._torch.lazy_mask import LazyMask  # noqa: E402
 from tools.tiny_models import BATCHES, difference, tiny_config, tiny_model  # noqa: E402
 
 OURS = nkt.register_with_transformers()
-attend = transformers.AttentionInterface()[OURS]
+attend, make_mask = transformers.AttentionInterface()[OURS], transformers.AttentionMaskInterface()[OURS]
 
 
 @pytest.fixture
@@ -37,6 +39,10 @@ def both(model_type, auto="AutoModelForCausalLM", **changes):
     return [tiny_model(config, auto, name) for name in (OURS, "eager")]
 
 
+def offsets_of(*ends):
+    return dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor(ends, dtype=torch.int32))
+
+
 ENCODER, DECODER = ["no mask", "padded left", "padded right"], list(BATCHES)
 
 
@@ -53,6 +59,8 @@ ENCODER, DECODER = ["no mask", "padded left", "padded right"], list(BATCHES)
         pytest.param("doge", "ForCausalLM", DECODER, True, id="it changes its mask"),
         pytest.param("recurrent_gemma", "ForCausalLM", ENCODER, True, id="its padding reaches real tokens"),
         pytest.param("gemma2", "ForCausalLM", DECODER, True, id="a window and a soft cap"),
+        pytest.param("gpt_oss", "ForCausalLM", DECODER, True, id="sinks"),
+        pytest.param("modernbert", "ForMaskedLM", ENCODER, True, id="a window on both sides"),
         pytest.param("t5", "ForSeq2SeqLM", [*ENCODER, "cache, padded"], True, id="a position bias"),
     ],
 )
@@ -69,7 +77,6 @@ def test_results_are_eagers(on_the_cpu, model_type, auto, batches, calls_us):
     ("model_type", "inputs", "cause"),
     [
         ("deepseek_v32", {}, "indices=, for sparse attention"),
-        ("gpt_oss", {}, "s_aux=, for attention sinks"),
         ("llama", {"output_attentions": True}, "output_attentions=, for the attention weights"),
         ("llama", {"temperature": 0}, "temperature=, for an unknown purpose"),
     ],
@@ -86,8 +93,9 @@ def test_an_argument_that_we_cannot_honour_is_refused(on_the_cpu, model_type, in
         (2, {}, "no mask for its 2 queries and 6 keys"),
         (6, {"sinks": torch.zeros(1)}, "sinks="),
         (6, {"block_indices": torch.zeros(1)}, "block_indices="),
-        (6, {"sliding_window": 2}, "sliding_window= but no mask"),
-        (6, {"cu_seq_lens_q": torch.tensor([0, 2, 6])}, "cu_seq_lens_q= but no mask"),
+        (2, {"sliding_window": 2, "is_causal": False}, "sliding_window= but no mask"),
+        (6, {"cu_seq_lens_q": torch.tensor([0, 2, 6])}, "only one of cu_seq_lens_q= and"),
+        (6, offsets_of(0, 2, 9), "cu_seq_lens_q= that do not count its 1 rows of 6 queries"),
     ],
 )
 def test_a_call_without_a_mask_that_could_mean_two_things(on_the_cpu, queries, options, cause):
@@ -96,19 +104,62 @@ def test_a_call_without_a_mask_that_could_mean_two_things(on_the_cpu, queries, o
         attend(SimpleNamespace(is_causal=True), x[:, :, -queries:], x, x, None, **options)
 
 
-def test_a_causal_module_of_ones_own_needs_no_mask(on_the_cpu):
-    x = torch.randn(1, 1, 6, 8)
-    found, _ = attend(SimpleNamespace(is_causal=True), x, x, x, None, unset=None)
-    assert_close(
-        found.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
-    )
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("options", [{"unset": None}, {"sliding_window": 2}, offsets_of(0, 2, 6)])
+def test_a_module_of_ones_own_needs_no_mask(on_the_cpu, causal, options):
+    x, i, j = torch.randn(1, 1, 6, 8), torch.arange(6)[:, None], torch.arange(6)
+    keeps = ((j <= i) | (not causal)) & (abs(i - j) < options.get("sliding_window", 6))
+    keeps &= ((i < 2) == (j < 2)) | ("cu_seq_lens_q" not in options)
+    found, _ = attend(SimpleNamespace(is_causal=causal), x, x, x, None, **options)
+    assert_close(found.transpose(1, 2), torch.nn.functional.scaled_dot_product_attention(x, x, x, keeps))
+
+
+def test_offsets_of_another_part_of_the_model_are_refused(on_the_cpu):
+    x, offsets = torch.randn(1, 1, 6, 8), offsets_of(0, 2, 6)
+    attend(None, x, x, x, torch.zeros(1, 1, 6, 6), **offsets)
+    offsets["cu_seq_lens_q"][-1] = 4
+    with pytest.raises(ValueError, match="do not count"):
+        attend(None, x, x, x, torch.zeros(1, 1, 6, 6), **offsets)
+
+
+def in_documents(*numbers):
+    packed = masking_utils.packed_sequence_mask_function(torch.tensor([numbers, [0] * 8]))
+    return lambda function: masking_utils.and_masks(function, packed)
+
+
+BANDS = {
+    "causal": masking_utils.causal_mask_function,
+    "full": masking_utils.bidirectional_mask_function,
+    "window": masking_utils.sliding_window_causal_mask_function(3),
+    "window of one": masking_utils.sliding_window_causal_mask_function(1),
+    "left side": masking_utils.sliding_window_overlay(3),
+    "both sides": masking_utils.sliding_window_bidirectional_mask_function(2),
+    "unknown": lambda batch, head, i, j: (i + j) % 3 == 0,
+}
+DOCUMENTS = lambda function: function, in_documents(0, 0, 0, 1, 2, 2, 2, 2), in_documents(*[0, 0, 1, 1] * 2)
+# Queries, keys, and the positions of the first of each: a prompt, caches, cross attention.
+PLACES = (8, 8, 0, 0), (3, 8, 5, 0), (1, 8, 7, 0), (3, 8, 0, 0), (3, 8, 2, 0), (2, 4, 6, 4), (8, 5, 0, 0)
+PADDINGS = None, "11111111", "00011111", "11100000", "10110111", "00000000"
+
+
+@pytest.mark.parametrize("band", BANDS)
+def test_every_kind_of_mask_is_eagers(on_the_cpu, band):
+    for packed, place, padding in itertools.product(DOCUMENTS, PLACES, PADDINGS):
+        real = None if padding is None else torch.tensor([[*map(int, padding)], [1] * 8]).bool()
+        options = {"mask_function": packed(BANDS[band]), "attention_mask": real, "dtype": torch.float64}
+        mask, eager = (make(2, *place, **options) for make in (make_mask, masking_utils.eager_mask))
+        q, k, v = (torch.randn(2, 2, length, 4, dtype=torch.float64) for length in (*place[:2], place[1]))
+        expected = (q @ k.mT / 2 + eager).softmax(-1) @ v
+        assert_close(attend(None, q, k, v, mask)[0].transpose(1, 2), expected)
+        assert not mask.is_built
+        assert torch.equal(mask, eager), (place, padding)
 
 
 CONFIGS = {name: transformers.LlamaConfig(attn_implementation=name) for name in (OURS, "eager")}
 
 
 def mask_of(name, length=6):
-    return create_causal_mask(CONFIGS[name], torch.zeros(1, length, 1), None, None)
+    return masking_utils.create_causal_mask(CONFIGS[name], torch.zeros(1, length, 1), None, None)
 
 
 def cut_to_the_last_queries(mask):
@@ -140,18 +191,67 @@ def test_what_a_model_does_to_its_mask_counts(on_the_cpu, change, mode):
     )
 
 
-def test_a_usual_model_never_has_its_mask_built(on_the_cpu, monkeypatch):
-    monkeypatch.delattr(LazyMask, "additive")
-    model = tiny_model(tiny_config("llama"), "AutoModelForCausalLM", OURS)
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_a_usual_model_has_no_mask_of_queries_by_keys(on_the_cpu, monkeypatch, model_type):
+    def only_for_one_query(batch, queries, *others, **options):
+        assert queries == 1
+        return by_elements(batch, queries, *others, **options)
+
+    by_elements = masking_utils.sdpa_mask
+    monkeypatch.setattr(masking_utils, "sdpa_mask", only_for_one_query)
+    monkeypatch.delattr(LazyMask, "visible")
+    model = tiny_model(tiny_config(model_type), "AutoModelForCausalLM", OURS)
     for run in BATCHES.values():
         run(model)
-    assert mask_of(OURS, 100_000).keeps.numel() == 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "given"),
+    [("llama", "positions"), ("llama", "both"), ("llama", "offsets"), ("gpt_oss", "offsets")],
+)
+def test_packed_documents_train_as_each_would_alone(device, monkeypatch, model_type, given):
+    forms = []
+    monkeypatch.setattr(
+        hugging_face, "attention_varlen", lambda *a, **k: forms.append(1) or nkt.attention_varlen(*a, **k)
+    )
+    ours, eager = (model.to(device) for model in both(model_type))
+    documents = [torch.randint(99, (1, length), device=device) for length in (7, 1, 10)]
+    inputs = {"position_ids": torch.cat([torch.arange(each.shape[1]) for each in documents])[None]}
+    inputs |= {} if given == "positions" else offsets_of(0, 7, 8, 18)
+    # With a cache, transformers does not look for documents in the positions.
+    found = ours(
+        torch.cat(documents, 1), use_cache=given == "offsets", **{n: x.to(device) for n, x in inputs.items()}
+    ).logits
+    assert_same_training(ours, found, eager, torch.cat([eager(each).logits for each in documents], 1))
+    assert len(forms) == ours.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("padding", [slice(0), slice(3), slice(-3, None)])
+def test_sinks_train(device, padding):
+    ours, eager = (model.to(device) for model in both("gpt_oss"))
+    tokens = torch.randint(99, (2, 18), device=device)
+    real = torch.ones_like(tokens)
+    real[0, padding] = 0
+    assert_same_training(ours, ours(tokens, real).logits, eager, eager(tokens, real).logits)
+
+
+def assert_same_training(ours, found, eager, expected):
+    assert difference(found.detach(), expected.detach()) < 1e-4
+    weights = torch.randn_like(found)
+    torch.autograd.backward((found, expected), (weights, weights))
+    for (name, mine), theirs in zip(ours.named_parameters(), eager.parameters(), strict=True):
+        assert difference(mine.grad, theirs.grad) < 1e-4, name
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("how", ["checkpointed", "compiled whole", "compiled by layer"])
-def test_training(device, how, padded):
+@pytest.mark.parametrize(
+    ("how", "batch"),
+    [
+        *itertools.product(["checkpointed", "compiled by layer"], ["plain", "left", "right", "positions"]),
+        *itertools.product(["compiled whole"], ["plain", "left", "offsets"]),
+    ],
+)
+def test_training(device, how, batch):
     ours, eager = (model.to(device).train() for model in both("llama", num_hidden_layers=2))
     torch.compiler.reset()
     if how == "checkpointed":
@@ -160,11 +260,17 @@ def test_training(device, how, padded):
         for module in [ours] if how == "compiled whole" else ours.model.layers:
             module.compile(fullgraph=True, backend="aot_eager")
     for length in (9, 13):
-        tokens = torch.randint(99, (2, length), device=device)
-        real = (torch.arange(length) >= torch.tensor([[3 * padded], [0]])).to(device)
-        labels = tokens.masked_fill(~real.roll(1, 1) | ~real, -100)
+        tokens = torch.randint(99, (1 if batch == "offsets" else 2, length))
+        inputs = {"input_ids": tokens, "labels": tokens}
+        if batch in ("positions", "offsets"):
+            inputs["position_ids"] = torch.cat([torch.arange(4), torch.arange(length - 4)])[None]
+            inputs |= offsets_of(0, 4, length) if batch == "offsets" else {}
+        else:
+            real = torch.arange(length) >= torch.tensor([[0 if batch == "plain" else 3], [0]])
+            real = inputs["attention_mask"] = real.flip(1) if batch == "right" else real
+            inputs["labels"] = tokens.masked_fill(~real.roll(1, 1) | ~real, -100)
         for model in ours, eager:
-            model(tokens, real, labels=labels, use_cache=False).loss.backward()
+            model(**{name: x.to(device) for name, x in inputs.items()}, use_cache=False).loss.backward()
     for found, expected in zip(ours.parameters(), eager.parameters(), strict=True):
         assert difference(found.grad, expected.grad) < 1e-4
 
