@@ -10,12 +10,13 @@ from ..device._arguments import divisor_of, matrix_of, tma_tensor_of
 from . import config_sm90, launch_sm80
 from .config import Run
 from .kernels.backward_sm90 import TmaOperands, attention_backward_wgmma
-from .kernels.bias_gradient import sum_broadcast
+from .kernels.broadcast import SINK_QUERIES, fold, sink_gradients
 from .kernels.gradients import LANES_PER_QUERY, attention_statistics
 from .kernels.groups import sum_groups
 from .launch import Launcher
 
 _PADDING = 128  # statistics past the last query, which a whole tile may read
+_TERMS = 64
 
 
 def backward(launcher: Launcher, deterministic: bool | None) -> None:
@@ -37,11 +38,34 @@ def backward(launcher: Launcher, deterministic: bool | None) -> None:
     for name, result in whole.items():
         _sum_groups(launcher.call, launcher.tensors[name], result)
     if dbias and sums:
-        summed = [n if kept == 1 else 1 for n, kept in zip(sums.shape, dbias.shape, strict=True)]
-        axes = (tuple(map(as_int64, values)) for values in (dbias.shape, summed, sums.steps))
-        launcher.call.each(
-            sum_broadcast, dbias.size, dbias, sums, as_int64(dbias.size), as_int64(math.prod(summed)), *axes
-        )
+        _sum_to_shape(launcher.call, sums, dbias)
+    if dsinks := launcher.tensors.get("dsinks"):
+        _sink_gradients(launcher, stats, dsinks)
+
+
+def _sink_gradients(launcher: Launcher, stats: Tensor, dsinks: Tensor) -> None:
+    params, count = launcher.params(SINK_QUERIES, 1)
+    batch, heads = 1 if launcher.features.varlen else launcher.sequences, launcher.heads
+    sums = launcher.call.empty((batch, heads, count // maximum(batch * heads, 1)), launcher.dtype)
+    launcher.call.launch(sink_gradients, (params, launcher.matrix("lse"), matrix_of(stats), sums), count, 32)
+    _sum_to_shape(launcher.call, sums, dsinks.restrided((1, heads, 1), None))
+
+
+def _sum_to_shape(call: Call, values: Tensor, result: Tensor) -> None:
+    """Sum over the axes along which `result` would be broadcast. Both are contiguous.
+
+    A thread adds at most `_TERMS` numbers, so a long axis takes several rounds, and each fills the GPU.
+    """
+    shape, rounds = list(values.shape), []
+    for axis, kept in enumerate(result.shape):
+        while shape[axis] != kept:
+            length = math.prod(shape[axis:])
+            shape[axis] = maximum(ceil_div(shape[axis], _TERMS), 1)
+            rounds.append((math.prod(shape), math.prod(shape[axis:]), length))
+    for left, sizes in zip(range(len(rounds) or 1, 0, -1), rounds or [(result.size, 1, 1)], strict=True):
+        out = result if left == 1 else call.empty(sizes[:1], values.dtype)
+        call.each(fold, sizes[0], out, values, *map(as_int64, sizes))
+        values = out
 
 
 def _split_groups(launcher: Launcher, splits: int) -> dict[str, Tensor]:

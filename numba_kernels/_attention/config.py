@@ -16,7 +16,7 @@ class Features:
     dtype: np.dtype  # of the arithmetic
     wide: bool  # the inputs are float32 or float64
     has_lengths: bool  # each batch entry has an extent of its own
-    varlen: bool
+    varlen: bool  # the queries are packed, one sequence after the other
     paged: bool
     has_left: bool
     has_right: bool
@@ -24,6 +24,7 @@ class Features:
     scale_is_positive: bool
     softcap: bool
     alibi: bool
+    sinks: bool
     dropout: bool
     mask: Any  # a function, or None. An array is a function that reads it.
     bias: Any
@@ -33,6 +34,10 @@ class Features:
     by_keys: bool = False  # the rows of a tile are keys, and its columns queries
     stores_lse: bool = False
     stores_dbias: bool = False
+
+    @property
+    def packs_keys(self) -> bool:
+        return self.varlen and not self.paged
 
     @property
     def modifies(self) -> bool:

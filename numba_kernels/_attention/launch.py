@@ -34,8 +34,8 @@ class Launcher:
         self.features = Features(
             self.dtype,
             wide=request.dtype.itemsize > 2,
-            has_lengths=request.form == "varlen" or bool(tensors.keys() & {"q_lengths", "kv_lengths"}),
-            varlen=request.form == "varlen",
+            has_lengths=request.packs_queries or bool(tensors.keys() & {"q_lengths", "kv_lengths"}),
+            varlen=request.packs_queries,
             paged=request.form == "paged",
             has_left=request.left is not None,
             has_right=request.right is not None,
@@ -43,6 +43,7 @@ class Launcher:
             scale_is_positive=request.scale > 2**-100,
             softcap=request.softcap is not None,
             alibi="alibi_slopes" in tensors,
+            sinks="sinks" in tensors,
             dropout=request.dropout > 0,
             mask=request.mask and request.mask.compiled,
             bias=request.bias and request.bias.compiled,
@@ -50,9 +51,7 @@ class Launcher:
         self.extents: Any = _UNUSED
         if self.features.has_lengths:
             totals = self.queries, self.keys
-            self.extents, self._any_broken = sequences.extents_by_kernel(
-                call, self.features, self.sequences, totals, tensors
-            )
+            self.extents = sequences.extents_by_kernel(call, self.features, self.sequences, totals, tensors)
         self.tensor_cores = request.dtype == _dtypes.float16 or (
             request.dtype == _dtypes.bfloat16 and call.arch.number >= 80
         )
@@ -78,17 +77,14 @@ class Launcher:
 
     def fill_unused_tokens(self, **values: float) -> None:
         """Packed results have rows that belong to no sequence."""
-        for name in values.keys() & self.tensors.keys() if self.features.varlen else ():
-            offsets = self.tensors["kv_offsets" if name in ("dk", "dv") else "q_offsets"]
-            sequences.fill_unused_tokens(
-                self.call, self.tensors[name], offsets, self._any_broken, values[name]
-            )
+        if self.features.varlen:
+            sequences.fill_unused(self.call, self.extents, self.tensors, values)
 
     def keys_matrix(self, name: str) -> Any:
         """k or v, for a kernel that may be reading pages."""
-        matrix = self.matrix(name)
         if not self.features.paged:
-            return matrix
+            return self.matrix(name)
+        matrix = matrix_of(self.tensors[name])
         table, size = matrix_of(self.tensors["page_table"]), divisor_of(matrix.rows.item())
         return Pages(matrix, table, size, _UNUSED, _UNUSED, matrix.cols, matrix.row_stride, matrix.col_stride)
 
@@ -191,6 +187,7 @@ class Launcher:
             as_int32(request.right if features.has_right else 0),
             number(request.softcap or 0),
             matrix_of(tensors["alibi_slopes"].broadcast_to(request.shape[:2])) if features.alibi else _UNUSED,
+            matrix_of(tensors["sinks"].with_axis(1)) if features.sinks else _UNUSED,
             mask_args,
             bias_args,
             matrix_of(table.broadcast_to(request.shape[:2] + table.shape[2:])) if table else _UNUSED,

@@ -4,13 +4,16 @@ Either way the kernels get a table of extents: for each sequence its first query
 and its keys, or -1 if something about it is out of range.
 """
 
+import math
+
 import numpy as np
 
-from .._dtypes import bool_, int32
-from .._runtime import Call, Tensor, as_int32
-from ..device._arguments import divisor_of, matrix_of
+from .._compiler import ceil_div
+from .._dtypes import int32
+from .._runtime import Call, Tensor, as_int32, maximum, minimum
+from ..device._arguments import matrix_of
 from .config import Features
-from .kernels.sequences import fill_between, find_extents
+from .kernels.sequences import PackedResult, fill_unused_tokens, find_extents
 
 
 def check_lengths_on_host(name: str, lengths: np.ndarray, most: int) -> None:
@@ -38,34 +41,35 @@ def check_table_on_host(table: np.ndarray, lengths: np.ndarray, pages: int, page
 
 def extents_by_kernel(
     call: Call, features: Features, sequences: int, totals: tuple[int, int], tensors: dict[str, Tensor]
-) -> tuple[Tensor, Tensor]:
-    """The table, and a flag for whether any of the packed sequences is broken."""
+) -> Tensor:
     extents = call.empty((sequences, 4), int32)
-    any_broken = call.zeros(1, bool_) if features.varlen else extents
-    names = ("q_offsets", "kv_offsets") if features.varlen else ("q_lengths", "kv_lengths")
+    names = (
+        "q_offsets" if features.varlen else "q_lengths",
+        "kv_offsets" if features.packs_keys else "kv_lengths",
+    )
     columns = [
         matrix_of(tensors[name].with_axis(1) if name in tensors else extents.part(0, 0)) for name in names
     ]
-    pages = tuple(map(as_int32, tensors["k"].shape[::2]))
-    args = features, extents, any_broken, *columns, tuple(map(as_int32, totals))
-    call.launch(
-        find_extents,
-        (*args, matrix_of(tensors.get("page_table", extents)), pages),
-        sequences,
-        1024 if features.paged else 32,
-    )
-    return extents, any_broken
+    pages = matrix_of(tensors.get("page_table", extents)), tuple(map(as_int32, tensors["k"].shape[::2]))
+    args = features, extents, *columns, tuple(map(as_int32, totals)), *pages
+    call.launch(find_extents, args, sequences, 1024 if features.paged else 32)
+    return extents
 
 
-def fill_unused_tokens(
-    call: Call, result: Tensor, offsets: Tensor, any_broken: Tensor, unused: float
-) -> None:
-    """`result` is (1, heads, tokens, columns)."""
-    if count := result.shape[1] * result.shape[2]:
-        args = (
-            matrix_of(result),
-            as_int32(count),
-            divisor_of(result.shape[2]),
-            matrix_of(offsets.with_axis(1)),
+def fill_unused(call: Call, extents: Tensor, tensors: dict[str, Tensor], values: dict[str, float]) -> None:
+    """Give their value to those tokens of the packed results that belong to no sequence."""
+    results = tuple(
+        PackedResult(
+            matrix_of(tensors[name]),
+            as_int32(tensors[name].shape[1]),
+            matrix_of(tensors["kv_offsets" if name in ("dk", "dv") else "q_offsets"].with_axis(1)),
+            np.float32(value),
         )
-        call.each(fill_between, count, *args, any_broken, np.float32(unused))
+        for name, value in values.items()
+        if name in tensors
+    )
+    rows = maximum(*(math.prod(tensors[name].shape[:3]) for name in values if name in tensors), 1)
+    blocks = minimum(ceil_div(rows, 64), 4 * call.multiprocessors)
+    call.launch(
+        fill_unused_tokens, (results, extents, as_int32(extents.shape[0])), blocks, 256, overlaps=True
+    )

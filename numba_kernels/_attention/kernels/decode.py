@@ -11,7 +11,7 @@ from numba_kernels._attention.config_sm80 import ForwardTiling
 from numba_kernels._attention.kernels.mask import mask_of
 from numba_kernels._attention.kernels.products import add_product, add_weighted, fetch_keys
 from numba_kernels._attention.kernels.scheduler import AttentionParams, WorkTile
-from numba_kernels._attention.kernels.softmax import OnlineSoftmax, inverse_or_zero, scale_row, start_softmax
+from numba_kernels._attention.kernels.softmax import OnlineSoftmax, scale_row, start_softmax
 from numba_kernels.device import (
     ACCUMULATOR,
     Matrix,
@@ -73,9 +73,8 @@ def attention_few_queries(
         key, stage = following, (stage + 1) % tiling.stages
     cuda.syncthreads()
 
-    outer = work.split * params.sequences + work.batch
-    _weigh_warps(acc, softmax, tiling, shared, lse.member(outer, work.head), work.broken)
-    _sum_warps(acc, tiling, shared, out.member(outer, work.head).window(work.row, 0))
+    _weigh_warps(acc, softmax, tiling, shared, work.of_results(lse), work.broken)
+    _sum_warps(acc, tiling, shared, work.of_results(out).window(work.row, 0))
 
 
 @device_function
@@ -107,9 +106,8 @@ def _weigh_warps(
             highest = max(highest, maxima[16 * warp + row])
         for warp in static_range(tiling.warps):
             total += totals[16 * warp + row] * softmax.relative(maxima[16 * warp + row], highest)
-        scale_row(acc[0], half, softmax.relative(softmax.maximum[0, half], highest) * inverse_or_zero(total))
-        if thread < 32 and thread % 4 == 0:
-            softmax.store_lse(lse, softmax.row + row, highest, total)
+        factor = softmax.conclude(softmax.row + row, highest, total, lse, thread < 32 and thread % 4 == 0)
+        scale_row(acc[0], half, softmax.relative(softmax.maximum[0, half], highest) * factor)
 
 
 @device_function

@@ -16,6 +16,7 @@ class FeatureArgs:
     right: Any
     softcap: Any
     slopes: Any  # a Matrix, (batch, heads)
+    sinks: Any  # a Matrix, (heads, 1)
     mask_args: Any
     bias_args: Any
     table: Any  # a Matrix; see `mask_plan.py`

@@ -17,6 +17,7 @@ from numba_kernels.device import (
     ACCUMULATOR,
     RegisterArray,
     ceil_div,
+    convert,
     device_function,
     rolled_range,
     static_range,
@@ -77,6 +78,7 @@ class Mask:
     queries: Any
     keys: Any
     packing: Any  # with `packed`: rows to a head, and heads
+    split: Any  # with `packed`: which range of the keys is meant
 
     def shift(self) -> Any:
         """Query i is level with key i + shift."""
@@ -124,6 +126,15 @@ class Mask:
         """Whether the user's mask keeps this score."""
         head, query, key = self.place(row, col)
         return self.features.mask(self.batch, head, query, key, *self.args.mask_args)
+
+    def sink(self, row: Any) -> Any:
+        """The score of the row's sink. Padding has none, and under split-KV only the first split has."""
+        if self.features.packed:
+            has_sink = self.split == 0 and row % self.packing[0] < self.queries
+        else:
+            has_sink = row < self.queries
+        sink = convert(self.args.sinks.pointer(self.place(row, 0)[0], 0)[0], self.features.dtype)
+        return sink if has_sink else -math.inf
 
     def block_range(self, row: Any, count: Any, width: Any) -> BlockRange:
         """The blocks of `width` columns in which the `count` rows from `row` on see anything."""
@@ -174,4 +185,4 @@ def mask_of(work: WorkTile, peer: Any = 0) -> Mask:
     """The mask of a tile's head; if several query heads share the tile, of the `peer`-th."""
     params, head = work.params, work.query_head(peer)
     packing = params.queries, params.group
-    return Mask(params.features, params.args, work.batch, head, work.queries, work.keys, packing)
+    return Mask(params.features, params.args, work.batch, head, work.queries, work.keys, packing, work.split)

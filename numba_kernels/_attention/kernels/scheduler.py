@@ -4,7 +4,7 @@ from typing import Any
 
 from numba_kernels._attention.config import Features
 from numba_kernels._attention.kernels.features import FeatureArgs
-from numba_kernels.device import Divisor, Matrix, struct
+from numba_kernels.device import Divisor, struct
 
 
 @struct
@@ -40,28 +40,28 @@ class WorkTile:
         """How many query heads the tile has to go through, one after the other."""
         return self.params.group if self.params.features.by_keys else 1
 
-    def of_queries(self, matrix: Matrix, peer: Any = 0) -> Matrix:
+    def of_queries(self, matrix: Any, peer: Any = 0) -> Any:
         """This sequence's rows of q, or of anything else that has a row for each query."""
         if self.params.features.packed:
             return matrix.member(self.batch, self.head)
-        rows = matrix.member(self.batch, self.query_head(peer)).window(self.first_query, 0)
-        return rows.cut(self.queries, matrix.cols)
+        return matrix.member(self.batch, self.query_head(peer)).run(self.first_query, self.queries)
 
     def of_keys(self, matrix: Any) -> Any:
         """This sequence's rows of k or v."""
         if self.params.features.paged:
             return matrix.sequence(self.batch, self.key_head(), self.keys)
-        rows = matrix.member(self.batch, self.key_head()).window(self.first_key, 0)
-        return rows.cut(self.keys, matrix.cols)
+        return matrix.member(self.batch, self.key_head()).run(self.first_key, self.keys)
 
     def of_results(self, result: Any) -> Any:
         """The rows that the sequence has to write: in a padded batch, the padding too."""
         features = self.params.features
+        if features.packed:  # each split of the keys has results of its own
+            return result.member(self.split * self.params.sequences + self.batch, self.head)
         mine = result.member(self.batch, self.head)
         if features.varlen:
             first = self.first_key if features.by_keys else self.first_query
             count = self.keys if features.by_keys else self.queries
-            return mine.window(first, 0).cut(count, 2**30)
+            return mine.run(first, count)
         return mine
 
 

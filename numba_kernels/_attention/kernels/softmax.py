@@ -5,6 +5,7 @@ With m the row's highest score so far and l its sum of weights, a block of score
     m' = max(m, max(s));   p = exp(s - m');   l' = l * exp(m - m') + sum(p);   o' = o * exp(m - m') + p @ v
 
 `update` does the first three, `rescale` the product with o, and `finish` divides o by l.
+A sink is one more score, which adds to l alone.
 """
 
 import math
@@ -15,11 +16,12 @@ from numba import cuda
 
 from numba_kernels import ptx
 from numba_kernels._attention.kernels.mask import Mask
-from numba_kernels._attention.kernels.scores import apply_dropout, prepare_scores, to_base_2
+from numba_kernels._attention.kernels.scores import LOG2_E, apply_dropout, prepare_scores, to_base_2
 from numba_kernels.device import (
     ACCUMULATOR,
     Matrix,
     RegisterArray,
+    convert,
     device_function,
     register_array,
     row_max,
@@ -117,9 +119,20 @@ class OnlineSoftmax:
             for half in static_range(2):
                 scale_row(acc[i], half, self.correction[i, half])
 
-    def store_lse(self, lse: Matrix, row: Any, maximum: Any, total: Any) -> None:
-        if self.mask.features.stores_lse and lse.contains(row, 0):
-            lse.pointer(row, 0)[0] = maximum * (to_base_2(self.mask) * _LN_2) + log(total)
+    def conclude(self, row: Any, maximum: Any, total: Any, lse: Matrix, stores: Any) -> Any:
+        """From a row's last m and l, the factor that normalises its o. If this thread `stores`, lse too."""
+        highest, share = maximum * (to_base_2(self.mask) * _LN_2), convert(1, self.total.dtype)
+        if self.mask.features.sinks:
+            sink = self.mask.sink(row)
+            gap = (sink - highest) * LOG2_E
+            if gap > 0:
+                share = exp2(-gap, self.total.dtype)
+                highest, total = sink, total * share + 1
+            elif sink != -math.inf:
+                total += exp2(gap, self.total.dtype)
+        if self.mask.features.stores_lse and stores and lse.contains(row, 0):
+            lse.pointer(row, 0)[0] = highest + log(total)
+        return share * inverse_or_zero(total)
 
     def finish(self, acc: RegisterArray, lse: Matrix, broken: Any) -> None:
         """Divide by the sums, and store their logs. The rows of a `broken` sequence become NaN."""
@@ -127,10 +140,8 @@ class OnlineSoftmax:
         for i in static_range(acc.shape[0]):
             for half in static_range(2):
                 total = row_sum(math.nan if broken else self.total[i, half])
-                scale_row(acc[i], half, inverse_or_zero(total))
-                if lane % 4 == 0:
-                    row = self.row + 16 * i + ACCUMULATOR.coord(lane, 2 * half)[0]
-                    self.store_lse(lse, row, self.maximum[i, half], total)
+                row = self.row + 16 * i + ACCUMULATOR.coord(lane, 2 * half)[0]
+                scale_row(acc[i], half, self.conclude(row, self.maximum[i, half], total, lse, lane % 4 == 0))
 
 
 @device_function
