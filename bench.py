@@ -61,17 +61,17 @@ def main() -> None:
         if options.compile_jobs
         else running.in_this_process
     )
-    rows, failures = [], 0
+    rows, failures = [], []
     for outcome in run(partial(_jobs, options, on_gpu), on_gpu, options.seconds):
         if isinstance(outcome, str):
-            failures += 1
+            failures.append(outcome)
         else:
             rows.append(outcome)
         print(outcome if isinstance(outcome, str) else report.line(outcome), flush=True)
-    print("", *report.means(rows), sep="\n", flush=True)
+    print("", *report.means(rows, failures), sep="\n", flush=True)
     print("wrote", *report.save(rows, info, options.out))
     if failures:
-        raise SystemExit(f"{failures} rows failed or had a wrong result, and are in no mean")
+        raise SystemExit(f"{len(failures)} rows failed or had a wrong result, and are in no mean")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The rows whose sizes come from a seed, in groups, each with the least ratios that it should show."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -65,13 +66,10 @@ def _whole_steps(seed: int) -> _Rows:
     documents = draws.documents(seed, _MASKED.keys)
     yield "masks", (1.2,), "a window of 1024", partial(cases.mask_function, _MASKED, None)
     yield "masks", (1.2,), f"{len(documents)} documents", partial(cases.mask_function, _MASKED, documents)
-    if find_spec("transformers"):
-        yield (
-            "llama",
-            (1.02,),
-            f"a training step, {len(documents)} documents",
-            partial(training.step, documents),
-        )
+    if not find_spec("transformers"):
+        warnings.warn("the llama row is left out, since transformers is not installed", stacklevel=1)
+        return
+    yield "llama", (1.02,), f"a training step, {len(documents)} documents", partial(training.step, documents)
 
 
 def _in_group(make: Callable[[], Case], group: str, floors: tuple[float, ...]) -> Case:

@@ -22,22 +22,24 @@ def line(row: Row) -> str:
     return f"{row.suite:9} {row.name:44} {ours} {ratio:>7}  {peers}{f' ({row.note})' if row.note else ''}"
 
 
-def _summary(name: str, rows: list[Row]) -> str:
+def _summary(name: str, rows: list[Row], failures: list[str]) -> str:
     ratios, floors = [row.ratio or 0 for row in rows], rows[0].floors
     mean, lowest = statistics.geometric_mean(ratios), min(ratios)
     summary = f"{name}: geometric mean {mean:.2f}x, lowest {lowest:.2f}x, {len(rows)} rows"
+    if failed := sum(f" {name}: " in failure for failure in failures):
+        return f"{summary}; INCOMPLETE, since {failed} more failed"
     if not floors:
         return summary
     is_met = all(found >= floor for found, floor in zip((mean, lowest), floors, strict=False))
     return f"{summary}; at least {' / '.join(map(str, floors))}: {'met' if is_met else 'MISSED'}"
 
 
-def means(rows: list[Row]) -> list[str]:
+def means(rows: list[Row], failures: list[str]) -> list[str]:
     groups: dict[str, list[Row]] = {}
     for row in rows:
         if row.group and row.ratio:
             groups.setdefault(f"{row.suite}, {row.group}", []).append(row)
-    return [_summary(*group) for group in groups.items()]
+    return [_summary(*group, failures) for group in groups.items()]
 
 
 def save(rows: list[Row], info: dict[str, str], folder: Path) -> list[Path]:
