@@ -18,11 +18,12 @@ class Rules(NamedTuple):
 
 
 def rules_of(function: Any) -> Rules | None:
-    from transformers import masking_utils
+    # torch.compile 2.11 cannot import from transformers' lazy top module.
+    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-    if function is masking_utils.causal_mask_function:
+    if function is causal_mask_function:
         return Rules(right=0)
-    if function is masking_utils.bidirectional_mask_function:
+    if function is bidirectional_mask_function:
         return Rules()
     if torch.compiler.is_compiling():  # which cannot look into a closure
         return None
