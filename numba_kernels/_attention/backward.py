@@ -1,15 +1,13 @@
 """The backward pass: the choice of kernels, and their launches."""
 
 import math
-from typing import Any
 
 from .._compiler import ceil_div
 from .._dtypes import widened
 from .._runtime import Call, Tensor, as_int32, as_int64, maximum
-from ..device._arguments import divisor_of, matrix_of, tma_tensor_of
-from . import config_sm90, launch_sm80
+from ..device._arguments import divisor_of, matrix_of
+from . import launch_sm80, launch_sm90
 from .config import Run
-from .kernels.backward_sm90 import TmaOperands, attention_backward_wgmma
 from .kernels.broadcast import SINK_QUERIES, fold, sink_gradients
 from .kernels.gradients import LANES_PER_QUERY, attention_statistics
 from .kernels.groups import sum_groups
@@ -20,7 +18,8 @@ _TERMS = 64
 
 
 def backward(launcher: Launcher, deterministic: bool | None) -> None:
-    whole = _split_groups(launcher, 1 if launcher.suits_hopper else launch_sm80.group_splits(launcher))
+    kernels = launch_sm90 if launcher.suits_hopper else launch_sm80
+    whole = _split_groups(launcher, kernels.group_splits(launcher))
     launcher.fill_unused_tokens(dq=0, dk=0, dv=0)
     launcher.plan_mask()
     stats, dbias = _statistics(launcher), launcher.tensors.get("dbias")
@@ -30,11 +29,7 @@ def backward(launcher: Launcher, deterministic: bool | None) -> None:
         shape = launcher.request.shape if deterministic else dbias.shape
         sums = launcher.call.zeros(math.prod(shape), launcher.dtype).restrided(shape, None)
     of_scores = sums and sums.broadcast_to(launcher.request.shape)
-    if launcher.suits_hopper:
-        _on_hopper(launcher, False, stats, of_scores)
-        _on_hopper(launcher, True, stats, None)
-    else:
-        launch_sm80.backward(launcher, stats, of_scores, ordered=deterministic is not False)
+    kernels.backward(launcher, stats, of_scores, ordered=deterministic is not False)
     for name, result in whole.items():
         _sum_groups(launcher.call, launcher.tensors[name], result)
     if dbias and sums:
@@ -113,21 +108,3 @@ def _statistics(launcher: Launcher) -> Tensor:
     )
     launcher.call.each(attention_statistics, LANES_PER_QUERY * count, *matrices, *sizes)
     return launcher.batched(stats.transposed())
-
-
-def _on_hopper(launcher: Launcher, by_keys: bool, stats: Tensor, dbias: Tensor | None) -> None:
-    tile = config_sm90.backward_tile(launcher.widest(), by_keys, launcher.is_plain)
-    chosen = config_sm90.backward_config(launcher.request.dtype, launcher.widest(), by_keys, *tile)
-    num_splits = ceil_div(launcher.widest(by_keys), chosen.width)
-    params, count = launcher.params(chosen.rows, num_splits, by_keys=by_keys, stores_dbias=dbias is not None)
-    scheduler, blocks = launcher.scheduler(params, count)
-    names = ("k", "v", "q", "dout") if by_keys else ("q", "dout", "k", "v")
-    layouts = [chosen.own_tiles.layout] * 2 + [chosen.tiles.layout] * 2
-    inputs: Any = (*map(tma_tensor_of, map(launcher.tensors.__getitem__, names), layouts), matrix_of(stats))
-    args = (
-        chosen,
-        params,
-        scheduler,
-        TmaOperands(*inputs, *launcher.gradients(by_keys, dbias, chosen.staging)),
-    )
-    launcher.call.launch(attention_backward_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes)

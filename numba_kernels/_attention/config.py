@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from .._compiler import static
+from ..device import Ring
+from ..device._tiles import Tiles
 
 PLAN_TILE = 128  # a mask is planned in squares of this side
 
@@ -32,12 +34,18 @@ class Features:
     probes: bool = False  # there is none, and the block tries the mask on each tile before it loads that
     packed: bool = False  # the rows of a tile are the queries of all the heads that share a key head
     by_keys: bool = False  # the rows of a tile are keys, and its columns queries
+    one_pass: bool = False  # the rows are keys, and yet they add to dq
     stores_lse: bool = False
     stores_dbias: bool = False
 
     @property
     def packs_keys(self) -> bool:
         return self.varlen and not self.paged
+
+    @property
+    def hides_extra_rows(self) -> bool:
+        """Otherwise nothing of a row past the end is ever stored, so it may see what it likes."""
+        return self.has_lengths or self.one_pass
 
     @property
     def modifies(self) -> bool:
@@ -52,6 +60,16 @@ class Features:
     @property
     def has_high(self) -> bool:
         return self.has_left if self.by_keys else self.has_right
+
+
+@static
+@dataclass(frozen=True)
+class TileQueue:
+    """The ring in shared memory by which a persistent block's warps learn its next tile of `rows` rows."""
+
+    rows: int
+    slots: Tiles
+    ring: Ring
 
 
 @static

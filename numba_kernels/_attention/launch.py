@@ -9,14 +9,14 @@ import numpy as np
 from .. import _dtypes
 from .._compiler import ceil_div
 from .._runtime import Call, Tensor, as_int32, as_scalar, if_less, maximum, minimum, suits_tensor_map
-from ..device._arguments import can_stage, divisor_of, matrix_of, output_of, staged_output_of
-from ..device._staged_output import Staging
+from ..device._arguments import can_stage, divisor_of, matrix_of, output_of, ragged_tensor_of
+from ..device._staged_output import StagedOutput, Staging
 from . import sequences
 from .config import PLAN_TILE, Features
 from .functions import argument_of
 from .kernels.features import FeatureArgs
 from .kernels.paged import Pages
-from .kernels.scheduler import AttentionParams, TileScheduler
+from .kernels.scheduler import AttentionParams
 from .mask_plan import find_tables
 from .request import Request, seed_words
 
@@ -60,6 +60,17 @@ class Launcher:
                 tensors[name] = call.with_aligned_rows(tensors[name], request.dtype)
 
     @property
+    def group(self) -> int:
+        """Query heads to a key head."""
+        return self.heads // maximum(self.key_heads, 1)
+
+    @property
+    def reach(self) -> int:
+        """How many keys all the queries together can see."""
+        left = self.request.left
+        return self.keys if left is None else minimum(self.keys, left + self.queries)
+
+    @property
     def changes_scores(self) -> bool:
         return self.features.modifies or self.features.dropout
 
@@ -70,10 +81,11 @@ class Launcher:
 
     @property
     def suits_hopper(self) -> bool:
-        """TMA stops at a tensor's end only, so it could bring in NaN from past a sequence's."""
+        """A box of TMA is a multiple of 8 rows, and only a whole block can probe a mask."""
+        features = self.features
         inputs = [self.tensors[name] for name in ("q", "k", "v", "dout") if name in self.tensors]
-        able = self.call.arch.has_wgmma and self.tensor_cores and not self.features.has_lengths
-        return able and all(map(suits_tensor_map, inputs))
+        able = self.call.arch.has_wgmma and self.tensor_cores and not (features.varlen and features.mask)
+        return able and all(map(suits_tensor_map, inputs)) and not (features.paged and inputs[1].shape[2] % 8)
 
     def fill_unused_tokens(self, **values: float) -> None:
         """Packed results have rows that belong to no sequence."""
@@ -115,10 +127,13 @@ class Launcher:
         return matrix_of(self.batched(self.tensors[name]))
 
     def output(self, name: str, scale: float = 1, staging: Staging | None = None) -> Any:
-        tensor = self.batched(self.tensors[name])
+        return self.output_to(self.batched(self.tensors[name]), scale, staging)
+
+    def output_to(self, tensor: Tensor, scale: float = 1, staging: Staging | None = None) -> Any:
         out = output_of(tensor, as_scalar(self.dtype, scale), self.dtype.type(0))
-        stages = staging and tensor.dtype == staging.tiles.layout.dtype and can_stage(tensor)
-        return staged_output_of(out, staging) if staging and stages else out
+        if staging and tensor.dtype == staging.tiles.layout.dtype and can_stage(tensor):
+            return StagedOutput(out, ragged_tensor_of(tensor, staging.tiles.layout), staging)
+        return out
 
     def widest(self, by_keys: bool = True) -> int:
         """The longest row among the gradients that a pass forms."""
@@ -131,7 +146,7 @@ class Launcher:
 
     def group_splits(self, key_rows: int, wanted: int) -> int:
         """Into how many groups to cut a key head's query heads, for `wanted` tiles of `key_rows` keys."""
-        group = int(self.heads // maximum(self.key_heads, 1))
+        group = int(self.group)
         tiles = (
             self.key_heads * ceil_div(self.keys, key_rows) * (1 if self.features.varlen else self.sequences)
         )
@@ -163,15 +178,6 @@ class Launcher:
         divisors: Any = (divisor_of(maximum(n, 1)) for n in (sharing, heads, tiles, num_splits))
         args = self._feature_args(features)
         return AttentionParams(features, args, *sizes, as_int32(maximum(group, 1)), *divisors), count
-
-    def scheduler(self, params: AttentionParams, count: int) -> tuple[TileScheduler, int]:
-        """The scheduler that deals `count` work tiles to persistent blocks, and the number of those."""
-        tiles, most = params.tiles.value.item(), self.call.multiprocessors
-        size = if_less(most, count, 2, 1) if self.features.has_left != self.features.has_right else 1
-        pairs = count // tiles * ceil_div(tiles, size)
-        return TileScheduler(as_int32(pairs), divisor_of(ceil_div(tiles, size)), as_int32(size)), minimum(
-            pairs, most
-        )
 
     def _feature_args(self, features: Features) -> FeatureArgs:
         request, tensors, number = self.request, self.tensors, partial(as_scalar, self.dtype)

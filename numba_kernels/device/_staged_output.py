@@ -54,8 +54,8 @@ class StagedOutput:
                 ptx.tma_store_wait(count - 1)
             cuda.syncwarp()
             for part in static_range(i * width // 16, (i + 1) * width // 16):
-                if part < len(parts):
-                    self._stage(tile, 16 * part - i * width, parts[part], row, col + 16 * part)
+                # TMA reads a whole panel, so past their end the accumulators repeat.
+                self._stage(tile, 16 * part - i * width, parts[part % len(parts)], row, col + 16 * part)
             ptx.fence_proxy_async()
             cuda.syncwarp()
             if lane == 0:

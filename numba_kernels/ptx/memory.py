@@ -139,10 +139,13 @@ def atomic_add_vector(target: Pointer, values: RegisterArray) -> None:
 def wait_until_equal(counter: Pointer, value: Any) -> None:
     """Wait for an int32 in global memory to hold `value`. What came before its `store_release` is then done.
 
-    The simulator runs blocks one after the other, so there it must be an earlier block that stores it.
+    The simulator runs blocks one after the other, so there it must not be a later block that stores it.
     """
-    if (seen := counter[0]) != value:
-        raise SimulationError(f"deadlock: a wait for {value}, where earlier blocks have left {seen}")
+    for _ in range(10_000):
+        if (seen := counter[0]) == value:
+            return
+        current_thread().give_way()
+    raise SimulationError(f"deadlock: a wait for {value}, where earlier blocks have left {seen}")
 
 
 @instruction(Asm("st.release.gpu.global.b32 [$counter], $value;", "p r"))

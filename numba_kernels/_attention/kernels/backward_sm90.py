@@ -1,5 +1,6 @@
 """The backward pass on Hopper. `backward_sm80.py` explains how one loop serves twice, and x and y."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,16 @@ from numba_kernels import ptx
 from numba_kernels._attention.config_sm90 import BackwardConfig
 from numba_kernels._attention.kernels.gradients import Backward, SharedStatistics, row_statistics
 from numba_kernels._attention.kernels.mask import mask_of
-from numba_kernels._attention.kernels.scheduler import AttentionParams, TileScheduler, WorkTile
+from numba_kernels._attention.kernels.scheduler import TURNS, AttentionParams, TileScheduler, WorkTile
 from numba_kernels.device import (
     Matrix,
+    RaggedTensor,
     RegisterArray,
-    TmaTensor,
     device_function,
     narrow,
     register_array,
     rolled_range,
+    static_range,
     struct,
     wgmma_async,
     wgmma_async_from_registers,
@@ -27,10 +29,10 @@ from numba_kernels.device import (
 
 @struct
 class TmaOperands:
-    x: TmaTensor
-    y: TmaTensor
-    streamed_x: TmaTensor
-    streamed_y: TmaTensor
+    x: RaggedTensor
+    y: RaggedTensor
+    streamed_x: RaggedTensor
+    streamed_y: RaggedTensor
     stats: Matrix
     dx: Any  # its alpha is the scale
     dv: Any
@@ -46,67 +48,94 @@ def attention_backward_wgmma(
     A block is persistent. It takes one tile of `config.rows` rows after another, 64 to each consumer
     warpgroup, and streams `config.cols` columns a step past them.
 
-    One producer thread feeds two rings: the tile's own x and y, and the streamed ones with their statistics.
+    The loader warp feeds two rings: the tile's own x and y, and the streamed ones with their statistics.
     TMA signals a stage "full", and the consumers signal it "empty". Weights and gradients go on to the next
     product from registers, and one warpgroup's arithmetic hides behind the other's products.
     """
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
-    roles, by_keys = config.roles, params.features.by_keys
+    roles = config.roles
     config.own_ring.start()
     config.ring.start()
-    tile = step = 0  # how often each of the two rings has been filled
+    scheduler.start()
+    step = 0  # how often the ring of streamed blocks has been filled
     if not roles.is_producer():
         roles.become_consumer()
         warp = roles.warp()
-        for pair in range(cuda.blockIdx.x, scheduler.count, cuda.gridDim.x):
-            for side in rolled_range(scheduler.tiles_in(params, pair)):
-                work = scheduler.work_tile(params, pair, side, config.rows)
-                dx = register_array((1, config.width // 8, 4), np.float32)
-                dv = register_array((1, config.width // 8 * by_keys, 4), np.float32)
-                config.own_ring.wait(tile)
-                for peer in rolled_range(work.group_size()):
-                    step = _mainloop(dx, dv, config, shared, work, peer, operands, warp, tile, step)
-                config.own_ring.release(tile)
-                tile += 1
-                row, col = work.row + 16 * warp, work.split * config.width
-                work.of_results(operands.dx).store_tiles(dx, row, col)
-                if by_keys:
-                    work.of_results(operands.dv).store_tiles(dv, row, col)
+        for turn in rolled_range(TURNS):
+            work = scheduler.receive(params, turn)
+            if work.head < 0:
+                break
+            dx = register_array((1, config.dim // 8 * config.forms_dx, 4), np.float32)
+            dv = register_array((1, config.value_dim // 8 * config.forms_dv, 4), np.float32)
+            if work.broken:
+                dx.fill(math.nan)
+                dv.fill(math.nan)
+            config.own_ring.wait(turn)
+            for peer in rolled_range(work.group_size()):
+                step = _mainloop(dx, dv, config, shared, work, peer, operands, warp, turn, step)
+            config.own_ring.release(turn)
+            if config.forms_dx:
+                work.of_results(operands.dx).store_tiles(dx, work.row + 16 * warp, 0)
+            if config.forms_dv:
+                work.of_results(operands.dv).store_tiles(dv, work.row + 16 * warp, 0)
         operands.dx.finish()
         operands.dv.finish()
-    elif roles.become_producer():
-        for pair in rolled_range(cuda.blockIdx.x, scheduler.count, cuda.gridDim.x):
-            for side in rolled_range(scheduler.tiles_in(params, pair)):
-                work = scheduler.work_tile(params, pair, side, config.rows)
-                step = _load(config, shared, work, operands, tile, step)
-                tile += 1
+    elif roles.become_producer_warp() == 0:
+        for turn in rolled_range(TURNS):
+            scheduler.announce(params, turn)
+            work = scheduler.receive(params, turn)
+            if work.head < 0:
+                break
+            load_own(config, shared, work, operands, turn)
+            for peer in rolled_range(work.group_size()):
+                blocks = mask_of(work, peer).block_range(work.row, config.rows, config.cols)
+                col = blocks.first()
+                while col < blocks.stop:
+                    load_streamed(config, shared, work, operands, peer, col, step)
+                    col, step = blocks.after(col), step + 1
 
 
 @device_function
-def _load(
-    config: BackwardConfig, shared: Any, work: WorkTile, operands: TmaOperands, tile: Any, step: Any
-) -> Any:
-    """The producer loads a tile's own x and y, and each streamed block. Gives the next step."""
-    own_tiles, tiles = config.own_tiles.over(shared), config.tiles.over(shared)
-    stats_tiles = config.stats_tiles.over(shared)
-    by_keys, stage = work.params.features.by_keys, config.own_ring.stage(tile)
-    full = config.own_ring.acquire(tile, 2 * operands.x.boxes.nbytes)
-    operands.x.member(work.batch, work.head).load(own_tiles.at(2 * stage), work.row, 0, full)
-    operands.y.member(work.batch, work.head).load(own_tiles.at(2 * stage + 1), work.row, 0, full)
-    for peer in rolled_range(work.group_size()):
-        head = work.query_head(peer) if by_keys else work.key_head()
-        blocks = mask_of(work, peer).block_range(work.row, config.rows, config.cols)
-        col = blocks.first()
-        while col < blocks.stop:
-            stage, stats_bytes = config.ring.stage(step), config.stats_tiles.layout.nbytes * by_keys
-            full = config.ring.acquire(step, 2 * operands.streamed_x.boxes.nbytes + stats_bytes)
-            operands.streamed_x.member(work.batch, head).load(tiles.at(2 * stage), col, 0, full)
-            operands.streamed_y.member(work.batch, head).load(tiles.at(2 * stage + 1), col, 0, full)
-            for which in rolled_range(2 * by_keys):
-                source = operands.stats.member(work.batch, head).pointer(col, which)
-                ptx.cp_async_bulk(stats_tiles.at(stage).pointer(which, 0), full, source, stats_bytes // 2)
-            col, step = blocks.after(col), step + 1
-    return step
+def load_own(config: BackwardConfig, shared: Any, work: WorkTile, operands: TmaOperands, turn: Any) -> None:
+    """The loader warp brings in a tile's own x and y. dv alone has no use for y."""
+    if ptx.elect_sync():
+        stage, by_keys = config.own_ring.stage(turn), work.params.features.by_keys
+        full = config.own_ring.acquire(
+            turn, operands.x.boxes.nbytes + operands.y.boxes.nbytes * config.forms_dx
+        )
+        x = work.of_keys(operands.x) if by_keys else work.of_queries(operands.x)
+        x.load(config.own_x.over(shared).at(stage), work.row, 0, full)
+        if config.forms_dx:
+            y = work.of_keys(operands.y) if by_keys else work.of_queries(operands.y)
+            y.load(config.own_y.over(shared).at(stage), work.row, 0, full)
+
+
+@device_function
+def load_streamed(
+    config: BackwardConfig, shared: Any, work: WorkTile, operands: TmaOperands, peer: Any, col: Any, step: Any
+) -> None:
+    """The loader warp brings in a block of x and y. If they are queries, its lanes copy their statistics."""
+    ring, by_keys, lane = config.ring, work.params.features.by_keys, cuda.threadIdx.x % 32
+    x, y, stage = operands.streamed_x, operands.streamed_y, ring.stage(step)
+    values = register_array(((config.cols + 31) // 32 * by_keys, 2), np.float32)
+    for i in static_range(len(values)):
+        stats, query = work.of_queries(operands.stats, peer), col + 32 * i + lane
+        values[i, 0], values[i, 1] = math.inf, 0
+        if query < stats.rows:
+            values[i, 0], values[i, 1] = stats.pointer(query, 0)[0], stats.pointer(query, 1)[0]
+    if ptx.elect_sync():
+        full = ring.acquire(step, x.boxes.nbytes + y.boxes.nbytes)
+        x = work.of_queries(x, peer) if by_keys else work.of_keys(x)
+        y = work.of_queries(y, peer) if by_keys else work.of_keys(y)
+        x.load(config.streamed_x.over(shared).at(stage), col, 0, full)
+        y.load(config.streamed_y.over(shared).at(stage), col, 0, full)
+    if by_keys:
+        ring.reserve(step)
+        tile = config.stats.over(shared).at(stage)
+        for i in static_range(len(values)):
+            if 32 * i + lane < config.cols:
+                tile[0, 32 * i + lane], tile[1, 32 * i + lane] = values[i, 0], values[i, 1]
+        ring.commit(step)
 
 
 @device_function
@@ -119,14 +148,12 @@ def _mainloop(
     peer: Any,
     operands: Any,
     warp: Any,
-    tile: Any,
+    turn: Any,
     step: Any,
 ) -> Any:
     """A consumer adds one query head's share to the results. Gives the next step."""
     mask, row, by_keys = mask_of(work, peer), work.row + 16 * warp, work.params.features.by_keys
-    own_tiles, tiles = config.own_tiles.over(shared), config.tiles.over(shared)
-    stats_tiles = config.stats_tiles.over(shared)
-    own, first = 2 * config.own_ring.stage(tile), work.split * config.width
+    own, own_row = config.own_ring.stage(turn), warp // 4 * 64
     scores = register_array((1, config.cols // 8, 4), np.float32)
     dp = register_array((1, config.cols // 8, 4), np.float32)
     weights = register_array((config.cols // 16, 8), config.dtype)
@@ -139,26 +166,30 @@ def _mainloop(
     col = blocks.first()
     while col < blocks.stop:
         stage = config.ring.stage(step)
-        other_x, other_y = tiles.at(2 * stage), tiles.at(2 * stage + 1)
+        x, y = config.streamed_x.over(shared).at(stage), config.streamed_y.over(shared).at(stage)
         if by_keys:
-            statistics = SharedStatistics(stats_tiles.at(stage))
+            statistics = SharedStatistics(config.stats.over(shared).at(stage))
         backward = Backward(mask, statistics, register_array(scores.shape, np.float32), row, col)
         config.ring.wait(step)
-        wgmma_async(scores, own_tiles.at(own), warp // 4 * 64, other_x.transposed(), False)
-        wgmma_async(dp, own_tiles.at(own + 1), warp // 4 * 64, other_y.transposed(), False)
-        wgmma_wait_for(scores, 1)
+        wgmma_async(scores, config.own_x.over(shared).at(own), own_row, x.transposed(), False, config.dim)
+        if config.forms_dx:
+            wgmma_async(
+                dp, config.own_y.over(shared).at(own), own_row, y.transposed(), False, config.value_dim
+            )
+        wgmma_wait_for(scores, 1 if config.forms_dx else 0)
         backward.weights(scores)
-        wgmma_wait_for(dp)
-        backward.score_gradients(dp, scores, operands.dbias, work.split)
-        narrow(gradients, dp)
-        wgmma_async_from_registers(dx, gradients, other_x.columns(first, config.slice), True)
-        if by_keys:
+        if config.forms_dx:
+            wgmma_wait_for(dp)
+            backward.score_gradients(dp, scores, operands.dbias, 0)
+            narrow(gradients, dp)
+            wgmma_async_from_registers(dx, gradients, x, True)
+        if config.forms_dv:
             backward.kept(dp, scores)
             narrow(weights, dp)
-            wgmma_async_from_registers(dv, weights, other_y.columns(first, config.slice), True)
-        wgmma_wait_for(dx)
-        if by_keys:
+            wgmma_async_from_registers(dv, weights, y, True)
             wgmma_wait_for(dv)
+        if config.forms_dx:
+            wgmma_wait_for(dx)
         config.ring.release(step)
         col, step = blocks.after(col), step + 1
     return step

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from numba_kernels import ptx
 from numba_kernels._attention.config_sm90 import ForwardConfig
 from numba_kernels._attention.kernels.mask import BlockRange, mask_of
-from numba_kernels._attention.kernels.scheduler import AttentionParams, TileScheduler, WorkTile
+from numba_kernels._attention.kernels.scheduler import TURNS, AttentionParams, TileScheduler, WorkTile
 from numba_kernels._attention.kernels.softmax import OnlineSoftmax, start_softmax
 from numba_kernels.device import (
     Matrix,
+    RaggedTensor,
     RegisterArray,
-    TmaTensor,
     device_function,
     narrow,
     register_array,
@@ -32,9 +33,9 @@ def attention_wgmma(
     config: ForwardConfig,
     params: AttentionParams,
     scheduler: TileScheduler,
-    q: TmaTensor,
-    k: TmaTensor,
-    v: TmaTensor,
+    q: RaggedTensor,
+    k: Any,
+    v: Any,
     out: Any,
     lse: Matrix,
 ) -> None:
@@ -44,7 +45,8 @@ def attention_wgmma(
     keys in blocks of `config.keys`.
 
     The last warpgroup is the producer: one of its threads loads Q, K and V by TMA, each into a ring of stages
-    of its own. The other warpgroups are consumers, with 64 of the queries each, and multiply by `wgmma`.
+    of its own. Rows past a sequence's end arrive as zeros. A paged cache takes a lane for each page.
+    The other warpgroups are consumers, with 64 of the queries each, and multiply by `wgmma`.
 
     A stage has two mbarriers. TMA signals "full" when the tile has landed, and each consumer warp signals
     "empty" when its last product with the tile has finished. Consumers pass a turn round by named barriers.
@@ -54,30 +56,41 @@ def attention_wgmma(
     config.q_ring.start()
     config.k_ring.start()
     config.v_ring.start()
+    scheduler.start()
     q_step = step = 0  # how often the ring of Q, and those of K and V, have been filled
     if not roles.is_producer():
         roles.become_consumer()
         warp = roles.warp()
         if warp // 4 == roles.consumers - 1:
             roles.pass_turn()  # so that the first warpgroup can begin
-        for pair in range(cuda.blockIdx.x, scheduler.count, cuda.gridDim.x):
-            for side in rolled_range(scheduler.tiles_in(params, pair)):
-                work = scheduler.work_tile(params, pair, side, config.queries)
-                mask, row = mask_of(work), work.row + 16 * warp
-                acc = register_array((1, config.value_dim // 8, 4), np.float32)
-                softmax = start_softmax(register_array((3, 1, 2), np.float32), mask, row)
-                blocks = mask.block_range(work.row, config.queries, config.keys)
-                if blocks.first() < blocks.stop:
-                    step = _mainloop(acc, softmax, config, shared, blocks, warp // 4 * 64, q_step, step)
-                    q_step += 1
-                softmax.finish(acc, work.of_results(lse), False)
-                work.of_results(out).store_tiles(acc, row, 0)
+        for turn in rolled_range(TURNS):
+            work = scheduler.receive(params, turn)
+            if work.head < 0:
+                break
+            mask, row = mask_of(work), work.row + 16 * warp
+            acc = register_array((1, config.value_dim // 8, 4), np.float32)
+            softmax = start_softmax(register_array((3, 1, 2), np.float32), mask, row)
+            blocks = _blocks(config, work)
+            if blocks.first() < blocks.stop:
+                step = _mainloop(acc, softmax, config, shared, blocks, warp // 4 * 64, q_step, step)
+                q_step += 1
+            softmax.finish(acc, work.of_results(lse), work.broken)
+            work.of_results(out).store_tiles(acc, row, 0)
         out.finish()
-    elif roles.become_producer():
-        for pair in rolled_range(cuda.blockIdx.x, scheduler.count, cuda.gridDim.x):
-            for side in rolled_range(scheduler.tiles_in(params, pair)):
-                work = scheduler.work_tile(params, pair, side, config.queries)
+    elif roles.become_producer_warp() == 0:
+        for turn in rolled_range(TURNS):
+            scheduler.announce(params, turn)
+            work = scheduler.receive(params, turn)
+            if work.head < 0:
+                break
+            if cuda.threadIdx.x % 32 < config.k_ring.producers if params.features.paged else ptx.elect_sync():
                 q_step, step = _load(config, shared, work, q, k, v, q_step, step)
+
+
+@device_function
+def _blocks(config: ForwardConfig, work: WorkTile) -> BlockRange:
+    blocks = mask_of(work).block_range(work.row, config.queries, config.keys)
+    return blocks.split(work.split, work.params.num_splits.value) if work.params.features.packed else blocks
 
 
 @device_function
@@ -88,13 +101,13 @@ def _load(
     q_ring, q_tiles = config.q_ring, config.q_tiles.over(shared)
     k_ring, k_tiles = config.k_ring, config.k_tiles.over(shared)
     v_ring, v_tiles = config.v_ring, config.v_tiles.over(shared)
-    blocks = mask_of(work).block_range(work.row, config.queries, config.keys)
+    blocks = _blocks(config, work)
     key = blocks.first()
-    if key < blocks.stop:
+    if key < blocks.stop and (not work.params.features.paged or cuda.threadIdx.x % 32 == 0):
         q_full = q_ring.acquire(q_step, q.boxes.nbytes)
-        q.member(work.batch, work.head).load(q_tiles.at(q_ring.stage(q_step)), work.row, 0, q_full)
+        work.of_queries(q).load(q_tiles.at(q_ring.stage(q_step)), work.row, 0, q_full)
         q_step += 1
-    keys, values = k.member(work.batch, work.key_head()), v.member(work.batch, work.key_head())
+    keys, values = work.of_keys(k), work.of_keys(v)
     while key < blocks.stop:
         keys.load(k_tiles.at(k_ring.stage(step)), key, 0, k_ring.acquire(step, k.boxes.nbytes))
         values.load(v_tiles.at(v_ring.stage(step)), key, 0, v_ring.acquire(step, v.boxes.nbytes))
@@ -128,7 +141,7 @@ def _mainloop(
     key = blocks.first()
     q_ring.wait(q_step)
     k_ring.wait(step)
-    wgmma_async(scores, q_tile, row, k_tiles.at(k_ring.stage(step)).transposed(), False)
+    wgmma_async(scores, q_tile, row, k_tiles.at(k_ring.stage(step)).transposed(), False, config.dim)
     wgmma_wait_for(scores)
     k_ring.release(step)
     softmax.update(scores, key)
@@ -138,7 +151,7 @@ def _mainloop(
     while key < blocks.stop:
         k_ring.wait(step + 1)
         config.roles.take_turn()
-        wgmma_async(scores, q_tile, row, k_tiles.at(k_ring.stage(step + 1)).transposed(), False)
+        wgmma_async(scores, q_tile, row, k_tiles.at(k_ring.stage(step + 1)).transposed(), False, config.dim)
         softmax.rescale(acc)
         v_ring.wait(step)
         wgmma_async_from_registers(acc, weights, v_tiles.at(v_ring.stage(step)), True)

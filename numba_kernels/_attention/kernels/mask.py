@@ -148,8 +148,7 @@ class Mask:
         features, width = self.features, 8 * scores.shape[1]
         lowest, highest = self._ends(row, 16 * scores.shape[0])
         down, across = ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)
-        # Without lengths, a row past the end is never stored, so it may see what it likes.
-        ragged = features.has_lengths and highest >= self._rows()
+        ragged = features.hides_extra_rows and highest >= self._rows()
         crosses_band_edge = col < self._start(highest) or col + width > self._stop(lowest)
         if ragged or crosses_band_edge:
             self._apply_band(scores, row + down, col + across)
@@ -171,7 +170,7 @@ class Mask:
                 position = row + 16 * i + 8 * half
                 position = position % self.packing[0] if self.features.packed else position
                 start, stop = self._start(position) - col, self._stop(position) - col
-                stop = 0 if self.features.has_lengths and position >= self._rows() else stop
+                stop = 0 if self.features.hides_extra_rows and position >= self._rows() else stop
                 for j in static_range(scores.shape[1]):
                     for side in static_range(2):
                         hidden = 8 * j + side >= stop

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from numba_kernels.device import Divisor, Matrix, struct
+from numba import cuda
+
+from numba_kernels.device import Divisor, Matrix, RaggedTensor, SharedTile, struct
 
 
 @struct
@@ -37,3 +39,28 @@ class Pages:
     def pointer(self, row: Any, col: Any) -> Any:
         page, slot = self.size.divmod(self.first + row)
         return self.cache.member(self.table.pointer(0, page)[0], 0).pointer(slot, col)
+
+
+@struct
+class TmaPages:
+    """The same for TMA, in place of a `RaggedTensor`. A tile comes as boxes that each lie within one page.
+
+    The first lanes of a warp each load one box, and `boxes.nbytes` is what one lane's load delivers.
+    """
+
+    boxes: Any
+    cache: RaggedTensor
+    table: Matrix
+    size: Divisor
+    rows: Any
+
+    def sequence(self, batch: Any, head: Any, keys: Any) -> "TmaPages":
+        return TmaPages(self.boxes, self.cache.member(0, head), self.table.window(batch, 0), self.size, keys)
+
+    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
+        line = cuda.threadIdx.x % 32 * self.boxes.lines
+        index, slot = self.size.divmod(row + line)
+        count = min(max(self.rows - row - line, 0), self.boxes.lines)
+        page = self.table.pointer(0, index)[0] if count else 0  # past the length, the table means nothing
+        part = SharedTile(tile.layout, tile.data + line * tile.layout.width)
+        self.cache.member(page, 0).run(slot, count).load(part, 0, col, barrier)

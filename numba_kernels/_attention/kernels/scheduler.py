@@ -2,9 +2,23 @@
 
 from typing import Any
 
-from numba_kernels._attention.config import Features
+import numpy as np
+from numba import cuda
+
+from numba_kernels import ptx
+from numba_kernels._attention.config import Features, TileQueue
 from numba_kernels._attention.kernels.features import FeatureArgs
-from numba_kernels.device import Divisor, struct
+from numba_kernels.device import (
+    Divisor,
+    launch_dependents,
+    make_array,
+    register_array,
+    static_range,
+    struct,
+    wait_for_prerequisites,
+)
+
+TURNS = 2**31 - 1  # a block leaves its loop when the scheduler has no tile left
 
 
 @struct
@@ -91,16 +105,19 @@ class AttentionParams:
 
     def work_tile_at(self, flat_head: Any, tile: Any, split: Any, rows: Any) -> WorkTile:
         batch, head = self.heads.divmod(flat_head)
-        if not self.features.has_lengths:
-            return WorkTile(self, batch, head, tile * rows, split, 0, self.queries, 0, self.keys, False)
         if self.features.varlen:
             batch = self._sequence_of(tile, rows)
             tile -= self._first_tile(batch, rows)
             tile = tile if tile >= 0 else self.tiles.value  # before the first sequence: no rows
+        return self.tile_of(batch, head, tile * rows, split)
+
+    def tile_of(self, batch: Any, head: Any, row: Any, split: Any) -> WorkTile:
+        if not self.features.has_lengths:
+            return WorkTile(self, batch, head, row, split, 0, self.queries, 0, self.keys, False)
         extent = self.extents + 4 * batch
         keys = extent[3]
         return WorkTile(
-            self, batch, head, tile * rows, split, extent[0], extent[1], extent[2], max(keys, 0), keys < 0
+            self, batch, head, row, split, extent[0], extent[1], extent[2], max(keys, 0), keys < 0
         )
 
     def _first_tile(self, sequence: Any, rows: Any) -> Any:
@@ -117,22 +134,72 @@ class AttentionParams:
 
 @struct
 class TileScheduler:
-    """Deals work to persistent blocks, in pairs of tiles.
+    """Deals tiles to persistent blocks. In each turn the loader announces one, and every warp receives it.
 
-    A head's tile t goes with its t-th tile from the end, so that under a causal mask all pairs cost the same.
+    Tiles of equal cost are dealt round. Otherwise a block draws its next ticket from a counter when it needs
+    one. Packed sequences go longest first, in the order that `order_sequences` has left after the counter.
     """
 
-    count: Any  # of pairs
-    per_head: Divisor
-    size: Any  # 2, or 1 where there are too few tiles to pair
+    queue: TileQueue
+    count: Any  # of tiles; with `varlen`, a bound
+    section: Any  # about how many tiles have their heads served together
+    draws: Any
+    table: Any  # the counter; then pairs of the tiles before a sequence, and its number
 
-    def tiles_in(self, params: AttentionParams, pair: Any) -> Any:
-        """How many tiles a pair has: the middle one of an odd number stands alone."""
-        tile = self.per_head.divmod(params.num_splits.divmod(pair)[0])[1]
-        return 1 if 2 * tile + 1 == params.tiles.value else self.size
+    def start(self) -> None:
+        """Every thread calls this before the roles part, and before it touches global memory."""
+        self.queue.ring.start()
+        wait_for_prerequisites()
+        launch_dependents()
 
-    def work_tile(self, params: AttentionParams, pair: Any, side: Any, rows: Any) -> WorkTile:
-        """The first tile of a pair if `side` is 0, else the second."""
-        index, split = params.num_splits.divmod(pair)
-        flat_head, tile = self.per_head.divmod(index)
-        return params.work_tile_at(flat_head, tile if side else params.tiles.value - 1 - tile, split, rows)
+    def announce(self, params: AttentionParams, turn: Any) -> None:
+        if cuda.threadIdx.x % 32 == 0:
+            ring = self.queue.ring
+            ring.reserve(turn)
+            ticket = cuda.blockIdx.x + turn * cuda.gridDim.x
+            if self.draws:
+                ticket = ptx.fetch_add(self.table, 1)
+            ptx.store_vector(
+                self.queue.slots.at(ring.stage(turn)).data, make_array(*self._place(params, ticket))
+            )
+            ring.commit(turn)
+
+    def receive(self, params: AttentionParams, turn: Any) -> WorkTile:
+        """After the last tile comes one whose head is negative."""
+        ring, place = self.queue.ring, register_array(4, np.int32)
+        if cuda.threadIdx.x % 32 == 0:
+            ring.wait(turn)
+            ptx.load_vector(place, self.queue.slots.at(ring.stage(turn)).data)
+            ring.release(turn)
+        for i in static_range(4):
+            place[i] = ptx.shuffle(place[i], 0)
+        return params.tile_of(place[0], place[1], place[2], place[3])
+
+    def _place(self, params: AttentionParams, ticket: Any) -> tuple[Any, Any, Any, Any]:
+        """The ticket's sequence, head, first row and split."""
+        index, split = params.num_splits.divmod(ticket)
+        heads, tiles, exists = params.heads.value, params.tiles.value, ticket < self.count
+        if params.features.varlen:
+            order, low, high = self.table + 1, 0, params.sequences
+            while low < high:
+                middle = (low + high + 1) // 2
+                low, high = (middle, high) if order[2 * middle] * heads <= index else (low, middle - 1)
+            exists, mine = low < params.sequences, order + 2 * min(low, params.sequences - 1)
+            batch, tiles = mine[1], max(mine[2] - mine[0], 1)
+            head, rank = self._in_sections(index - mine[0] * heads, heads, tiles)
+        else:
+            flat_head, rank = self._in_sections(index, params.sequences * heads, tiles)
+            batch, head = params.heads.divmod(flat_head)
+        row = (rank if params.features.by_keys else tiles - 1 - rank) * self.queue.rows
+        return np.int32(batch if exists else 0), np.int32(head if exists else -1), np.int32(row), split
+
+    def _in_sections(self, index: Any, heads: Any, tiles: Any) -> tuple[Any, Any]:
+        """A section is a few heads, whose keys fit the L2 cache: each one's longest tile, then the next.
+
+        Short tiles so fill the gaps at the end. The first section has the odd heads. Gives head and rank.
+        """
+        size = self.section // tiles + 1
+        odd, flat = heads % size, index // tiles
+        first, size = (0, odd) if flat < odd else (flat - (flat - odd) % size, size)
+        index -= first * tiles
+        return first + index % size, index // size
