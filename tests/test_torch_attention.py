@@ -92,6 +92,48 @@ def test_packed_calls_compile_once_for_any_sequences(leaf, device, compiler):
         assert_close(found, with_gradients(partial(layer, plain_packed, offsets=ends), *inputs))
 
 
+def packed_halves(device):
+    """q, k and v as one projection leaves them, and sinks."""
+    qkv = torch.randn(700, 4, 64, device=device).bfloat16()
+    return [x.requires_grad_() for x in (*qkv.split([2, 1, 1], 1), torch.randn(2, device=device))]
+
+
+def assert_within_twice_plain(found, inputs, ends):
+    reference = partial(plain_packed, q_offsets=ends, kv_offsets=ends)
+    rounded, exact = (
+        with_gradients(reference, *(x.to(dtype) for x in inputs)) for dtype in (torch.bfloat16, torch.float64)
+    )
+    # dsinks is two numbers, too few for a comparison of errors.
+    for ours, theirs, right in zip(found[:4], rounded[:4], exact[:4], strict=True):
+        assert (ours - right).abs().max() <= 2 * (theirs - right).abs().max()
+
+
+def test_packed_16_bit_training_compiles(device):
+    inputs, ends = packed_halves(device), [0, 300, 300, 301, 700]
+    offsets = dict.fromkeys(("q_offsets", "kv_offsets"), torch.tensor(ends, device=device))
+    compiled = torch.compile(packed, fullgraph=True, backend="aot_eager")
+    found, expected = (with_gradients(partial(f, **offsets), *inputs) for f in (compiled, packed))
+    assert_close(found, expected, rtol=0, atol=0)
+    assert_within_twice_plain(found, inputs, ends)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_reads_the_offsets_in_each_replay():
+    """A capture also fails if the host waits."""
+    torch.manual_seed(0)
+    inputs, offsets = packed_halves("cuda"), torch.tensor([0, 300, 300, 301, 700], device="cuda")
+    step = partial(with_gradients, partial(packed, q_offsets=offsets, kv_offsets=offsets), *inputs)
+    (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        found = step()
+    for ends in [0, 1, 130, 650, 700], [0, 0, 700, 700, 700]:
+        offsets.copy_(torch.tensor(ends))
+        graph.replay()
+        assert_within_twice_plain(found, inputs, ends)
+
+
 def test_pages(leaf, device):
     q, k, v, sinks = leaf(4, 2, 4), leaf(4, 2, 1, 4), leaf(4, 2, 1, 3), leaf(2)
     table, lengths, offsets = (torch.tensor(x, device=device) for x in ([[3, 1], [0, 2]], [4, 3], [0, 3, 4]))

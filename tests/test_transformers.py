@@ -290,6 +290,21 @@ def test_generate_compiles_its_steps_into_cuda_graphs():
     assert difference(torch.stack(found.logits), torch.stack(expected.logits)) < 1e-4
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", ["packed", "padded"])
+def test_a_long_batch_trains_in_less_memory_than_one_mask(batch):
+    length = 2**16
+    config = tiny_config("mistral", num_hidden_layers=1)
+    model = tiny_model(config, "AutoModel", OURS).to("cuda", torch.bfloat16)
+    i = torch.arange(length, device="cuda")[None]
+    inputs = {"position_ids": i % 5000} if batch == "packed" else {"attention_mask": i < 60_000}
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model(i % 99, use_cache=False, **inputs).last_hidden_state.float().mean().backward()
+    assert torch.cuda.max_memory_allocated() - before < length**2 // 4
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
+
+
 def logits_of(model, implementation, tokens, padded, make_cache=lambda: None):
     """Of the real tokens: a prompt, then three more at once, then one at a time, through the cache."""
     model.set_attn_implementation(implementation)
