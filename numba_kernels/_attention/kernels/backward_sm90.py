@@ -67,9 +67,8 @@ def attention_backward_wgmma(
                 break
             dx = register_array((1, config.dim // 8 * config.forms_dx, 4), np.float32)
             dv = register_array((1, config.value_dim // 8 * config.forms_dv, 4), np.float32)
-            if work.broken:
-                dx.fill(math.nan)
-                dv.fill(math.nan)
+            dx.fill(math.nan if work.broken else 0)
+            dv.fill(math.nan if work.broken else 0)
             config.own_ring.wait(turn)
             for peer in rolled_range(work.group_size()):
                 step = _mainloop(dx, dv, config, shared, work, peer, operands, warp, turn, step)
@@ -117,12 +116,6 @@ def load_streamed(
     """The loader warp brings in a block of x and y. If they are queries, its lanes copy their statistics."""
     ring, by_keys, lane = config.ring, work.params.features.by_keys, cuda.threadIdx.x % 32
     x, y, stage = operands.streamed_x, operands.streamed_y, ring.stage(step)
-    values = register_array(((config.cols + 31) // 32 * by_keys, 2), np.float32)
-    for i in static_range(len(values)):
-        stats, query = work.of_queries(operands.stats, peer), col + 32 * i + lane
-        values[i, 0], values[i, 1] = math.inf, 0
-        if query < stats.rows:
-            values[i, 0], values[i, 1] = stats.pointer(query, 0)[0], stats.pointer(query, 1)[0]
     if ptx.elect_sync():
         full = ring.acquire(step, x.boxes.nbytes + y.boxes.nbytes)
         x = work.of_queries(x, peer) if by_keys else work.of_keys(x)
@@ -130,8 +123,13 @@ def load_streamed(
         x.load(config.streamed_x.over(shared).at(stage), col, 0, full)
         y.load(config.streamed_y.over(shared).at(stage), col, 0, full)
     if by_keys:
+        stats, tile = work.of_queries(operands.stats, peer), config.stats.over(shared).at(stage)
+        values, mine = register_array(((config.cols + 31) // 32, 2), np.float32), stats.window(col + lane, 0)
+        for i in static_range(len(values)):
+            values[i, 0], values[i, 1] = math.inf, 0
+            if 32 * i < mine.rows:
+                values[i, 0], values[i, 1] = mine.data[32 * i], mine.data[32 * i + mine.col_stride]
         ring.reserve(step)
-        tile = config.stats.over(shared).at(stage)
         for i in static_range(len(values)):
             if 32 * i + lane < config.cols:
                 tile[0, 32 * i + lane], tile[1, 32 * i + lane] = values[i, 0], values[i, 1]

@@ -92,8 +92,10 @@ class RowStatistics:
 
     values: RegisterArray
 
-    def at(self, which: Any, half: Any, col: Any) -> Any:
-        return self.values[which, half]
+    def read(self, into: RegisterArray, which: Any, col: Any) -> None:
+        """into[half, side] gets the value for each of this lane's scores in the 8 columns from `col` on."""
+        for half in static_range(2):
+            into[half].fill(self.values[which, half])
 
 
 @device_function
@@ -112,8 +114,10 @@ class ColumnStatistics:
 
     stats: Matrix
 
-    def at(self, which: Any, half: Any, col: Any) -> Any:
-        return self.stats.nearest(which, col)
+    def read(self, into: RegisterArray, which: Any, col: Any) -> None:
+        across = ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)[1]
+        for side in static_range(2):
+            into[0, side] = into[1, side] = self.stats.nearest(which, col + across + side)
 
 
 @struct
@@ -122,8 +126,10 @@ class SharedStatistics:
 
     tile: Any
 
-    def at(self, which: Any, half: Any, col: Any) -> Any:
-        return self.tile.get(which, col)
+    def read(self, into: RegisterArray, which: Any, col: Any) -> None:
+        across = ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)[1]
+        ptx.load_vector(into[0], self.tile.pointer(which, across) + col)
+        into[1].assign(into[0])
 
 
 @struct
@@ -139,10 +145,11 @@ class Backward:
     def weights(self, scores: RegisterArray) -> None:
         """Turn q @ k.T into p, before any dropout."""
         prepare_scores(scores, self.slopes, self.mask, self.row, self.col)
-        factor, across = to_base_2(self.mask), ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)[1]
+        factor, lse = to_base_2(self.mask), register_array((2, 2), scores.dtype)
         for j in static_range(scores.shape[1]):
+            self.statistics.read(lse, 0, 8 * j)
             for n in static_range(4):
-                exponent = scores[0, j, n] * factor - self.statistics.at(0, n // 2, across + 8 * j + n % 2)
+                exponent = scores[0, j, n] * factor - lse[n // 2, n % 2]
                 # With huge scores, the rounding of lse alone could otherwise overflow a weight.
                 scores[0, j, n] = exp2(min(exponent, 0), scores.dtype)
 
@@ -155,10 +162,12 @@ class Backward:
         """Turn dp into the gradient of the scaled q @ k.T. Only the first split adds to dbias."""
         mask, (down, across) = self.mask, ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)
         apply_dropout(dp, mask, self.row, self.col)
+        delta = register_array((2, 2), dp.dtype)
         for j in static_range(dp.shape[1]):
+            self.statistics.read(delta, 1, 8 * j)
             for n in static_range(4):
                 row, col = down + n // 2 * 8, across + 8 * j + n % 2
-                gradient = weights[0, j, n] * (dp[0, j, n] - self.statistics.at(1, n // 2, col))
+                gradient = weights[0, j, n] * (dp[0, j, n] - delta[n // 2, n % 2])
                 inside = self.row + row < mask.queries and self.col + col < mask.keys
                 if mask.features.stores_dbias and inside and split == 0:
                     of_head = dbias.member(mask.batch, mask.head)

@@ -54,42 +54,72 @@ def attention_one_pass_wgmma(
     config.ds_ring.start()
     config.dq_ring.start()
     scheduler.start()
-    step = 0  # how many blocks of queries have been streamed
     if not roles.is_producer():
         roles.become_consumer()
-        warp = roles.warp()
+        warp, step = roles.warp(), 0  # a step is one block of queries
         for turn in rolled_range(TURNS):
             work = scheduler.receive(params, turn)
             if work.head < 0:
                 break
             dk = register_array((1, config.dim // 8, 4), np.float32)
             dv = register_array((1, config.value_dim // 8, 4), np.float32)
-            if work.broken:
-                dk.fill(math.nan)
-                dv.fill(math.nan)
+            dk.fill(math.nan if work.broken else 0)
+            dv.fill(math.nan if work.broken else 0)
             config.own_ring.wait(turn)
             step = _mainloop(dk, dv, config, shared, work, warp, step)
             config.own_ring.release(turn)
             work.of_results(operands.dx).store_tiles(dk, work.row + 16 * warp, 0)
             work.of_results(operands.dv).store_tiles(dv, work.row + 16 * warp, 0)
         return
-    job = roles.become_producer_warp()  # the loader, and then the two adders
-    for turn in rolled_range(TURNS if job < 3 else 0):
-        if job == 0:
-            scheduler.announce(params, turn)
+    job = roles.become_producer_warp()
+    if job == 0:
+        _load(config, params, scheduler, shared, operands)
+    elif job < 3:
+        _add(config, params, scheduler, shared, sums, job - 1)
+
+
+@device_function
+def _load(
+    config: OnePassConfig,
+    params: AttentionParams,
+    scheduler: TileScheduler,
+    shared: Any,
+    operands: TmaOperands,
+) -> None:
+    step = 0
+    for turn in rolled_range(TURNS):
+        scheduler.announce(params, turn)
         work = scheduler.receive(params, turn)
         if work.head < 0:
             break
-        if job == 0:
-            load_own(config, shared, work, operands, turn)
-        first, last = _first_and_last(config, work)
-        for col in rolled_range(last, first - 1, -config.cols):
-            for peer in rolled_range(work.group_size()):
-                if job == 0:
-                    load_streamed(config, shared, work, operands, peer, col, step)
-                elif job - 1 == step % 2 and cuda.threadIdx.x % 32 == 0:
-                    sums.add(config, shared, work, peer, col, step)
-                step += 1
+        load_own(config, shared, work, operands, turn)
+        (first, col), peer = _first_and_last(config, work), 0
+        while col >= first:
+            load_streamed(config, shared, work, operands, peer, col, step)
+            (col, peer), step = _after(config, work, col, peer), step + 1
+
+
+@device_function
+def _add(
+    config: OnePassConfig,
+    params: AttentionParams,
+    scheduler: TileScheduler,
+    shared: Any,
+    sums: DqSums,
+    group: Any,
+) -> None:
+    """An adder sends on the shares of dq that one warpgroup forms."""
+    step = 0
+    for turn in rolled_range(TURNS):
+        work = scheduler.receive(params, turn)
+        if work.head < 0:
+            break
+        (first, col), peer = _first_and_last(config, work), 0
+        while col >= first:
+            if step % 2 == group and cuda.threadIdx.x % 32 == 0:
+                sums.add(config, shared, work, peer, col, step)
+            cuda.syncwarp()
+            (col, peer), step = _after(config, work, col, peer), step + 1
     ptx.tma_store_wait_written(0)
 
 
@@ -98,6 +128,12 @@ def _first_and_last(config: OnePassConfig, work: WorkTile) -> tuple[Any, Any]:
     """Where the first and the last block of queries that see the tile's keys begin."""
     blocks = mask_of(work).block_range(work.row, config.rows, config.cols)
     return blocks.start, (ceil_div(blocks.stop, config.cols) - 1) * config.cols
+
+
+@device_function
+def _after(config: OnePassConfig, work: WorkTile, col: Any, peer: Any) -> tuple[Any, Any]:
+    """The next step has the same queries of the next head, or else the block before."""
+    return (col, peer + 1) if peer + 1 < work.group_size() else (col - config.cols, 0)
 
 
 @device_function
@@ -116,32 +152,31 @@ def _mainloop(
     dp = register_array((1, config.cols // 8, 4), np.float32)
     weights = register_array((config.cols // 16, 8), config.dtype)
     gradients = register_array((config.cols // 16, 8), config.dtype)
-    first, last = _first_and_last(config, work)
-    mask, group, first_step = mask_of(work), warp // 4, step
-    for col in rolled_range(last, first - 1, -config.cols):
-        for _ in rolled_range(work.group_size()):
-            stage = config.ring.stage(step)
-            q, dout = config.streamed_x.over(shared).at(stage), config.streamed_y.over(shared).at(stage)
-            statistics = SharedStatistics(config.stats.over(shared).at(stage))
-            backward = Backward(mask, statistics, register_array(0, np.float32), work.row + 16 * warp, col)
-            config.ring.wait(step)
-            wgmma_async(scores, k, 64 * group, q.transposed(), False, config.dim)
-            wgmma_async(dp, v, 64 * group, dout.transposed(), False, config.value_dim)
-            wgmma_wait_for(scores, 1)
-            backward.weights(scores)
-            wgmma_wait_for(dp)
-            backward.score_gradients(dp, scores, 0, 0)
-            narrow(weights, scores)
-            narrow(gradients, dp)
-            wgmma_async_from_registers(dv, weights, dout, True)
-            _share(config, shared, gradients, warp, step)
-            wgmma_async_from_registers(dk, gradients, q, True)
-            wgmma_wait_for(dv)
-            wgmma_wait_for(dk)
-            config.ring.release(step)
-            if step > first_step and step % 2 != group:
-                _form_dq(config, shared, step - 1)
-            step += 1
+    first, col = _first_and_last(config, work)
+    mask, group, first_step, peer = mask_of(work), warp // 4, step, 0
+    while col >= first:
+        stage = config.ring.stage(step)
+        q, dout = config.streamed_x.over(shared).at(stage), config.streamed_y.over(shared).at(stage)
+        statistics = SharedStatistics(config.stats.over(shared).at(stage))
+        backward = Backward(mask, statistics, register_array(0, np.float32), work.row + 16 * warp, col)
+        config.ring.wait(step)
+        wgmma_async(scores, k, 64 * group, q.transposed(), False, config.dim)
+        wgmma_async(dp, v, 64 * group, dout.transposed(), False, config.value_dim)
+        wgmma_wait_for(scores, 1)
+        backward.weights(scores)
+        wgmma_wait_for(dp)
+        backward.score_gradients(dp, scores, 0, 0)
+        narrow(gradients, dp)
+        wgmma_async_from_registers(dk, gradients, q, True)
+        narrow(weights, scores)
+        wgmma_async_from_registers(dv, weights, dout, True)
+        _share(config, shared, gradients, warp, step)
+        wgmma_wait_for(dv)
+        wgmma_wait_for(dk)
+        config.ring.release(step)
+        if step > first_step and step % 2 != group:
+            _form_dq(config, shared, step - 1)
+        (col, peer), step = _after(config, work, col, peer), step + 1
     if step > first_step and step % 2 != group:
         _form_dq(config, shared, step - 1)
     return step

@@ -13,7 +13,6 @@ from numba_kernels.device import (
     launch_dependents,
     make_array,
     register_array,
-    static_range,
     struct,
     wait_for_prerequisites,
 )
@@ -167,12 +166,10 @@ class TileScheduler:
     def receive(self, params: AttentionParams, turn: Any) -> WorkTile:
         """After the last tile comes one whose head is negative."""
         ring, place = self.queue.ring, register_array(4, np.int32)
-        if cuda.threadIdx.x % 32 == 0:
-            ring.wait(turn)
-            ptx.load_vector(place, self.queue.slots.at(ring.stage(turn)).data)
-            ring.release(turn)
-        for i in static_range(4):
-            place[i] = ptx.shuffle(place[i], 0)
+        ring.wait(turn)
+        ptx.load_vector(place, self.queue.slots.at(ring.stage(turn)).data)
+        cuda.syncwarp()
+        ring.release(turn)
         return params.tile_of(place[0], place[1], place[2], place[3])
 
     def _place(self, params: AttentionParams, ticket: Any) -> tuple[Any, Any, Any, Any]:
