@@ -54,8 +54,10 @@ class StagedOutput:
                 ptx.tma_store_wait(count - 1)
             cuda.syncwarp()
             for part in static_range(i * width // 16, (i + 1) * width // 16):
-                # TMA reads a whole panel, so past their end the accumulators repeat.
-                self._stage(tile, 16 * part - i * width, parts[part % len(parts)], row, col + 16 * part)
+                # TMA reads a whole panel, so past their end the last accumulators repeat.
+                self._stage(
+                    tile, 16 * part - i * width, parts[min(part, len(parts) - 1)], row, col + 16 * part
+                )
             ptx.fence_proxy_async()
             cuda.syncwarp()
             if lane == 0:
