@@ -70,6 +70,7 @@ class TileQueue:
     rows: int
     slots: Tiles
     ring: Ring
+    requests: Ring
 
 
 @static

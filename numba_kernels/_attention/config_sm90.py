@@ -39,7 +39,7 @@ def _staging(memory: SharedPlan, warps: int, dtype: np.dtype) -> Staging | None:
 
 
 def _queue(memory: SharedPlan, rows: int, warps: int) -> TileQueue:
-    return TileQueue(rows, memory.tiles(Padded(1, 4, int32, 0), 2), memory.ring(2, warps))
+    return TileQueue(rows, memory.tiles(Padded(1, 4, int32, 0), 2), memory.ring(2, warps), memory.ring(1, 1))
 
 
 @static
@@ -101,7 +101,7 @@ def forward_config(
     stages = min(max((room - q_stages * q.nbytes) // (k.nbytes + v.nbytes), 2), 4)
     memory, warps = SharedPlan(), queries // 16
     tiles = memory.tiles(q, q_stages), memory.tiles(k, stages), memory.tiles(v, stages)
-    staging, queue = _staging(memory, warps, dtype), _queue(memory, queries, warps + 1)
+    staging, queue = _staging(memory, warps, dtype), _queue(memory, queries, warps + 2)
     q_ring = memory.ring(q_stages, warps)
     k_ring, v_ring = (memory.ring(stages, warps, producers=loaders) for _ in "kv")
     roles = Roles(warps // 4, _PRODUCER_REGISTERS)
@@ -183,7 +183,7 @@ def backward_config(dtype: np.dtype, dim: int, value_dim: int, forms: str, cols:
         memory.tiles(y, stages),
         memory.tiles(Padded(2, cols, float32, 0), stages),
     )
-    staging, queue = _staging(memory, warps, dtype), _queue(memory, rows, warps + 1)
+    staging, queue = _staging(memory, warps, dtype), _queue(memory, rows, warps + 2)
     own_ring = memory.ring(own_stages, warps)
     ring = memory.ring(stages, warps, every_lane=by_keys, producers=33 if by_keys else 1)
     sizes, roles = (rows, cols, dim, value_dim), Roles(2, _PRODUCER_REGISTERS)
@@ -213,16 +213,14 @@ class OnePassConfig(BackwardConfig):
 
 
 @cache
-def one_pass_config(
-    dtype: np.dtype, dim: int, value_dim: int, stages: int = 2, buffers: int = 2
-) -> OnePassConfig:
+def one_pass_config(dtype: np.dtype, dim: int, value_dim: int) -> OnePassConfig:
     """Shared memory has no room for a second K and V, nor to stage dk and dv."""
     rows, cols, warps, memory = 128, 128 if max(dim, value_dim) <= 64 else 64, 8, SharedPlan()
     own = [memory.tiles(_layout(rows, length, dtype)) for length in (dim, value_dim)]
-    streamed = [memory.tiles(_layout(cols, length, dtype), stages) for length in (dim, value_dim)]
-    ds, dq = memory.tiles(_layout(rows, cols, dtype), 2), memory.tiles(Padded(cols, dim, float32, 0), buffers)
-    stats, queue = memory.tiles(Padded(2, cols, float32, 0), stages), _queue(memory, rows, warps + 3)
-    rings = memory.ring(1, warps), memory.ring(stages, warps, every_lane=True, producers=33)
+    streamed = [memory.tiles(_layout(cols, length, dtype), 2) for length in (dim, value_dim)]
+    ds, dq = memory.tiles(_layout(rows, cols, dtype), 2), memory.tiles(Padded(cols, dim, float32, 0), 2)
+    stats, queue = memory.tiles(Padded(2, cols, float32, 0), 2), _queue(memory, rows, warps + 3)
+    rings = memory.ring(1, warps), memory.ring(2, warps, every_lane=True, producers=33)
     dq_rings = memory.ring(2, 4, producers=warps), memory.ring(2, 1, producers=4)
     sizes, roles = (rows, cols, dim, value_dim), Roles(2)
     fields: Any = (*sizes, True, True, roles, *own, *streamed, stats, None, queue, *rings, memory.nbytes)

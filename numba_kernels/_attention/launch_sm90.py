@@ -22,7 +22,8 @@ from .launch import Launcher
 from .split_kv import PackedHeads
 
 _SECTION = 256  # tiles, whose keys and values take about a third of the L2 cache
-_LONG = 1536  # the mean length from which packed sequences gain by tiles of 192 queries
+_ONE_PASS_SECTION = 1024
+_LONG = 512  # the mean length from which packed sequences gain by tiles of 192 queries
 
 
 def _run(
@@ -51,7 +52,11 @@ def _scheduler(launcher: Launcher, queue: TileQueue, params: AttentionParams, co
         table = call.empty((1,), int32)
         call.each(clear_counters, 1, table, as_int32(1), overlaps=True)
     # Few queries on many keys differ little in cost, and had better share their head's keys in the cache.
-    section = if_less(2 * launcher.queries, launcher.keys, 0, _SECTION) if slanted else 0
+    section = (
+        if_less(2 * launcher.queries, launcher.keys, 0, _ONE_PASS_SECTION if features.one_pass else _SECTION)
+        if slanted
+        else 0
+    )
     return TileScheduler(queue, as_int32(count), as_int32(section), as_int32(int(draws)), table)
 
 
@@ -154,7 +159,7 @@ def backward(launcher: Launcher, stats: Tensor, dbias: Tensor | None, ordered: b
 
 def one_pass_wins(launcher: Launcher, ordered: bool) -> bool:
     """On short sequences, the sums of dq in float32 cost more than two more products do."""
-    return launcher.keys >= 1536 * (launcher.sequences if launcher.features.varlen else 1)
+    return launcher.keys >= 512 * (launcher.sequences if launcher.features.varlen else 1)
 
 
 def _one_pass(launcher: Launcher, config: OnePassConfig, stats: Tensor, ordered: bool) -> None:

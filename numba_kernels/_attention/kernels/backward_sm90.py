@@ -48,7 +48,7 @@ def attention_backward_wgmma(
     A block is persistent. It takes one tile of `config.rows` rows after another, 64 to each consumer
     warpgroup, and streams `config.cols` columns a step past them.
 
-    The loader warp feeds two rings: the tile's own x and y, and the streamed ones with their statistics.
+    The producer feeds two rings: the tile's own x and y, and the streamed ones with their statistics.
     TMA signals a stage "full", and the consumers signal it "empty". Weights and gradients go on to the next
     product from registers, and one warpgroup's arithmetic hides behind the other's products.
     """
@@ -57,9 +57,9 @@ def attention_backward_wgmma(
     config.own_ring.start()
     config.ring.start()
     scheduler.start()
-    step = 0  # how often the ring of streamed blocks has been filled
     if not roles.is_producer():
         roles.become_consumer()
+        step = 0  # how often the ring of streamed blocks has been filled
         warp = roles.warp()
         for turn in rolled_range(TURNS):
             work = scheduler.receive(params, turn)
@@ -79,19 +79,44 @@ def attention_backward_wgmma(
                 work.of_results(operands.dv).store_tiles(dv, work.row + 16 * warp, 0)
         operands.dx.finish()
         operands.dv.finish()
-    elif roles.become_producer_warp() == 0:
-        for turn in rolled_range(TURNS):
-            scheduler.announce(params, turn)
-            work = scheduler.receive(params, turn)
-            if work.head < 0:
-                break
+        return
+    job = roles.become_producer_warp()
+    if job == 0:
+        _load(config, params, scheduler, shared, operands, True)
+    elif job == 1:
+        _load(config, params, scheduler, shared, operands, False)
+    elif job == 2:
+        scheduler.deal(params)
+
+
+@device_function
+def _load(
+    config: BackwardConfig,
+    params: AttentionParams,
+    scheduler: TileScheduler,
+    shared: Any,
+    operands: TmaOperands,
+    tiles: bool,
+) -> None:
+    """One producer warp loads the `tiles`, and another the statistics."""
+    step = 0
+    for turn in rolled_range(TURNS):
+        work = scheduler.receive(params, turn)
+        if work.head < 0:
+            break
+        if tiles:
             load_own(config, shared, work, operands, turn)
-            for peer in rolled_range(work.group_size()):
-                blocks = mask_of(work, peer).block_range(work.row, config.rows, config.cols)
-                col = blocks.first()
-                while col < blocks.stop:
+        for peer in rolled_range(work.group_size()):
+            blocks = mask_of(work, peer).block_range(work.row, config.rows, config.cols)
+            col = blocks.first()
+            while col < blocks.stop and (tiles or params.features.by_keys):
+                if tiles:
                     load_streamed(config, shared, work, operands, peer, col, step)
-                    col, step = blocks.after(col), step + 1
+                else:
+                    load_statistics(config, shared, work.of_queries(operands.stats, peer), col, step)
+                col, step = blocks.after(col), step + 1
+        if tiles:
+            scheduler.ask(turn)
 
 
 @device_function
@@ -113,27 +138,30 @@ def load_own(config: BackwardConfig, shared: Any, work: WorkTile, operands: TmaO
 def load_streamed(
     config: BackwardConfig, shared: Any, work: WorkTile, operands: TmaOperands, peer: Any, col: Any, step: Any
 ) -> None:
-    """The loader warp brings in a block of x and y. If they are queries, its lanes copy their statistics."""
-    ring, by_keys, lane = config.ring, work.params.features.by_keys, cuda.threadIdx.x % 32
-    x, y, stage = operands.streamed_x, operands.streamed_y, ring.stage(step)
+    """The loader warp brings in a block of x and y."""
     if ptx.elect_sync():
-        full = ring.acquire(step, x.boxes.nbytes + y.boxes.nbytes)
+        x, y, by_keys = operands.streamed_x, operands.streamed_y, work.params.features.by_keys
+        full, stage = config.ring.acquire(step, x.boxes.nbytes + y.boxes.nbytes), config.ring.stage(step)
         x = work.of_queries(x, peer) if by_keys else work.of_keys(x)
         y = work.of_queries(y, peer) if by_keys else work.of_keys(y)
         x.load(config.streamed_x.over(shared).at(stage), col, 0, full)
         y.load(config.streamed_y.over(shared).at(stage), col, 0, full)
-    if by_keys:
-        stats, tile = work.of_queries(operands.stats, peer), config.stats.over(shared).at(stage)
-        values, mine = register_array(((config.cols + 31) // 32, 2), np.float32), stats.window(col + lane, 0)
-        for i in static_range(len(values)):
-            values[i, 0], values[i, 1] = math.inf, 0
-            if 32 * i < mine.rows:
-                values[i, 0], values[i, 1] = mine.data[32 * i], mine.data[32 * i + mine.col_stride]
-        ring.reserve(step)
-        for i in static_range(len(values)):
-            if 32 * i + lane < config.cols:
-                tile[0, 32 * i + lane], tile[1, 32 * i + lane] = values[i, 0], values[i, 1]
-        ring.commit(step)
+
+
+@device_function
+def load_statistics(config: BackwardConfig, shared: Any, stats: Matrix, col: Any, step: Any) -> None:
+    """A warp copies a block's lse and delta. TMA could not, since a sequence may start at any query."""
+    lane, values = cuda.threadIdx.x % 32, register_array(((config.cols + 31) // 32, 2), np.float32)
+    mine, tile = stats.window(col + lane, 0), config.stats.over(shared).at(config.ring.stage(step))
+    for i in static_range(len(values)):
+        values[i, 0], values[i, 1] = math.inf, 0
+        if 32 * i < mine.rows:
+            values[i, 0], values[i, 1] = mine.data[32 * i], mine.data[32 * i + mine.col_stride]
+    config.ring.reserve(step)
+    for i in static_range(len(values)):
+        if 32 * i + lane < config.cols:
+            tile[0, 32 * i + lane], tile[1, 32 * i + lane] = values[i, 0], values[i, 1]
+    config.ring.commit(step)
 
 
 @device_function

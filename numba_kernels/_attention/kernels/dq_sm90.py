@@ -38,7 +38,7 @@ class DqSums:
         """An adder sends a step's share on."""
         index, tile = self.index(config, work, work.query_head(peer), col), work.row // config.rows
         target, counter = self.data + np.int64(index) * config.dq.layout.size, self.counters + index
-        share, nbytes = config.dq.over(shared).at(step % config.dq.count).data, config.dq.layout.nbytes
+        share, nbytes = config.dq.over(shared).at(config.dq_ring.stage(step)).data, config.dq.layout.nbytes
         before = mask_of(work).block_range(work.row - config.rows, config.rows, config.cols)
         is_first = tile == 0 or col >= before.stop
         if not is_first:

@@ -18,6 +18,8 @@ from numba_kernels.device import (
     Matrix,
     RaggedTensor,
     RegisterArray,
+    Ring,
+    SharedTiles,
     device_function,
     narrow,
     register_array,
@@ -44,9 +46,9 @@ def attention_wgmma(
     A block is persistent. It takes one tile of `config.queries` queries after another, and goes through their
     keys in blocks of `config.keys`.
 
-    The last warpgroup is the producer: one of its threads loads Q, K and V by TMA, each into a ring of stages
-    of its own. Rows past a sequence's end arrive as zeros. A paged cache takes a lane for each page.
-    The other warpgroups are consumers, with 64 of the queries each, and multiply by `wgmma`.
+    The last warpgroup is the producer. One of its warps loads Q and K by TMA and another V, each into a ring
+    of stages of its own; rows past a sequence's end arrive as zeros. A third warp deals the tiles. The other
+    warpgroups are consumers, with 64 of the queries each, and multiply by `wgmma`.
 
     A stage has two mbarriers. TMA signals "full" when the tile has landed, and each consumer warp signals
     "empty" when its last product with the tile has finished. Consumers pass a turn round by named barriers.
@@ -57,9 +59,9 @@ def attention_wgmma(
     config.k_ring.start()
     config.v_ring.start()
     scheduler.start()
-    q_step = step = 0  # how often the ring of Q, and those of K and V, have been filled
     if not roles.is_producer():
         roles.become_consumer()
+        q_step = step = 0  # how often the ring of Q, and those of K and V, have been filled
         warp = roles.warp()
         if warp // 4 == roles.consumers - 1:
             roles.pass_turn()  # so that the first warpgroup can begin
@@ -77,14 +79,47 @@ def attention_wgmma(
             softmax.finish(acc, work.of_results(lse), work.broken)
             work.of_results(out).store_tiles(acc, row, 0)
         out.finish()
-    elif roles.become_producer_warp() == 0:
-        for turn in rolled_range(TURNS):
-            scheduler.announce(params, turn)
-            work = scheduler.receive(params, turn)
-            if work.head < 0:
-                break
-            if cuda.threadIdx.x % 32 < config.k_ring.producers if params.features.paged else ptx.elect_sync():
-                q_step, step = _load(config, shared, work, q, k, v, q_step, step)
+        return
+    job = roles.become_producer_warp()
+    if job == 0:
+        _load_q_and_k(config, params, scheduler, shared, q, k)
+    elif job == 1:
+        _load_v(config, params, scheduler, shared, v)
+    elif job == 2:
+        scheduler.deal(params)
+
+
+@device_function
+def _load_q_and_k(
+    config: ForwardConfig, params: AttentionParams, scheduler: TileScheduler, shared: Any, q: Any, k: Any
+) -> None:
+    q_step = step = 0
+    for turn in rolled_range(TURNS):
+        work = scheduler.receive(params, turn)
+        if work.head < 0:
+            break
+        blocks = _blocks(config, work)
+        if blocks.first() < blocks.stop:
+            if ptx.elect_sync():
+                tile = config.q_tiles.over(shared).at(config.q_ring.stage(q_step))
+                work.of_queries(q).load(tile, work.row, 0, config.q_ring.acquire(q_step, q.boxes.nbytes))
+            q_step += 1
+        step = _stream(config.k_ring, config.k_tiles.over(shared), work.of_keys(k), blocks, step)
+        scheduler.ask(turn)
+
+
+@device_function
+def _load_v(
+    config: ForwardConfig, params: AttentionParams, scheduler: TileScheduler, shared: Any, v: Any
+) -> None:
+    step = 0
+    for turn in rolled_range(TURNS):
+        work = scheduler.receive(params, turn)
+        if work.head < 0:
+            break
+        step = _stream(
+            config.v_ring, config.v_tiles.over(shared), work.of_keys(v), _blocks(config, work), step
+        )
 
 
 @device_function
@@ -94,25 +129,16 @@ def _blocks(config: ForwardConfig, work: WorkTile) -> BlockRange:
 
 
 @device_function
-def _load(
-    config: ForwardConfig, shared: Any, work: WorkTile, q: Any, k: Any, v: Any, q_step: Any, step: Any
-) -> tuple[Any, Any]:
-    """The producer loads a tile's Q, and each block of K and V that it visits. Gives the two next steps."""
-    q_ring, q_tiles = config.q_ring, config.q_tiles.over(shared)
-    k_ring, k_tiles = config.k_ring, config.k_tiles.over(shared)
-    v_ring, v_tiles = config.v_ring, config.v_tiles.over(shared)
-    blocks = _blocks(config, work)
+def _stream(ring: Ring, tiles: SharedTiles, source: Any, blocks: BlockRange, step: Any) -> Any:
+    """A producer warp loads each block of K, or of V, that a tile visits. Gives the next step."""
     key = blocks.first()
-    if key < blocks.stop and (not work.params.features.paged or cuda.threadIdx.x % 32 == 0):
-        q_full = q_ring.acquire(q_step, q.boxes.nbytes)
-        work.of_queries(q).load(q_tiles.at(q_ring.stage(q_step)), work.row, 0, q_full)
-        q_step += 1
-    keys, values = work.of_keys(k), work.of_keys(v)
-    while key < blocks.stop:
-        keys.load(k_tiles.at(k_ring.stage(step)), key, 0, k_ring.acquire(step, k.boxes.nbytes))
-        values.load(v_tiles.at(v_ring.stage(step)), key, 0, v_ring.acquire(step, v.boxes.nbytes))
-        key, step = blocks.after(key), step + 1
-    return q_step, step
+    if cuda.threadIdx.x % 32 < ring.producers if blocks.mask.features.paged else ptx.elect_sync():
+        while key < blocks.stop:
+            rest = source.run(key, source.rows - key)
+            rest.load(tiles.at(ring.stage(step)), 0, 0, ring.acquire(step, source.boxes.nbytes))
+            key, step = blocks.after(key), step + 1
+    cuda.syncwarp()
+    return step
 
 
 @device_function

@@ -11,7 +11,12 @@ from numba import cuda
 
 from numba_kernels import ptx
 from numba_kernels._attention.config_sm90 import OnePassConfig
-from numba_kernels._attention.kernels.backward_sm90 import TmaOperands, load_own, load_streamed
+from numba_kernels._attention.kernels.backward_sm90 import (
+    TmaOperands,
+    load_own,
+    load_statistics,
+    load_streamed,
+)
 from numba_kernels._attention.kernels.dq_sm90 import DqSums
 from numba_kernels._attention.kernels.gradients import Backward, SharedStatistics
 from numba_kernels._attention.kernels.mask import mask_of
@@ -76,6 +81,8 @@ def attention_one_pass_wgmma(
         _load(config, params, scheduler, shared, operands)
     elif job < 3:
         _add(config, params, scheduler, shared, sums, job - 1)
+    else:
+        scheduler.deal(params)
 
 
 @device_function
@@ -88,7 +95,6 @@ def _load(
 ) -> None:
     step = 0
     for turn in rolled_range(TURNS):
-        scheduler.announce(params, turn)
         work = scheduler.receive(params, turn)
         if work.head < 0:
             break
@@ -96,7 +102,9 @@ def _load(
         (first, col), peer = _first_and_last(config, work), 0
         while col >= first:
             load_streamed(config, shared, work, operands, peer, col, step)
+            load_statistics(config, shared, work.of_queries(operands.stats, peer), col, step)
             (col, peer), step = _after(config, work, col, peer), step + 1
+        scheduler.ask(turn)
 
 
 @device_function
@@ -204,13 +212,11 @@ def _form_dq(config: OnePassConfig, shared: Any, step: Any) -> None:
     config.ds_ring.wait(step)
     for i in static_range(len(dq)):
         wgmma_async(dq[i], ds.transposed(), 64 * i, k, False)
-    config.dq_ring.reserve(step + 2 - config.dq.count)  # with one buffer, the step before must have left it
+    config.dq_ring.reserve(step)
     wgmma_wait_for(dq)
     config.ds_ring.release(step)
-    mine, quads = (
-        config.dq.over(shared).at(step % config.dq.count).data + 4 * (cuda.threadIdx.x % 128),
-        dq.reshape(-1, 4),
-    )
+    mine = config.dq.over(shared).at(config.dq_ring.stage(step)).data + 4 * (cuda.threadIdx.x % 128)
+    quads = dq.reshape(-1, 4)
     for i in static_range(len(quads)):
         ptx.store_vector(mine + 4 * 128 * i, quads[i])
     ptx.fence_proxy_async()

@@ -57,10 +57,19 @@ class TmaPages:
     def sequence(self, batch: Any, head: Any, keys: Any) -> "TmaPages":
         return TmaPages(self.boxes, self.cache.member(0, head), self.table.window(batch, 0), self.size, keys)
 
-    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
+    def run(self, first: Any, count: Any) -> "PageBox":
+        """This lane's part of a tile of the `count` rows from `first` on."""
         line = cuda.threadIdx.x % 32 * self.boxes.lines
-        index, slot = self.size.divmod(row + line)
-        count = min(max(self.rows - row - line, 0), self.boxes.lines)
+        index, slot = self.size.divmod(first + line)
+        count = min(max(count - line, 0), self.boxes.lines)
         page = self.table.pointer(0, index)[0] if count else 0  # past the length, the table means nothing
-        part = SharedTile(tile.layout, tile.data + line * tile.layout.width)
-        self.cache.member(page, 0).run(slot, count).load(part, 0, col, barrier)
+        return PageBox(self.cache.member(page, 0).run(slot, count), line)
+
+
+@struct
+class PageBox:
+    rows: RaggedTensor
+    line: Any  # where they go in the tile
+
+    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
+        self.rows.load(SharedTile(tile.layout, tile.data + self.line * tile.layout.width), row, col, barrier)

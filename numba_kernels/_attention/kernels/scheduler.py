@@ -13,6 +13,7 @@ from numba_kernels.device import (
     launch_dependents,
     make_array,
     register_array,
+    rolled_range,
     struct,
     wait_for_prerequisites,
 )
@@ -133,7 +134,7 @@ class AttentionParams:
 
 @struct
 class TileScheduler:
-    """Deals tiles to persistent blocks. In each turn the loader announces one, and every warp receives it.
+    """Deals tiles to persistent blocks. In each turn one thread announces a tile, which the warps receive.
 
     Tiles of equal cost are dealt round. Otherwise a block draws its next ticket from a counter when it needs
     one. Packed sequences go longest first, in the order that `order_sequences` has left after the counter.
@@ -148,20 +149,27 @@ class TileScheduler:
     def start(self) -> None:
         """Every thread calls this before the roles part, and before it touches global memory."""
         self.queue.ring.start()
+        self.queue.requests.start()
         wait_for_prerequisites()
         launch_dependents()
 
-    def announce(self, params: AttentionParams, turn: Any) -> None:
-        if cuda.threadIdx.x % 32 == 0:
-            ring = self.queue.ring
+    def deal(self, params: AttentionParams) -> None:
+        """The whole job of one warp."""
+        ring = self.queue.ring
+        for turn in rolled_range(TURNS if cuda.threadIdx.x % 32 == 0 else 0):
+            ticket = ptx.fetch_add(self.table, 1) if self.draws else cuda.blockIdx.x + turn * cuda.gridDim.x
+            place = make_array(*self._place(params, ticket))
             ring.reserve(turn)
-            ticket = cuda.blockIdx.x + turn * cuda.gridDim.x
-            if self.draws:
-                ticket = ptx.fetch_add(self.table, 1)
-            ptx.store_vector(
-                self.queue.slots.at(ring.stage(turn)).data, make_array(*self._place(params, ticket))
-            )
+            ptx.store_vector(self.queue.slots.at(ring.stage(turn)).data, place)
             ring.commit(turn)
+            if place[1] < 0:
+                break
+            self.queue.requests.wait(turn)
+
+    def ask(self, turn: Any) -> None:
+        """The loader is nearly through a turn. A ticket drawn earlier might have found an idler block."""
+        if cuda.threadIdx.x % 32 == 0:
+            self.queue.requests.commit(turn)
 
     def receive(self, params: AttentionParams, turn: Any) -> WorkTile:
         """After the last tile comes one whose head is negative."""
@@ -183,20 +191,23 @@ class TileScheduler:
                 low, high = (middle, high) if order[2 * middle] * heads <= index else (low, middle - 1)
             exists, mine = low < params.sequences, order + 2 * min(low, params.sequences - 1)
             batch, tiles = mine[1], max(mine[2] - mine[0], 1)
-            head, rank = self._in_sections(index - mine[0] * heads, heads, tiles)
+            head, rank = self._in_sections(params, index - mine[0] * heads, heads, tiles)
         else:
-            flat_head, rank = self._in_sections(index, params.sequences * heads, tiles)
+            flat_head, rank = self._in_sections(params, index, params.sequences * heads, tiles)
             batch, head = params.heads.divmod(flat_head)
         row = (rank if params.features.by_keys else tiles - 1 - rank) * self.queue.rows
         return np.int32(batch if exists else 0), np.int32(head if exists else -1), np.int32(row), split
 
-    def _in_sections(self, index: Any, heads: Any, tiles: Any) -> tuple[Any, Any]:
-        """A section is a few heads, whose keys fit the L2 cache: each one's longest tile, then the next.
+    def _in_sections(self, params: AttentionParams, index: Any, heads: Any, tiles: Any) -> tuple[Any, Any]:
+        """A tile's head, and its rank by cost in that.
 
-        Short tiles so fill the gaps at the end. The first section has the odd heads. Gives head and rank.
+        The last few heads are a section: each one's longest tile, then the next, so that short tiles fill the
+        gaps at the end. In one pass a head's tiles wait for each other, so there all heads go in sections.
         """
-        size = self.section // tiles + 1
-        odd, flat = heads % size, index // tiles
-        first, size = (0, odd) if flat < odd else (flat - (flat - odd) % size, size)
+        size, head = self.section // tiles + 1, index // tiles
+        stop = heads - (heads - 1 - min(head, heads - 1)) // size * size
+        first = max(stop - size, 0)
+        if stop < heads and not params.features.one_pass:
+            first, stop = head, head + 1
         index -= first * tiles
-        return first + index % size, index // size
+        return first + index % (stop - first), index // (stop - first)

@@ -91,8 +91,8 @@ class PackedResult:
 
 
 @cuda.jit
-def fill_unused_tokens(results: Any, extents: Any, sequences: Any) -> None:
-    """Fill the tokens of no sequence, in each of a tuple of `PackedResult`.
+def fill_unused_tokens(results: Any, lse: Any, extents: Any, sequences: Any) -> None:
+    """Fill the tokens of no sequence, in two tuples of `PackedResult`, each of one type.
 
     If a sequence is broken, the other tokens get NaN, which stays wherever no sound sequence writes.
     """
@@ -104,3 +104,5 @@ def fill_unused_tokens(results: Any, extents: Any, sequences: Any) -> None:
     any_broken = cuda.syncthreads_or(np.int32(broken)) != 0
     for i in static_range(len(results)):
         results[i].fill(any_broken)
+    if len(lse):
+        lse[0].fill(any_broken)
