@@ -133,10 +133,12 @@ def _stream(ring: Ring, tiles: SharedTiles, source: Any, blocks: BlockRange, ste
     """A producer warp loads each block of K, or of V, that a tile visits. Gives the next step."""
     key = blocks.first()
     if cuda.threadIdx.x % 32 < ring.producers if blocks.mask.features.paged else ptx.elect_sync():
-        while key < blocks.stop:
+        for _ in rolled_range(key, blocks.stop, blocks.width):
             rest = source.run(key, source.rows - key)
             rest.load(tiles.at(ring.stage(step)), 0, 0, ring.acquire(step, source.boxes.nbytes))
             key, step = blocks.after(key), step + 1
+            if key >= blocks.stop:  # early, if a planned mask has hidden some
+                break
     cuda.syncwarp()
     return step
 
