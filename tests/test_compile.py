@@ -53,6 +53,21 @@ def attention_backward(dtype, dim, **options):
     return lambda: nk.attention_backward(x, x, x, x, x, lse, causal=True, **options)
 
 
+def packed_attention(dtype, dim, q_dtype=None):
+    q, k, offsets = np.empty((4096, 4, dim), q_dtype or dtype), np.empty((4096, 2, dim), dtype), [0, 9, 4096]
+
+    def call():
+        out, lse = nk.attention_varlen(q, k, k, offsets, offsets, causal=True, return_lse=True)
+        nk.attention_varlen_backward(out, q, k, k, out, lse, offsets, offsets, causal=True)
+
+    return call
+
+
+def paged_attention(dim):
+    q, pages = np.empty((1, 8, 256, dim), np.float16), np.empty((64, 16, 2, dim), np.float16)
+    return lambda: nk.attention_paged(q, pages, pages, np.arange(64)[None], [1000], causal=True)
+
+
 def spmm(dtype, size, cols=512, order="C", route=None, **options):
     a = nk.BlockedEll(
         np.empty((64 * size, size), dtype), np.zeros((64, 1), int), (64 * size, 64 * size), size
@@ -141,7 +156,7 @@ def test_float32_kernels(compiled, kernel, arch):
             ),
             "wgmma",
         ),
-        ("sm_90", attention_backward(bfloat16, 256), "m64n48k16"),
+        ("sm_90", attention_backward(bfloat16, 256), "m64n256k16"),
         ("sm_75", attention_backward(np.float16, 256), "m16n8k8.row.col.f32.f16"),
         ("sm_86", attention_backward(np.float32, 64, precision="tf32"), "m16n8k8.row.col.f32.tf32"),
         ("sm_86", spmm(bfloat16, 128), "m16n8k16.row.col.f32.bf16"),
@@ -184,6 +199,23 @@ def test_hopper_products(compiled, call, instruction):
         text in found["gemm_wgmma"] for text in (instruction, "cp.async.bulk.tensor", "mbarrier.try_wait")
     )
     assert not [name for name, ptx in found.items() if ".f64" in ptx]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("call", "kernel", "instruction"),
+    [
+        (packed_attention(bfloat16, 128), "attention_one_pass_wgmma", "cp.reduce.async.bulk"),
+        (packed_attention(np.float16, 64), "attention_one_pass_wgmma", "cp.reduce.async.bulk"),
+        (packed_attention(bfloat16, 8, np.float32), "fill_unused_tokens", "griddepcontrol"),
+        (paged_attention(80), "attention_wgmma", "m64n80k16"),
+        (attention_backward(bfloat16, 192), "attention_backward_wgmma", "m64n192k16"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_hopper_attention(compiled, call, kernel, instruction):
+    assert instruction in compiled("sm_90", call)[kernel]
 
 
 def test_a_branch_on_the_thread_is_not_taken_for_a_constant(compiled):

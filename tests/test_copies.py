@@ -44,7 +44,8 @@ def backward(dtype=np.float16, **options):
 
 def varlen():
     x, offsets = numbers(6, 1, 16), np.array([0, 2, 5])
-    return nk.attention_varlen(x, x, x, offsets, offsets)
+    out, lse = nk.attention_varlen(x, x, x, offsets, offsets, return_lse=True)
+    return out, *nk.attention_varlen_backward(x, x, x, x, out, lse, offsets, offsets)
 
 
 def spmm(route, size, dtype=np.float16):
@@ -96,7 +97,11 @@ CASES = {
     "attention_few_queries": ("sm_80", attention(queries=1)),
     "merge_parts": ("sm_80", lambda: nk.merge_attention(numbers(2, 3, 4), numbers(2, 3, dtype=np.float32))),
     "find_extents fill_unused_tokens": ("sm_80", varlen),
-    "attention_backward_wgmma attention_statistics": ("sm_90", backward()),
+    "attention_one_pass_wgmma finish_dq order_sequences clear_counters": ("sm_90", varlen),
+    "attention_backward_wgmma attention_statistics sink_gradients": (
+        "sm_90",
+        backward(sinks=np.zeros(1), return_dsinks=True),
+    ),
     "attention_backward_mma fold": ("sm_80", backward(bias=np.zeros(4), return_dbias=True)),
     "attention_backward_scalar": ("sm_80", backward(np.float32)),
     "spmm_wgmma": ("sm_90", spmm("wgmma", 16)),

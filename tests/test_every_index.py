@@ -37,8 +37,8 @@ def launched(kernel_backend):
 @pytest.fixture
 def short_steps(monkeypatch):
     """Attention takes 16 keys to a step."""
-    monkeypatch.setattr(attention_sm90, "forward_tile", lambda *args: (128, 16))
-    monkeypatch.setattr(attention_sm90, "backward_tile", lambda *args: (128, 16))
+    monkeypatch.setattr(attention_sm90, "forward_keys", lambda *args: 16)
+    monkeypatch.setattr(attention_sm90, "backward_cols", lambda *args: 16)
     for name in "mma_tiling", "backward_tiling":
         usual = getattr(attention_tilings, name)
         monkeypatch.setattr(
@@ -96,11 +96,11 @@ def test_attention_over_slices_of_wide_heads(launched, rng, dtype, queries, dim)
         check_forward_and_backward(rng, q, k, v)
 
 
-@pytest.mark.parametrize(("dtype", "queries"), [(np.float16, 9), (np.float16, 18)])
-def test_attention_over_pages(launched, rng, dtype, queries):
-    q, k, v = heads_of(rng, dtype, queries, 40)
+@pytest.mark.parametrize(("page_size", "queries"), [(7, 9), (7, 18), (8, 18)])
+def test_attention_over_pages(launched, rng, page_size, queries):
+    q, k, v = heads_of(rng, np.float16, queries, 40)
     lengths = np.array([23, 40])
-    out, lse = nk.attention_paged(q, *paged(rng, k, v, 7, lengths), causal=True, return_lse=True)
+    out, lse = nk.attention_paged(q, *paged(rng, k, v, page_size, lengths), causal=True, return_lse=True)
     assert_attention({"out": out, "lse": lse}, q, k, v, kv_lengths=lengths, causal=True)
 
 

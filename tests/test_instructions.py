@@ -256,3 +256,26 @@ def test_atomics_and_counting_bits(launch):
     (found,) = launch(kernel, np.full((4, 32), 7, np.int32), shared_bytes=128)
     assert found[0].tolist() == [7 + (-lane % 2**32).bit_count() for lane in range(32)]
     assert found[1:].tolist() == [[4] * 32, [7] + [4] * 31, [500] + [lane | 4 for lane in range(1, 32)]]
+
+
+@cuda.jit
+def bulk_sums(out, x):
+    shared = ptx.shared_pointer(cuda.shared.array(32, np.float32, alignment=16), np.float32, 0)
+    shared[cuda.threadIdx.x] = x[cuda.threadIdx.x]
+    ptx.fence_proxy_async()
+    cuda.syncthreads()
+    if cuda.threadIdx.x == 0:
+        ptx.cp_async_bulk_store(out + 4, shared, 128)
+        ptx.tma_store_commit()
+        ptx.tma_store_wait_written(0)
+        ptx.cp_async_bulk_add(out + 8, shared + 16, 64)
+        ptx.tma_store_commit()
+        ptx.tma_store_wait_written(0)
+
+
+def test_bulk_stores_and_additions(launch):
+    x, expected = np.arange(1, 33, dtype=np.float32), np.full(40, -1, np.float32)
+    out, _ = launch(bulk_sums, expected, x)
+    expected[4:36] = x
+    expected[8:24] += x[16:]
+    np.testing.assert_array_equal(out, expected)

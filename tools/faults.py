@@ -15,9 +15,9 @@ class Fault(NamedTuple):
 
 _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_attention/kernels/forward_sm90.py": [
-        ("k.member(work.batch, work.key_head())", "k.member(0, work.key_head())"),
-        ("v.member(work.batch, work.key_head())", "v.member(work.batch, 0)"),
-        ("q.member(work.batch, work.head)", "q.member(0, work.head)"),
+        ("source.run(key, source.rows - key)", "source.run(key, source.rows)"),
+        ("work.of_queries(q).load(tile, work.row", "work.of_queries(q).load(tile, 0"),
+        ("blocks.split(work.split,", "blocks.split(0,"),
         ("q_ring.release(q_step)", "pass"),
         ("k_ring.release(step)", "pass"),
         ("k_ring.release(step + 1)", "pass"),
@@ -27,20 +27,35 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         (".at(config.q_ring.stage(q_step))", ".at(0)"),
     ],
     "_attention/kernels/backward_sm90.py": [
-        ("operands.y.member(work.batch, work.head)", "operands.y.member(0, work.head)"),
-        ("operands.stats.member(work.batch, head)", "operands.stats.member(work.batch, work.head)"),
-        ("config.own_ring.release(tile)", "pass"),
+        ("work.of_queries(y, peer)", "work.of_queries(y)"),
+        ("work.of_queries(operands.stats, peer)", "work.of_queries(operands.stats)"),
+        ("config.own_ring.release(turn)", "pass"),
         ("config.ring.release(step)", "pass"),
-        ("own, first = 2 * config.own_ring.stage(tile)", "own, first = 0"),
+        ("own, own_row = config.own_ring.stage(turn)", "own, own_row = 0"),
     ],
+    "_attention/kernels/one_pass_sm90.py": [
+        ("config.ds_ring.wait(step)", "pass"),
+        ("config.dq_ring.reserve(step)", "pass"),
+        ("ds.transposed(), 64 * i", "ds.transposed(), 0"),
+    ],
+    "_attention/kernels/dq_sm90.py": [
+        ("tile == 0 or col >= before.stop", "True"),
+        ("config.cols + work.batch", "config.cols"),
+        (" and sums.counters[index] != 0", ""),
+    ],
+    "_attention/kernels/tickets.py": [("rank, before = first, total", "rank, before = 0, total")],
     "_attention/kernels/scheduler.py": [
         ("self.params.sharing.divmod(self.head)[0]", "self.head % 2"),
         ("self.head * self.params.group + peer", "self.head + peer"),
+        ("self.split * self.params.sequences + self.batch", "self.split + self.batch"),
         ("matrix.member(self.batch, self.key_head())", "matrix.member(0, self.key_head())"),
     ],
     "_attention/kernels/paged.py": [
-        ("self.table.window(batch, 0)", "self.table"),
-        ("self.cache.member(0, head)", "self.cache"),
+        ("self.table.window(batch, 0)", "self.table", 0),
+        ("self.table.window(batch, 0)", "self.table", 1),
+        ("self.cache.member(0, head)", "self.cache", 0),
+        ("self.cache.member(0, head)", "self.cache", 1),
+        (".run(slot, count)", ".run(slot, self.boxes.lines)"),
     ],
     "_attention/kernels/mask.py": [("table.member(self.batch, self.head)", "table.member(self.batch, 0)")],
     "_attention/kernels/forward_sm80.py": [("work.of_keys(v).window(0, col)", "work.of_keys(v)")],
@@ -49,7 +64,6 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     ],
     "_attention/kernels/backward_sm80.py": [("mask_of(work, peer)", "mask_of(work)")],
     "_attention/kernels/decode.py": [
-        ("work.split * params.sequences + work.batch", "work.split + work.batch"),
         ("(stage + 1) % tiling.stages", "min(stage + 1, tiling.stages - 1)"),
     ],
     "_attention/kernels/combine.py": [("total, value = total * correction, value * correction", "pass")],

@@ -224,4 +224,4 @@ def one_pass_config(dtype: np.dtype, dim: int, value_dim: int) -> OnePassConfig:
     dq_rings = memory.ring(2, 4, producers=warps), memory.ring(2, 1, producers=4)
     sizes, roles = (rows, cols, dim, value_dim), Roles(2)
     fields: Any = (*sizes, True, True, roles, *own, *streamed, stats, None, queue, *rings, memory.nbytes)
-    return OnePassConfig(dtype, *fields, ds=ds, dq=dq, ds_ring=dq_rings[0], dq_ring=dq_rings[1])
+    return OnePassConfig(dtype, *fields + (ds, dq, *dq_rings))

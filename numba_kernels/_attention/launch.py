@@ -175,9 +175,10 @@ class Launcher:
         if count >= 2**31 - 2**16:
             raise ValueError(f"the problem has {count:,} tiles; expected fewer than 2 ** 31")
         sizes: Any = (as_int32(self.queries), as_int32(self.keys), self.extents, as_int32(self.sequences))
+        sizes += (as_int32(maximum(group, 1)),)
         divisors: Any = (divisor_of(maximum(n, 1)) for n in (sharing, heads, tiles, num_splits))
         args = self._feature_args(features)
-        return AttentionParams(features, args, *sizes, as_int32(maximum(group, 1)), *divisors), count
+        return AttentionParams(features, args, *sizes, *divisors), count
 
     def _feature_args(self, features: Features) -> FeatureArgs:
         request, tensors, number = self.request, self.tensors, partial(as_scalar, self.dtype)

@@ -22,7 +22,6 @@ from .launch import Launcher
 from .split_kv import PackedHeads
 
 _SECTION = 256  # tiles, whose keys and values take about a third of the L2 cache
-_ONE_PASS_SECTION = 1024
 _LONG = 512  # the mean length from which packed sequences gain by tiles of 192 queries
 
 
@@ -52,11 +51,7 @@ def _scheduler(launcher: Launcher, queue: TileQueue, params: AttentionParams, co
         table = call.empty((1,), int32)
         call.each(clear_counters, 1, table, as_int32(1), overlaps=True)
     # Few queries on many keys differ little in cost, and had better share their head's keys in the cache.
-    section = (
-        if_less(2 * launcher.queries, launcher.keys, 0, _ONE_PASS_SECTION if features.one_pass else _SECTION)
-        if slanted
-        else 0
-    )
+    section = if_less(2 * launcher.queries, launcher.keys, 0, _SECTION) if slanted else 0
     return TileScheduler(queue, as_int32(count), as_int32(section), as_int32(int(draws)), table)
 
 
@@ -139,7 +134,7 @@ def group_splits(launcher: Launcher) -> int:
 def backward(launcher: Launcher, stats: Tensor, dbias: Tensor | None, ordered: bool) -> None:
     """With `ordered`, the gradients must have the same bits in every run."""
     dim, value_dim = rounded(launcher.dim), rounded(launcher.value_dim)
-    if launcher.is_plain and max(dim, value_dim) <= 128 and one_pass_wins(launcher, ordered):
+    if launcher.is_plain and max(dim, value_dim) <= 128 and one_pass_wins(launcher):
         _one_pass(
             launcher, config_sm90.one_pass_config(launcher.request.dtype, dim, value_dim), stats, ordered
         )
@@ -153,13 +148,13 @@ def backward(launcher: Launcher, stats: Tensor, dbias: Tensor | None, ordered: b
             config.rows, 1, by_keys=by_keys, stores_dbias=not by_keys and bool(dbias)
         )
         results = launcher.gradients(by_keys, None if by_keys else dbias, config.staging)
-        operands = TmaOperands(*_inputs(launcher, config, by_keys), matrix_of(stats), *results)
+        operands = TmaOperands(*_inputs(launcher, config, by_keys, stats), *results)
         _run(launcher, attention_backward_wgmma, config, params, count, operands)
 
 
-def one_pass_wins(launcher: Launcher, ordered: bool) -> bool:
-    """On short sequences, the sums of dq in float32 cost more than two more products do."""
-    return launcher.keys >= 512 * (launcher.sequences if launcher.features.varlen else 1)
+def one_pass_wins(launcher: Launcher) -> bool:
+    """Where all sequences are short, the sums of dq in float32 cost more than two more products do."""
+    return launcher.features.varlen or launcher.keys > 640
 
 
 def _one_pass(launcher: Launcher, config: OnePassConfig, stats: Tensor, ordered: bool) -> None:
@@ -168,15 +163,13 @@ def _one_pass(launcher: Launcher, config: OnePassConfig, stats: Tensor, ordered:
     call.each(clear_counters, blocks, counters, as_int32(blocks), overlaps=True)
     sums = DqSums(data, counters, by_queries.tiles.value, as_int32(int(ordered)))
     params, count = launcher.params(config.rows, 1, by_keys=True, one_pass=True)
-    operands = TmaOperands(
-        *_inputs(launcher, config, True), matrix_of(stats), *launcher.gradients(True, None)
-    )
+    operands = TmaOperands(*_inputs(launcher, config, True, stats), *launcher.gradients(True, None))
     _run(launcher, attention_one_pass_wgmma, config, params, count, operands, sums)
     dq = launcher.output("dq", launcher.request.scale)
     call.launch(finish_dq, (config, by_queries, sums, dq), blocks, 128, overlaps=True)
 
 
-def _inputs(launcher: Launcher, config: Any, by_keys: bool) -> Any:
+def _inputs(launcher: Launcher, config: Any, by_keys: bool, stats: Tensor) -> Any:
     names = ("k", "v", "q", "dout") if by_keys else ("q", "dout", "k", "v")
     tiles = config.own_x, config.own_y, config.streamed_x, config.streamed_y
-    return [_ragged(launcher, *pair) for pair in zip(names, tiles, strict=True)]
+    return *(_ragged(launcher, *pair) for pair in zip(names, tiles, strict=True)), matrix_of(stats)

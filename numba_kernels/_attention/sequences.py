@@ -58,8 +58,8 @@ def extents_by_kernel(
 
 def fill_unused(call: Call, extents: Tensor, tensors: dict[str, Tensor], values: dict[str, float]) -> None:
     """Give their value to those tokens of the packed results that belong to no sequence."""
-    results = {
-        name: PackedResult(
+    results = tuple(
+        PackedResult(
             matrix_of(tensors[name]),
             as_int32(tensors[name].shape[1]),
             matrix_of(tensors["kv_offsets" if name in ("dk", "dv") else "q_offsets"].with_axis(1)),
@@ -67,9 +67,8 @@ def fill_unused(call: Call, extents: Tensor, tensors: dict[str, Tensor], values:
         )
         for name, value in values.items()
         if name in tensors
-    }
-    lse = (results.pop("lse"),) if "lse" in results else ()
+    )
     rows = maximum(*(math.prod(tensors[name].shape[:3]) for name in values if name in tensors), 1)
     blocks = minimum(ceil_div(rows, 64), 4 * call.multiprocessors)
-    args = tuple(results.values()), lse, extents, as_int32(extents.shape[0])
+    args = results, extents, as_int32(extents.shape[0])
     call.launch(fill_unused_tokens, args, blocks, 256, overlaps=True)

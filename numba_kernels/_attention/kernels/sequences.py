@@ -13,7 +13,6 @@ from numba_kernels.device import (
     device_function,
     launch_dependents,
     rolled_range,
-    static_range,
     struct,
     wait_for_prerequisites,
 )
@@ -91,8 +90,8 @@ class PackedResult:
 
 
 @cuda.jit
-def fill_unused_tokens(results: Any, lse: Any, extents: Any, sequences: Any) -> None:
-    """Fill the tokens of no sequence, in two tuples of `PackedResult`, each of one type.
+def fill_unused_tokens(results: Any, extents: Any, sequences: Any) -> None:
+    """Fill the tokens of no sequence, in a tuple of up to three `PackedResult`.
 
     If a sequence is broken, the other tokens get NaN, which stays wherever no sound sequence writes.
     """
@@ -102,7 +101,8 @@ def fill_unused_tokens(results: Any, lse: Any, extents: Any, sequences: Any) -> 
     for sequence in rolled_range(cuda.threadIdx.x, sequences, cuda.blockDim.x):
         broken |= extents[4 * sequence + 3] < 0
     any_broken = cuda.syncthreads_or(np.int32(broken)) != 0
-    for i in static_range(len(results)):
-        results[i].fill(any_broken)
-    if len(lse):
-        lse[0].fill(any_broken)
+    results[0].fill(any_broken)  # their types may differ, so no loop can go through them
+    if len(results) > 1:
+        results[1].fill(any_broken)
+    if len(results) > 2:
+        results[2].fill(any_broken)

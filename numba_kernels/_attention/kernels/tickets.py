@@ -40,7 +40,7 @@ def order_sequences(
     launch_dependents()
     me, order, total, reached = cuda.threadIdx.x, table + 1, np.int64(0), np.int32(0)
     for first in rolled_range(0, sequences, SORTED_TOGETHER):
-        count, length = min(sequences - first, SORTED_TOGETHER), np.int32(0)
+        count, length = min(sequences - first, SORTED_TOGETHER), 0
         if features.one_pass:
             reached = _break_those_that_go_back(extents + 4 * first, count, lengths, reached)
         if me < count:
