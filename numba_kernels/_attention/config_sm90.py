@@ -223,5 +223,6 @@ def one_pass_config(dtype: np.dtype, dim: int, value_dim: int) -> OnePassConfig:
     rings = memory.ring(1, warps), memory.ring(2, warps, every_lane=True, producers=33)
     dq_rings = memory.ring(2, 4, producers=warps), memory.ring(2, 1, producers=4)
     sizes, roles = (rows, cols, dim, value_dim), Roles(2)
-    fields: Any = (*sizes, True, True, roles, *own, *streamed, stats, None, queue, *rings, memory.nbytes)
-    return OnePassConfig(dtype, *fields + (ds, dq, *dq_rings))
+    tiles = *own, *streamed, stats
+    fields: Any = (*sizes, True, True, roles, *tiles, None, queue, *rings, memory.nbytes, ds, dq, *dq_rings)
+    return OnePassConfig(dtype, *fields)
