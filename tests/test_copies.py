@@ -43,9 +43,9 @@ def backward(dtype=np.float16, **options):
 
 
 def varlen():
-    x, offsets = numbers(6, 1, 16), np.array([0, 2, 5])
-    out, lse = nk.attention_varlen(x, x, x, offsets, offsets, return_lse=True)
-    return out, *nk.attention_varlen_backward(x, x, x, x, out, lse, offsets, offsets)
+    q, k, offsets = numbers(6, 2, 16), numbers(6, 1, 16), np.array([0, 2, 5])
+    out, lse = nk.attention_varlen(q, k, k, offsets, offsets, return_lse=True)
+    return out, *nk.attention_varlen_backward(q, q, k, k, out, lse, offsets, offsets)
 
 
 def spmm(route, size, dtype=np.float16):
@@ -97,7 +97,7 @@ CASES = {
     "attention_few_queries": ("sm_80", attention(queries=1)),
     "merge_parts": ("sm_80", lambda: nk.merge_attention(numbers(2, 3, 4), numbers(2, 3, dtype=np.float32))),
     "find_extents fill_unused_tokens": ("sm_80", varlen),
-    "attention_one_pass_wgmma finish_dq order_sequences clear_counters": ("sm_90", varlen),
+    "attention_one_pass_wgmma finish_dq order_sequences clear_counters sum_groups": ("sm_90", varlen),
     "attention_backward_wgmma attention_statistics sink_gradients": (
         "sm_90",
         backward(sinks=np.zeros(1), return_dsinks=True),
