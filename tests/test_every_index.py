@@ -124,6 +124,14 @@ def test_attention_over_splits_of_keys(launched, monkeypatch, rng):
     assert launched() >= {"attention_few_queries", "merge_parts"}
 
 
+def test_attention_merged_in_runs(launched, rng):
+    q, k, v = heads_of(rng, np.float32, 9, 7)
+    with nk.using("cpu"):
+        parts = [nk.attention(q, k[:, :, n : n + 1], v[:, :, n : n + 1], return_lse=True) for n in range(7)]
+    out, lse = nk.merge_attention(*map(list, zip(*parts, strict=True)))
+    assert_attention({"out": out, "lse": lse}, q, k, v)
+
+
 def test_attention_merged_from_many_parts(launched, rng):
     q, k, v = heads_of(rng, np.float32, 2, 40, group=1)
     k[:, :, -2:] = q  # so that the largest sums come after the first batch of loads

@@ -15,7 +15,7 @@ class Fault(NamedTuple):
 
 _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_attention/kernels/forward_sm90.py": [
-        ("source.run(key, source.rows - key)", "source.run(key, source.rows)"),
+        ("source.look_up(key)", "source.look_up(0)"),
         ("work.of_queries(q).load(tile, work.row", "work.of_queries(q).load(tile, 0"),
         ("blocks.split(work.split,", "blocks.split(0,"),
         ("q_ring.release(q_step)", "pass"),
@@ -66,7 +66,7 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_attention/kernels/decode.py": [
         ("(stage + 1) % tiling.stages", "min(stage + 1, tiling.stages - 1)"),
     ],
-    "_attention/kernels/combine.py": [("total, value = total * correction, value * correction", "pass")],
+    "_attention/kernels/combine.py": [("sums[j] *= correction", "pass")],
     "_attention/kernels/gradients.py": [("dlse.member(batch, head)", "dlse.member(0, head)")],
     "_gemm/kernels/gemm_sm90.py": [
         ("b.member(work.outer, work.inner)", "b.member(0, work.inner)"),

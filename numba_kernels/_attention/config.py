@@ -84,5 +84,12 @@ class Run:
 
 @static
 @dataclass(frozen=True)
+class MergeTiling:
+    run: int  # neighbouring elements to a thread
+    in_flight: int  # splits that it loads at once, since it does little but wait for them
+
+
+@static
+@dataclass(frozen=True)
 class MaskFunction:
     keeps: Any

@@ -9,8 +9,9 @@ import numpy as np
 from .. import _dtypes
 from .._compiler import ceil_div
 from .._runtime import Call, Tensor, as_int32, as_scalar, if_less, maximum, minimum, suits_tensor_map
-from ..device._arguments import can_stage, divisor_of, matrix_of, output_of, ragged_tensor_of
+from ..device._arguments import can_stage, divisor_of, matrix_of, output_of, ragged_tensor_of, tma_tensor_of
 from ..device._staged_output import StagedOutput, Staging
+from ..layout import Swizzled
 from . import sequences
 from .config import PLAN_TILE, Features
 from .functions import argument_of
@@ -132,8 +133,12 @@ class Launcher:
     def output_to(self, tensor: Tensor, scale: float = 1, staging: Staging | None = None) -> Any:
         out = output_of(tensor, as_scalar(self.dtype, scale), self.dtype.type(0))
         if staging and tensor.dtype == staging.tiles.layout.dtype and can_stage(tensor):
-            return StagedOutput(out, ragged_tensor_of(tensor, staging.tiles.layout), staging)
+            return StagedOutput(out, self.for_tma(tensor, staging.tiles.layout), staging)
         return out
+
+    def for_tma(self, tensor: Tensor, layout: Swizzled) -> Any:
+        """A ragged map costs attention about 2%, so it is for lengths only."""
+        return (ragged_tensor_of if self.features.has_lengths else tma_tensor_of)(tensor, layout)
 
     def widest(self, by_keys: bool = True) -> int:
         """The longest row among the gradients that a pass forms."""

@@ -55,14 +55,14 @@ def _scheduler(launcher: Launcher, queue: TileQueue, params: AttentionParams, co
     return TileScheduler(queue, as_int32(count), as_int32(section), as_int32(int(draws)), table)
 
 
-def _ragged(launcher: Launcher, name: str, tiles: Tiles) -> Any:
-    return ragged_tensor_of(launcher.batched(launcher.tensors[name]), tiles.layout)
+def _by_tma(launcher: Launcher, name: str, tiles: Tiles) -> Any:
+    return launcher.for_tma(launcher.batched(launcher.tensors[name]), tiles.layout)
 
 
 def _streamed(launcher: Launcher, name: str, tiles: Tiles, loaders: int) -> Any:
     """k or v, which may lie in pages."""
     if not launcher.features.paged:
-        return _ragged(launcher, name, tiles)
+        return _by_tma(launcher, name, tiles)
     cache = launcher.tensors[name]
     pages = ragged_tensor_of(cache, tiles.layout, tiles.layout.rows // loaders)
     table = matrix_of(launcher.tensors["page_table"])
@@ -87,7 +87,7 @@ def forward(launcher: Launcher) -> None:
         heads = PackedHeads(launcher, num_splits)
         params, count = launcher.params(rows, num_splits, packed=True, stores_lse=heads.stores_lse)
         q, out = (
-            ragged_tensor_of(heads.q, config.q_tiles.layout),
+            launcher.for_tma(heads.q, config.q_tiles.layout),
             launcher.output_to(heads.out, 1, config.staging),
         )
         _run(launcher, attention_wgmma, config, params, count, q, k, v, out, matrix_of(heads.lse))
@@ -102,7 +102,7 @@ def forward(launcher: Launcher) -> None:
         config,
         params,
         count,
-        _ragged(launcher, "q", config.q_tiles),
+        _by_tma(launcher, "q", config.q_tiles),
         k,
         v,
         *results,
@@ -172,4 +172,4 @@ def _one_pass(launcher: Launcher, config: OnePassConfig, stats: Tensor, ordered:
 def _inputs(launcher: Launcher, config: Any, by_keys: bool, stats: Tensor) -> Any:
     names = ("k", "v", "q", "dout") if by_keys else ("q", "dout", "k", "v")
     tiles = config.own_x, config.own_y, config.streamed_x, config.streamed_y
-    return *(_ragged(launcher, *pair) for pair in zip(names, tiles, strict=True)), matrix_of(stats)
+    return *(_by_tma(launcher, *pair) for pair in zip(names, tiles, strict=True)), matrix_of(stats)

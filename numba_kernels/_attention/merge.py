@@ -8,6 +8,7 @@ import numpy as np
 from .. import _dtypes
 from .._runtime import Call, Result, Tensor, as_int32, as_int64, maximum, record, view
 from ..device._arguments import matrix_of
+from .config import MergeTiling
 from .kernels.combine import merge_parts
 from .request import TYPES
 
@@ -17,15 +18,12 @@ def merge(call: Call, outs: Tensor, lses: Tensor, out: Tensor, lse: Tensor | Non
     rows = math.prod(out.shape[:3])
     sizes = as_int32(lses.size // rows), as_int64(rows), as_int64(out.shape[1])
     results = matrix_of(out), matrix_of(lse or out.part(0, 0, axis=3))
-    call.each(
-        merge_parts,
-        rows * maximum(out.shape[3], 1),
-        outs if outs.size else lses,
-        lses,
-        *sizes,
-        *results,
-        overlaps=True,
-    )
+    elements, run = rows * maximum(out.shape[3], 1), 16 // outs.dtype.itemsize
+    # Few elements have many splits, and need every thread and every load in flight that they can get.
+    many = elements >= 256 * call.multiprocessors and out.shape[3] > 0 and out.shape[3] % run == 0
+    tiling = MergeTiling(run, 6) if many else MergeTiling(1, 128 // lses.dtype.itemsize)
+    args = tiling, outs if outs.size else lses, lses, *sizes, *results
+    call.each(merge_parts, elements // tiling.run, *args, overlaps=True)
 
 
 def _merge_on_cpu(outs: np.ndarray, lses: np.ndarray, out: np.ndarray, lse: np.ndarray) -> None:

@@ -13,7 +13,6 @@ from numba_kernels._attention.kernels.mask import mask_of
 from numba_kernels._attention.kernels.scheduler import TURNS, AttentionParams, TileScheduler, WorkTile
 from numba_kernels.device import (
     Matrix,
-    RaggedTensor,
     RegisterArray,
     device_function,
     narrow,
@@ -29,10 +28,10 @@ from numba_kernels.device import (
 
 @struct
 class TmaOperands:
-    x: RaggedTensor
-    y: RaggedTensor
-    streamed_x: RaggedTensor
-    streamed_y: RaggedTensor
+    x: Any  # like the next three, a TmaTensor; or with lengths, a RaggedTensor
+    y: Any
+    streamed_x: Any
+    streamed_y: Any
     stats: Matrix
     dx: Any  # its alpha is the scale
     dv: Any

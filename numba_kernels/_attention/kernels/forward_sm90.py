@@ -16,7 +16,6 @@ from numba_kernels._attention.kernels.scheduler import TURNS, AttentionParams, T
 from numba_kernels._attention.kernels.softmax import OnlineSoftmax, start_softmax
 from numba_kernels.device import (
     Matrix,
-    RaggedTensor,
     RegisterArray,
     Ring,
     SharedTiles,
@@ -35,7 +34,7 @@ def attention_wgmma(
     config: ForwardConfig,
     params: AttentionParams,
     scheduler: TileScheduler,
-    q: RaggedTensor,
+    q: Any,
     k: Any,
     v: Any,
     out: Any,
@@ -131,11 +130,11 @@ def _blocks(config: ForwardConfig, work: WorkTile) -> BlockRange:
 @device_function
 def _stream(ring: Ring, tiles: SharedTiles, source: Any, blocks: BlockRange, step: Any) -> Any:
     """A producer warp loads each block of K, or of V, that a tile visits. Gives the next step."""
-    key = blocks.first()
-    if cuda.threadIdx.x % 32 < ring.producers if blocks.mask.features.paged else ptx.elect_sync():
+    key, paged = blocks.first(), blocks.mask.features.paged
+    if cuda.threadIdx.x % 32 < ring.producers if paged else ptx.elect_sync():
         for _ in rolled_range(key, blocks.stop, blocks.width):
-            rest = source.run(key, source.rows - key)
-            rest.load(tiles.at(ring.stage(step)), 0, 0, ring.acquire(step, source.boxes.nbytes))
+            found = source.look_up(key) if paged else source  # before the wait, which hides the table's read
+            found.load(tiles.at(ring.stage(step)), key, 0, ring.acquire(step, source.boxes.nbytes))
             key, step = blocks.after(key), step + 1
             if key >= blocks.stop:  # early, if a planned mask has hidden some
                 break

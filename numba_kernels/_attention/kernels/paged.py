@@ -57,19 +57,21 @@ class TmaPages:
     def sequence(self, batch: Any, head: Any, keys: Any) -> "TmaPages":
         return TmaPages(self.boxes, self.cache.member(0, head), self.table.window(batch, 0), self.size, keys)
 
-    def run(self, first: Any, count: Any) -> "PageBox":
-        """This lane's part of a tile of the `count` rows from `first` on."""
+    def look_up(self, row: Any) -> "PageBox":
+        """This lane's part of the tile that starts at `row`."""
         line = cuda.threadIdx.x % 32 * self.boxes.lines
-        index, slot = self.size.divmod(first + line)
-        count = min(max(count - line, 0), self.boxes.lines)
+        index, slot = self.size.divmod(row + line)
+        count = min(max(self.rows - row - line, 0), self.boxes.lines)
         page = self.table.pointer(0, index)[0] if count else 0  # past the length, the table means nothing
-        return PageBox(self.cache.member(page, 0).run(slot, count), line)
+        return PageBox(self.cache.member(page, 0).run(slot, count), row, line)
 
 
 @struct
 class PageBox:
     rows: RaggedTensor
-    line: Any  # where they go in the tile
+    first: Any  # the tile's first row in the sequence
+    line: Any  # where `rows` go in the tile
 
     def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
-        self.rows.load(SharedTile(tile.layout, tile.data + self.line * tile.layout.width), row, col, barrier)
+        part = SharedTile(tile.layout, tile.data + self.line * tile.layout.width)
+        self.rows.load(part, row - self.first, col, barrier)

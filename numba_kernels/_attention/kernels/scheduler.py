@@ -58,13 +58,15 @@ class WorkTile:
         """This sequence's rows of q, or of anything else that has a row for each query."""
         if self.params.features.packed:
             return matrix.member(self.batch, self.head)
-        return matrix.member(self.batch, self.query_head(peer)).run(self.first_query, self.queries)
+        mine = matrix.member(self.batch, self.query_head(peer))
+        return mine.run(self.first_query, self.queries) if self.params.features.has_lengths else mine
 
     def of_keys(self, matrix: Any) -> Any:
         """This sequence's rows of k or v."""
         if self.params.features.paged:
             return matrix.sequence(self.batch, self.key_head(), self.keys)
-        return matrix.member(self.batch, self.key_head()).run(self.first_key, self.keys)
+        mine = matrix.member(self.batch, self.key_head())
+        return mine.run(self.first_key, self.keys) if self.params.features.has_lengths else mine
 
     def of_results(self, result: Any) -> Any:
         """The rows that the sequence has to write: in a padded batch, the padding too."""
@@ -164,11 +166,12 @@ class TileScheduler:
             ring.commit(turn)
             if place[1] < 0:
                 break
-            self.queue.requests.wait(turn)
+            if self.draws:
+                self.queue.requests.wait(turn)
 
     def ask(self, turn: Any) -> None:
         """The loader is nearly through a turn. A ticket drawn earlier might have found an idler block."""
-        if cuda.threadIdx.x % 32 == 0:
+        if self.draws and cuda.threadIdx.x % 32 == 0:
             self.queue.requests.commit(turn)
 
     def receive(self, params: AttentionParams, turn: Any) -> WorkTile:
@@ -204,6 +207,8 @@ class TileScheduler:
         The last few heads are a section: each one's longest tile, then the next, so that short tiles fill the
         gaps at the end. In one pass a head's tiles wait for each other, so there all heads go in sections.
         """
+        if not params.features.varlen and self.section == 0:  # spares the first tile some slow divisions
+            return params.tiles.divmod(index)
         size, head = self.section // tiles + 1, index // tiles
         stop = heads - (heads - 1 - min(head, heads - 1)) // size * size
         first = max(stop - size, 0)
