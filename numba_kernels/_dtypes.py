@@ -29,13 +29,14 @@ BY_NAME = {
     dtype.name: dtype
     for dtype in (bool_, *INTEGERS, *FLOAT8, *HALVES, float32, float64, complex64, complex128)
 }
+NAMES = {dtype: name for name, dtype in BY_NAME.items()}  # NumPy is slow to name a type
 _KNOWN = {dtype: dtype for dtype in BY_NAME.values()}
 _BY_CLASS = {dtype.type: dtype for dtype in BY_NAME.values()}
 
 
 def parse(value: Any) -> np.dtype:
     """The dtype meant by a name, or by a NumPy, Numba or PyTorch type."""
-    if isinstance(value, np.dtype) and value in _KNOWN:  # NumPy is slow to name a type
+    if isinstance(value, np.dtype) and value in _KNOWN:
         return _KNOWN[value]
     if type(value) is type and value in _BY_CLASS:
         return _BY_CLASS[value]

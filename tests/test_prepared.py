@@ -61,14 +61,14 @@ def test_a_program_computes_what_python_does(steps, calls):
     program, slots, found = Program(), Slots(), []
     for numbers in calls:
         slots.array[FIRST_INPUT : FIRST_INPUT + 3] = numbers
-        if (at := program.start(slots.address, 0)) not in program.endings and program.can_grow(at):
+        if (at := program.start(slots.address)) not in program.endings and program.can_grow(at):
             script = Script()
             try:
                 script.add((lambda *values: found.append(values), compute(*map(script.tape.input, numbers))))
             except symbols.Unpreparable:
                 continue
             program.grow(at, script, 3, lambda routine: routine)
-            at = program.start(slots.address, 0)
+            at = program.start(slots.address)
         if at in program.endings:
             program.endings[at].steps[0].run(None, slots)
             assert found.pop() == compute(*numbers)
@@ -99,7 +99,7 @@ class Gpu(nullcontext):
     """Stands for an H100 and its driver, and notes what each launch would have read."""
 
     ordinal, number, multiprocessors, problem, architecture = 0, 90, 132, None, ARCHITECTURES["sm_90"]
-    shared_bytes = architecture.shared_bytes
+    shared_bytes, context_handle = architecture.shared_bytes, 77
 
     def __init__(self):
         self.functions, self.launches, self._c_types, self._maps = {}, [], {}, {}
@@ -109,6 +109,7 @@ class Gpu(nullcontext):
         self.callbacks = {
             "cuTensorMapEncodeTiled": ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 12)(self._encode),
             "cuLaunchKernelEx": ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 4)(self._launch),
+            "cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, word)(lambda place: 3),
         }
 
     def launch_from_python(self, function, *arguments):

@@ -72,13 +72,15 @@ def choose(
     """`misalignment` is 0 if the factors' lines start at multiples of 128 bytes."""
     outer, inner, m, n = out_shape
     most = 128 * 192 if dtype in _dtypes.FLOAT8 else 192 * 192  # float8 needs a second set of accumulators
+    # Where no tile leaves half of the GPU idle, weighing splits would only double the time that this takes.
+    may_split = math.prod(out_shape) <= 192 * 192 * sms // 2
     choices = [
         Choice(rows, cols, cluster, num_splits)
         for (rows, cols), cluster in itertools.product(_TILES, (1, 2))
         if rows * cols <= most and (cluster == 1 or rows >= 128)
         for num_splits in splits_of(
             out_shape, k, rows * cluster, cols, _STEP_BYTES // dtype.itemsize, 4, sms // cluster
-        )
+        )[: 1 + may_split]
     ]
     sizes = outer * inner, m, n, k * dtype.itemsize, out_bytes
     return choices[cheapest([_nanoseconds(choice, *sizes, misalignment, sms) for choice in choices])]

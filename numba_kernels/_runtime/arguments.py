@@ -4,6 +4,7 @@ The kind is all that is not a length, a stride, an address or a scalar. `read` r
 `StandIns` only in a rehearsal; the two go through the arguments in the same order.
 """
 
+import struct
 import sys
 from collections.abc import Iterable
 from numbers import Number
@@ -30,14 +31,15 @@ _ways: dict[type, int] = {
 
 
 class Fixed:
-    """Numbers and tensors that are passed in many calls and never change, and so are read only once."""
+    """Integers and tensors that are passed in many calls and never change, and so are read only once."""
 
-    __slots__ = ("arrays", "kind", "numbers", "value")
+    __slots__ = ("arrays", "kind", "packed", "value")
 
     def __init__(self, value: Any) -> None:
         kind: list[Any] = [FIXED]
-        self.value, self.numbers, self.arrays = value, list[Any](), list[Any]()
-        read((value,), kind, self.numbers, self.arrays)
+        self.value, self.arrays = value, list[Any]()
+        read((value,), kind, numbers := list[Any](), self.arrays)
+        self.packed = struct.pack(f"{len(numbers)}q", *numbers)
         self.kind = repr(kind)  # a string remembers its hash
 
 
@@ -69,7 +71,10 @@ def _fields(record: Any) -> tuple[str, ...]:
 
 
 def read(values: Iterable[Any], kind: list[Any], numbers: list[Any], arrays: list[Any]) -> None:
-    """Append to the three lists. An array is there as it is, or as a pair of itself and its view."""
+    """Append to the three lists. An array is there as it is, or as a pair of itself and its view.
+
+    A `Fixed`'s numbers are one item, of bytes.
+    """
     is_transformed = None
     for value in values:
         way = _ways.get(type(value)) or _way_of(value)
@@ -98,7 +103,7 @@ def read(values: Iterable[Any], kind: list[Any], numbers: list[Any], arrays: lis
             arrays.append(value)
         elif way == FIXED:
             kind += FIXED, value.kind
-            numbers += value.numbers
+            numbers.append(value.packed)
             arrays += value.arrays
         elif way == TUPLE:
             kind += TUPLE, type(value), len(value)
@@ -132,6 +137,12 @@ def _read_other(way: int, value: Any, kind: list[Any], numbers: list[Any], array
         arrays.append((value, tensor))
 
 
+def layout_of(numbers: list[Any]) -> struct.Struct:
+    """For `read`'s numbers, in every call of their kind."""
+    codes = [f"{len(x)}s" if type(x) is bytes else "d" if isinstance(x, float) else "q" for x in numbers]
+    return struct.Struct("".join(codes))
+
+
 def view_of(array: Any) -> Tensor:
     """Of an item of `read`'s arrays."""
     return array[1] if type(array) is tuple else view("an argument", array)
@@ -141,7 +152,9 @@ class StandIns:
     """Gives the values that `read` was given, with symbols for numbers and tensors of symbols for arrays."""
 
     def __init__(self, script: Script, numbers: list[Any], arrays: list[Any]) -> None:
-        self._script, self._symbols, self._arrays = script, map(script.tape.input, numbers), enumerate(arrays)
+        each = [n for item in numbers for n in (memoryview(item).cast("q") if type(item) is bytes else [item])]
+        self.count, self._symbols = len(each), map(script.tape.input, each)
+        self._script, self._arrays = script, enumerate(arrays)
 
     def of(self, value: Any) -> Any:
         way = _ways.get(type(value)) or _way_of(value)

@@ -130,7 +130,7 @@ class Device:
         )
         self.functions: dict[Any, Any] = {}
         self._context: Any = None
-        self._context_handle = -1
+        self.context_handle = -1
         self.returned: list[int] = []  # lent memory that has been dropped; see `Buffer`
         self._lock = threading.RLock()
 
@@ -141,9 +141,6 @@ class Device:
     def describe(self) -> str:
         memory = self.memory_bytes / 2**30
         return f"{self.name} (sm_{self.number}, {self.multiprocessors} multiprocessors, {memory:.0f} GiB)"
-
-    def is_current(self) -> bool:
-        return int(cu.cuCtxGetCurrent()[1]) == self._context_handle
 
     def __enter__(self) -> "Device":
         if is_forked():
@@ -169,7 +166,7 @@ class Device:
                     self.idle_stream = int(_making_room(lambda: cu.cuStreamCreate(flags)))
             finally:
                 cu.cuCtxPopCurrent()
-            self._context_handle, self._context = int(context), context
+            self.context_handle, self._context = int(context), context
 
     def _new_pool(self) -> Any:
         wanted = cu.CUmemPoolProps()

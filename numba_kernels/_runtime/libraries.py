@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -120,16 +121,16 @@ class _Torch(Library):
         return lambda: forward._current_level >= 0 or functorch() or tracing() or modes()
 
     def own_type(self, dtype: np.dtype) -> Any:
-        return getattr(sys.modules["torch"], dtype.name)
+        return getattr(sys.modules["torch"], _dtypes.NAMES[dtype])
 
     @cached_property
-    def empty_now(self) -> Callable[[Shape, Shape, Any], tuple[Any, int]]:
-        """A tensor for the current device and stream, and its address, as torch.compile's code makes one."""
-        allocate = sys.modules["torch"]._C._dynamo.guards._empty_strided_cuda
-        return lambda shape, steps, dtype: (array := allocate(shape, steps, dtype), array.data_ptr())
+    def empty_now(self) -> Any:
+        """From a shape, steps and a type to a tensor for the current device and stream, as in torch.compile."""
+        return sys.modules["torch"]._C._dynamo.guards._empty_strided_cuda
 
-    def address_of(self, array: Any) -> int:
-        return int(array.data_ptr())
+    @cached_property
+    def address_of(self) -> Any:
+        return sys.modules["torch"].Tensor.data_ptr
 
     def memory_of(self, array: Any) -> Any:
         return array.untyped_storage()
@@ -179,7 +180,7 @@ class _Torch(Library):
             place = torch.cuda.stream(other)
         try:
             with place:
-                return torch.empty(shape, dtype=getattr(torch, dtype.name), device=device)
+                return torch.empty(shape, dtype=self.own_type(dtype), device=device)
         except RuntimeError as error:
             _raise_if_out_of_memory(error, shape, dtype)
             raise
@@ -215,12 +216,10 @@ class _CuPy(Library):
     def own_type(self, dtype: np.dtype) -> Any:
         return dtype
 
-    def empty_now(self, shape: Shape, steps: Shape, dtype: Any) -> tuple[Any, int]:
-        array = sys.modules["cupy"].ndarray(shape, dtype)
-        return array, array.data.ptr
+    def empty_now(self, shape: Shape, steps: Shape, dtype: Any) -> Any:
+        return sys.modules["cupy"].ndarray(shape, dtype)
 
-    def address_of(self, array: Any) -> int:
-        return int(array.data.ptr)
+    address_of = attrgetter("data.ptr")
 
     def memory_of(self, array: Any) -> Any:
         return array.data

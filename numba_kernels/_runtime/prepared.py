@@ -10,14 +10,15 @@ import struct
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
+from itertools import starmap
 from typing import Any, ParamSpec
 
 from .._compiler import UserFunctionError, freeze
 from . import driver
-from .arguments import StandIns, read, view_of
+from .arguments import StandIns, layout_of, read, view_of
 from .call import Call
-from .programs import Allocation, Program, PythonStep, Routine, Slots
-from .rehearsal import FIRST_INPUT, FIRST_RESULT, SCRATCH, STREAM, Returned, Script, rehearsing
+from .programs import Program, PythonStep, Routine, Slots
+from .rehearsal import CONTEXT, FIRST_INPUT, FIRST_RESULT, SCRATCH, STREAM, Returned, Script, rehearsing
 from .settings import chosen, default_backend
 from .symbols import Unpreparable
 from .tracing import open_traces
@@ -27,6 +28,7 @@ _MOST_KINDS = 1024
 # Whatever goes wrong with the arguments, the function itself says it best.
 _REFUSALS = Unpreparable, TypeError, ValueError, OverflowError, RuntimeError, struct.error
 _NOT_RUN = object()
+_INPUTS = 8 * FIRST_INPUT
 
 programs: dict[tuple[Any, ...], tuple[Program, Callable[..., None]]] = {}
 _idle_slots: list[Slots] = []
@@ -47,7 +49,7 @@ class _Ending:
         self._ours = [n for n, array in enumerate(arrays) if type(array) is tuple and array[0] is array[1]]
         theirs = [array for n, array in enumerate(arrays) if n not in self._ours]
         # Arrays of one library that are all on the GPU need no more than that library's current stream.
-        self.is_direct = (
+        is_direct = (
             call.backend == "cuda"
             and len(routine.steps) == 1
             and not isinstance(routine.steps[0], PythonStep)
@@ -55,43 +57,45 @@ class _Ending:
             and all(type(array) is not tuple and view_of(array).library is call.library for array in theirs)
             and all(view_of(array).device == call.device for array in arrays)
         )
-        if self.is_direct:
-            self._library, self._launch = call.library, routine.steps[0]
-            self._gives_one = returned == Returned(True, 0)
-            self._allocations = [
-                (slot, _unpacker(first, ndim), _unpacker(first + ndim, ndim), call.library.own_type(dtype))
-                for slot, (first, ndim, dtype) in self._to_allocate()
-            ]
-            has_scratch = routine.scratch is not None
-            self._minds_capture = bool(self._ours) or (has_scratch and not call.library.knows_graphs)
+        self.directly = self._direct_way(call.library) if is_direct else None
 
-    def _to_allocate(self) -> list[tuple[int, Allocation]]:
-        scratch = [] if self._routine.scratch is None else [(SCRATCH, self._routine.scratch)]
-        return [*enumerate(self._routine.results, FIRST_RESULT), *scratch]
+    def _direct_way(self, library: Any) -> Callable[[Slots, list[Any]], Any]:
+        """A closure, since every attribute that is looked up shows in the time of a call."""
+        routine, gpu, gives_one = self._routine, self._gpu, self._returned == Returned(True, 0)
+        (launch,), ordinal, context = routine.steps, gpu.ordinal, gpu.context_handle
+        current_device, current_stream = library.current_device, library.current_stream
+        empty, address_of, traces, answer = library.empty_now, library.address_of, open_traces.get, self._answer
+        scratch = [(SCRATCH, routine.scratch)] if routine.scratch else []
+        allocations = [
+            (slot, _unpacker(first, ndim), _unpacker(first + ndim, ndim), library.own_type(dtype))
+            for slot, (first, ndim, dtype) in (*enumerate(routine.results, FIRST_RESULT), *scratch)
+        ]
+        minds_capture = bool(self._ours or (scratch and not library.knows_graphs))
 
-    def run_directly(self, slots: Slots, arrays: list[Any]) -> Any:
-        library, words, made = self._library, slots.words, []
-        # PyTorch may call one GPU current while the driver's context is still another's.
-        if not self._gpu.is_current() or library.current_device() != (ordinal := self._gpu.ordinal):
-            with library.making_current(self._gpu.ordinal), self._gpu:
-                return self.run_directly(slots, arrays)
-        words[STREAM] = stream = library.current_stream(ordinal)
-        if self._minds_capture and driver.is_capturing(stream):
-            return _NOT_RUN
-        try:
-            for slot, shape, steps, dtype in self._allocations:
-                array, words[slot] = library.empty_now(shape(words), steps(words), dtype)
-                made.append(array)
-        except (MemoryError, RuntimeError):
-            return _NOT_RUN
-        if status := self._launch(slots.address, 0):
-            driver.check_status(status)
-        if open_traces.get():
-            for launch in self._routine.launches:
-                launch.run(None, slots)
-        if self._gives_one:
-            return made[0]
-        return self._answer(made.__getitem__, lambda n: library.mark_written(arrays[n]))
+        def run(slots: Slots, arrays: list[Any]) -> Any:
+            words = slots.words
+            # PyTorch may call one GPU current while the driver's context is still another's.
+            if words[CONTEXT] != context or current_device() != ordinal:
+                with library.making_current(ordinal), gpu:
+                    words[CONTEXT] = context
+                    return run(slots, arrays)
+            words[STREAM] = stream = current_stream(ordinal)
+            if stream and minds_capture and driver.is_capturing(stream):
+                return _NOT_RUN
+            made = []
+            try:
+                for slot, shape, steps, dtype in allocations:
+                    made.append(array := empty(shape(words), steps(words), dtype))
+                    words[slot] = address_of(array)
+            except (MemoryError, RuntimeError):
+                return _NOT_RUN
+            if status := launch(slots.address):
+                driver.check_status(status)
+            for each in traces() and routine.launches:
+                each.run(None, slots)
+            return made[0] if gives_one else answer(made, arrays, None, library)
+
+        return run
 
     def run(self, slots: Slots, arrays: list[Any], stream: Any, within: Call | None) -> Any:
         call = within or Call(stream, *(view_of(arrays[n]) for n in self._operands))
@@ -111,23 +115,22 @@ class _Ending:
             for step in routine.steps:
                 if isinstance(step, PythonStep):
                     step.run(call, slots)
-                elif status := step(slots.address, 0):
+                elif status := step(slots.address):
                     driver.check_status(status)
             for launch in routine.launches if open_traces.get() else ():
                 launch.run(call, slots)
+            return self._answer(made, arrays, call, None)
 
-            def given(n: int) -> Any:
-                return call.hand_back(
-                    arrays[n][0] if type(arrays[n]) is tuple else arrays[n], view_of(arrays[n])
-                )
+    def _answer(self, made: list[Any], arrays: list[Any], call: Call | None, library: Any) -> Any:
+        def one(is_new: bool, n: int) -> Any:
+            if call is None:
+                return made[n] if is_new else library.mark_written(arrays[n])
+            if is_new:
+                return call.hand_over(made[n])
+            return call.hand_back(arrays[n][0] if type(arrays[n]) is tuple else arrays[n], view_of(arrays[n]))
 
-            return self._answer(lambda n: call.hand_over(made[n]), given)
-
-    def _answer(self, new: Callable[[int], Any], given: Callable[[int], Any]) -> Any:
         returned = self._returned
-        if isinstance(returned, Returned):
-            return (new if returned.is_new else given)(returned.position)
-        return returned and tuple([(new if is_new else given)(position) for is_new, position in returned])
+        return one(*returned) if type(returned) is Returned else returned and tuple(starmap(one, returned))
 
 
 def _rehearse(
@@ -140,15 +143,16 @@ def _rehearse(
     arrays: list[Any],
 ) -> None:
     """Give the program a branch for this call. If the call fails, that branch leads to no ending."""
-    token = rehearsing.set(script := Script())
+    stand_ins = StandIns(script := Script(), numbers, arrays)
+    token = rehearsing.set(script)
     try:
-        values = list(map(StandIns(script, numbers, arrays).of, (*args, *named.values())))
+        values = list(map(stand_ins.of, (*args, *named.values())))
         returned = function(*values[: len(args)], **dict(zip(named, values[len(args) :], strict=True)))
-        program.grow(at, script, len(numbers), lambda routine: _Ending(routine, script, returned, arrays))
+        program.grow(at, script, stand_ins.count, lambda routine: _Ending(routine, script, returned, arrays))
     except UserFunctionError:
         raise
     except (Unpreparable, TypeError, ValueError, OverflowError):
-        program.grow(at, script, len(numbers), None)
+        program.grow(at, script, stand_ins.count, None)
     finally:
         rehearsing.reset(token)
         script.tape.close()
@@ -157,8 +161,7 @@ def _rehearse(
 def _new_program(kind: tuple[Any, ...], numbers: list[Any]) -> tuple[Program, Callable[..., None]]:
     for oldest in list(programs)[: len(programs) - _MOST_KINDS + 1] if len(programs) >= _MOST_KINDS else ():
         programs.pop(oldest, None)
-    codes = "".join("d" if isinstance(number, float) else "q" for number in numbers)
-    return programs.setdefault(kind, (Program(), struct.Struct(codes).pack_into))
+    return programs.setdefault(kind, (Program(), layout_of(numbers).pack_into))
 
 
 def prepared(function: Callable[_P, Any]) -> Callable[_P, Any]:
@@ -175,11 +178,12 @@ def prepared(function: Callable[_P, Any]) -> Callable[_P, Any]:
             return function(*args, **kwargs)
         kind: list[Any] = [function, backend, arch]
         values: Any = args
+        stream = None
         if kernels:
             kind.append(tuple([(name, freeze(kernel)) for name, kernel in kernels.items()]))
-        if (stream := kwargs.get("stream")) is not None:
-            kwargs["stream"] = None  # a program is told its stream apart
         if kwargs:
+            if (stream := kwargs.get("stream")) is not None:
+                kwargs["stream"] = None  # a program is told its stream apart
             kind.append(tuple(kwargs))
             values = *args, *kwargs.values()
         numbers: list[Any] = []
@@ -191,19 +195,23 @@ def prepared(function: Callable[_P, Any]) -> Callable[_P, Any]:
         try:
             read(values, kind, numbers, arrays)
             program, pack = programs.get(key := tuple(kind)) or _new_program(key, numbers)
-            pack(slots.words, 8 * FIRST_INPUT, *numbers)
+            pack(slots.words, _INPUTS, *numbers)
         except _REFUSALS:
             ending = None
         else:
-            ending = program.endings.get(at := program.start(slots.address, 0))
-            if ending is None and at not in program.endings and program.can_grow(at):
-                _rehearse(program, at, function, args, kwargs, numbers, arrays)
-                ending = program.endings.get(program.start(slots.address, 0))
+            ending = program.endings.get(at := program.start(slots.address))
+            if ending is None and at not in program.endings:
+                if program.can_grow(at):
+                    _rehearse(program, at, function, args, kwargs, numbers, arrays)
+                    ending = program.endings.get(program.start(slots.address))
+                elif program.is_outgrown:
+                    programs.pop(key, None)
         result = _NOT_RUN
-        if ending and ending.is_direct and stream is None:
-            result = ending.run_directly(slots, arrays)
-        if ending and result is _NOT_RUN:
-            result = ending.run(slots, arrays, stream, args[0] if args and type(args[0]) is Call else None)
+        if ending is not None:
+            if stream is None and (directly := ending.directly):
+                result = directly(slots, arrays)
+            if result is _NOT_RUN:
+                result = ending.run(slots, arrays, stream, args[0] if args and type(args[0]) is Call else None)
         _idle_slots.append(slots)
         if result is not _NOT_RUN:
             return result

@@ -17,13 +17,14 @@ from .._compiler import HostFunction, assemble, ceil_div, declaration_of
 from .._dtypes import uint8
 from . import driver
 from .call import Call, KernelLaunch
-from .rehearsal import FIRST_INPUT, STREAM, Script
+from .rehearsal import CONTEXT, FIRST_INPUT, STREAM, Script
 from .symbols import NewAddress, Scalar, Symbol, Unpreparable
 from .tensor import Tensor
 from .tensor_maps import TensorMap
 
 SLOTS = 2**14
-MOST_BRANCHES = 256  # of one program, after which calls that fit none are not prepared
+MOST_BRANCHES = 256  # of one program, after which calls that fit none run in Python
+MOST_MISSES = 4096  # such calls: by then they have cost about as much as rehearsing every branch again
 _TWO_ONES = 1 | 1 << 32  # a word of two 32-bit numbers
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
@@ -231,13 +232,13 @@ class _Link(NamedTuple):
 
 
 class Program:
-    """`start(slots.address, 0)` gives a key of `endings`, or else the link of a guard that leads nowhere."""
+    """`start(slots.address)` gives a key of `endings`, or else the link of a guard that leads nowhere."""
 
     def __init__(self) -> None:
-        self.start: Callable[[int, int], int] = lambda address, _: -2
+        self.start: Callable[[int], int] = lambda address: -2
         self.endings: dict[int, Any] = {}
         self._branches: list[tuple[np.ndarray, np.ndarray, Any]] = []  # its links, its guards and its code
-        self._lock = threading.Lock()
+        self._lock, self._misses = threading.Lock(), 0
 
     def _link(self, address: int) -> _Link | None:
         for table, guards, _ in self._branches:
@@ -246,7 +247,14 @@ class Program:
         return None
 
     def can_grow(self, at: int) -> bool:
-        return not self._branches or (len(self._branches) < MOST_BRANCHES and self._link(at) is not None)
+        if len(self._branches) >= MOST_BRANCHES:
+            self._misses += 1
+            return False
+        return not self._branches or self._link(at) is not None
+
+    @property
+    def is_outgrown(self) -> bool:
+        return self._misses >= MOST_MISSES
 
     def grow(self, at: int, script: Script, inputs: int, finish: Callable[[Routine], Any] | None) -> None:
         """Add the branch for a call for which `start` gave `at`. Its ending is `finish(routine)`, or None."""
@@ -264,16 +272,21 @@ class Program:
                 writer.first.require(writer.value(guard), guard.value, table.ctypes.data + 8 * position)
             routine = _write_routine(writer, script) if finish else Routine([], None, [], [])
             assert len(script.tape.guards) == count
+            if script.call and script.call.backend == "cuda":  # Python would take a microsecond to ask
+                writer.first.store(CONTEXT, 0)
+                writer.first.call(
+                    driver.address_of("cuCtxGetCurrent"), writer.first.address(CONTEXT), may_fail=True
+                )
             writer.first.finish(number := len(self._branches))
             native = [step for step in routine.steps if isinstance(step, HostFunction)]
             for function in native:
                 function.finish(0)
-            first, *others = assemble([writer.first, *native])
+            address, (first, *others) = assemble(writer.first, native)
             steps = [others.pop(0) if isinstance(step, HostFunction) else step for step in routine.steps]
             self.endings[number] = finish and finish(routine._replace(steps=steps))
             facts = np.array([*passed, *((each.formula, each.value) for each in guards)], np.int64)
             self._branches.append((table, facts, first))
             if link:
-                link.table[link.position] = first.address
+                link.table[link.position] = address
             else:
                 self.start = first

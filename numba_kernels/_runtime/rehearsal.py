@@ -13,8 +13,8 @@ from .call import Call, KernelLaunch
 from .symbols import ALIGNMENT, Complex, NewAddress, Tape, Unpreparable, is_symbolic, maximum
 from .tensor import Shape, Tensor
 
-# A program's first slots. It is told these once its guards have passed.
-STREAM, SCRATCH, FIRST_RESULT, FIRST_INPUT = 0, 1, 2, 16
+# A program's first slots. Once its guards have passed, it notes the driver's context, and is told the rest.
+CONTEXT, STREAM, SCRATCH, FIRST_RESULT, FIRST_INPUT = 0, 1, 2, 3, 16
 _MOST_STEPS = 256
 
 

@@ -356,10 +356,7 @@ def as_scalar(dtype: np.dtype, number: Any) -> Any:
         half = np.dtype(type(dtype.type().real))
         return Scalar(dtype, *(as_scalar(half, part).item() for part in (number.real, number.imag)))
     number = as_float(number) if dtype.kind == "f" else round(number)  # type: ignore[call-overload]
-    return Scalar(dtype, number if dtype.itemsize == 8 else _apply(_name_of(dtype), number))
-
-
-_name_of = {dtype: name for name, dtype in _dtypes.BY_NAME.items()}.__getitem__
+    return Scalar(dtype, number if dtype.itemsize == 8 else _apply(_dtypes.NAMES[dtype], number))
 
 
 def as_int32(number: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _attention
 from .._attention.request import MAX_DIM
 from .attention import attention
 from .matmul import matmul
@@ -30,11 +31,14 @@ def scaled_dot_product_attention(
     Dropout follows PyTorch's generator, but drops other weights than PyTorch would.
     """
     causal: bool | str = "top_left" if is_causal else False
-    is_plain = needs_only_values(query, key, value, attn_mask) and NoneType not in map(
-        type, (query, key, value)
-    )
-    if is_plain and _needs_no_broadcasting(query.shape, key.shape, value.shape, enable_gqa):
-        return of_any_width(query, key, value, *mask_and_bias(attn_mask), causal, scale, dropout_p)
+    has_all = query is not None and key is not None and value is not None
+    if has_all and needs_only_values(query, key, value, attn_mask):
+        q_shape, v_shape = query.shape, value.shape
+        if _needs_no_broadcasting(q_shape, key.shape, v_shape, enable_gqa):
+            is_bare = attn_mask is None and type(dropout_p) is float and not dropout_p
+            if is_bare and q_shape[3] <= MAX_DIM >= v_shape[3] and type(scale) in (float, NoneType):
+                return _attention.attention(query, key, value, causal=causal, scale=scale)
+            return of_any_width(query, key, value, *mask_and_bias(attn_mask), causal, scale, dropout_p)
     operands = checked_operands(query=query, key=key, value=value)
     if min(operand.ndim for operand in operands) < 2:
         raise _refuse(operands, "each to have a length and a last axis")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _spmm
 from .._spmm import BlockedEll
-from .._spmm.product import multiply
+from .._spmm.product import multiply, product_with
 from .operands import checked_operands, gradient_for, product_type, refuse_tangents
 from .operators import needs_only_values, register
 from .patterns import SCHEMA, pattern_of
@@ -29,7 +29,9 @@ def spmm(
         raise TypeError(f"a is a {type(a).__name__}; expected a BlockedEll (see BlockedEll.from_dense)")
     if trans_b not in ("N", "T", "C"):
         raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
-    if type(alpha) in (int, float) and needs_only_values(a.values, b):
+    if type(alpha) in (int, float) and needs_only_values(values := a._values, b):
+        if alpha == 1 and conj_a is False and trans_b == "N" and out_dtype is None and precision == "ieee":
+            return product_with(a._pattern.beside(values), values, b)
         return _spmm.spmm(
             a, b, alpha=alpha, conj_a=conj_a, trans_b=trans_b, out_dtype=out_dtype, precision=precision
         )
