@@ -3,14 +3,16 @@
 import gc
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 try:
     from numba.cuda.core.compiler_lock import global_compiler_lock  # it takes Numba's own too
 except ImportError:
     from numba.core.compiler_lock import global_compiler_lock
+
+_UNTIL_THE_WAIT = 0.02  # seconds; a search holds the GIL, and so must not start sooner
 
 
 @contextmanager
@@ -38,12 +40,22 @@ def uninterrupted() -> Iterator[None]:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Numba makes so many objects that Python would search the whole process for cycles again and again."""
+def collector_paused() -> Iterator[Callable[[], None]]:
+    """Numba makes so many objects that Python would search the whole process for cycles again and again.
+
+    Gives a function to call before a long wait without the GIL, so that one search is made meanwhile.
+    """
     was_enabled = gc.isenabled()
+
+    def collect_meanwhile() -> None:
+        if was_enabled:
+            with suppress(RuntimeError):  # no thread starts once Python is shutting down
+                threading.Timer(_UNTIL_THE_WAIT, gc.collect, (1,)).start()
+
     try:
-        gc.disable()
-        yield
+        if was_enabled:  # if not, another thread may be about to enable it
+            gc.disable()
+        yield collect_meanwhile
     finally:
         if was_enabled:
             gc.enable()
@@ -51,5 +63,5 @@ def _collector_paused() -> Iterator[None]:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    with uninterrupted(), global_compiler_lock, _collector_paused():
+    with uninterrupted(), global_compiler_lock, collector_paused():
         yield

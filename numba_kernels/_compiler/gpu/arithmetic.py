@@ -45,6 +45,7 @@ def _is_tuple(kind: Any) -> bool:
     return isinstance(kind, types.Tuple | types.UniTuple)
 
 
+@functools.cache
 def promote(*kinds: Any) -> Any:
     """The type of an operation on these number types."""
     literals = [kind.literal_value for kind in kinds if isinstance(kind, types.IntegerLiteral)]

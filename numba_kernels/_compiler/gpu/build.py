@@ -17,7 +17,7 @@ from numba.cuda.typing.typeof import typeof
 from ..cache import Entry, cached
 from ..freezing import Frozen
 from ..functions import as_device_function, is_device_function, is_recursive, rebind
-from ..interrupts import compiling
+from ..interrupts import collector_paused, compiling
 from ..language import device_function
 from ..launches import ArrayArgument, Binary, BlobArgument, BlockShape, PointerArgument
 from ..notice import announced
@@ -58,11 +58,13 @@ def build(kernel: Frozen, key: Any, shape: BlockShape, source_arch: int, target_
     source, target = f"{source_arch}{suffix}", f"{target_arch}{suffix}"
 
     def make() -> Entry:
-        entry, modules = _lower(kernel, kinds, shape)
-        whole_program = needs_whole_program(modules)
-        with compiling():
-            code = translate(modules, source, whole_program)
-        made = assemble(code, target, whole_program)
+        with collector_paused() as collect_meanwhile:
+            entry, modules = _lower(kernel, kinds, shape)
+            whole_program = needs_whole_program(modules)
+            with compiling():
+                code = translate(modules, source, whole_program)
+            collect_meanwhile()
+            made = assemble(code, target, whole_program)
         if loss := re.search(r"Potential Performance Loss: (.*)", made.report):
             warnings.warn(f"{name}: {loss[1]}", RuntimeWarning, stacklevel=1)
         layout = {"cubin_bytes": len(made.cubin), "whole_program": whole_program}

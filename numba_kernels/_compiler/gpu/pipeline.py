@@ -1,6 +1,8 @@
 """numba-cuda's compiler with constant folding and NumPy's arithmetic, usable with no GPU."""
 
 from collections.abc import Callable
+from functools import cache
+from importlib import import_module
 from typing import Any, ClassVar
 
 from numba.cuda import compiler, utils
@@ -14,7 +16,7 @@ from numba.cuda.flags import CUDAFlags
 
 from .arithmetic import NumPyLower, NumPyTyping
 from .constants import fold_constants
-from .short_passes import ShortPasses
+from .short_passes import ShortLower, ShortPasses
 from .translation import simple_form
 
 
@@ -48,10 +50,24 @@ class _Lower(BaseNativeLowering):
     lowering_class = NumPyLower
 
 
+@register_pass(mutates_CFG=True, analysis_only=False)
+class _LowerShortly(BaseNativeLowering):
+    _name = "numba_kernels_lower_shortly"
+    lowering_class = ShortLower
+
+
+class _Flags(CUDAFlags):
+    def get_mangle_string(self) -> str:
+        """Each symbol has a number of its own anyway, and Numba is slow to spell out the flags."""
+        return "nk"
+
+
 class _Compiler(compiler.CUDACompiler):
+    _lowering: type = _Lower
+
     def define_pipelines(self) -> list[Any]:
         (manager,) = super().define_pipelines()
-        ours = {NopythonTypeInference: _InferTypes, compiler.CUDANativeLowering: _Lower}
+        ours = {NopythonTypeInference: _InferTypes, compiler.CUDANativeLowering: self._lowering}
         manager.passes = [(ours.get(step, step), text) for step, text in manager.passes]
         manager.add_pass_after(_FoldConstants, IRProcessing)
         manager.finalize()
@@ -61,6 +77,7 @@ class _Compiler(compiler.CUDACompiler):
 class _ShortCompiler(_Compiler):
     """For a function's `simple_form`."""
 
+    _lowering = _LowerShortly
     _passes: ClassVar[list[Any]] = []
 
     def define_pipelines(self) -> list[Any]:
@@ -69,15 +86,27 @@ class _ShortCompiler(_Compiler):
         return self._passes
 
 
+@cache
+def _load_numbas_array_functions() -> None:
+    """That module would import all of `scipy.linalg`, a fifth of a second, only to see that it is there."""
+    linalg: Any = import_module("numba.cuda.np.linalg")
+    check, linalg.ensure_blas = linalg.ensure_blas, lambda: None
+    try:
+        import_module("numba.cuda.np.arraymath")
+    finally:
+        linalg.ensure_blas = check
+
+
 @global_compiler_lock
 def compile_function(function: Callable[..., Any], argument_types: tuple[Any, ...], inline: bool) -> Any:
     """Compile to NVVM IR, which is the same for every architecture."""
-    flags = CUDAFlags()
+    flags = _Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"
     flags.forceinline = inline
     flags.nvvm_options = {"opt": 3}
     flags.compute_capability = (7, 5)
+    _load_numbas_array_functions()
     target = cuda_target.target_context
     form = simple_form(function)
     with utils.numba_target_override():

@@ -9,7 +9,7 @@ from numba.cuda import compiler
 from numba.cuda.core import bytecode, ir, transforms
 
 _STATEMENTS = ir.Assign, ir.SetItem, ir.Branch, ir.Jump, ir.Return
-_EXPANDED = "reduce", "literal_unroll"  # functions that a pass writes out as a loop
+_EXPANDED = "reduce", "literal_unroll", "print"  # functions that a pass writes out
 _OPERATIONS = {"binop", "inplace_binop", "unary", "call", "cast", "getattr", "getitem", "static_getitem"}
 _OPERATIONS |= {"build_tuple", "exhaust_iter", "getiter", "iternext", "pair_first", "pair_second", "undef"}
 
