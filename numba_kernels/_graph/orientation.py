@@ -14,7 +14,7 @@ from .._compiler import ceil_div
 from .._dtypes import int32, int64
 from .._runtime import Call, Tensor, as_int32, prepared
 from .._runtime.products import MAX_LENGTH
-from .._sparse.assembly import assemble, assemble_pattern
+from .._sparse.assembly import assemble, assemble_pattern, empty_rows
 from .._sparse.canonical import checked_entries
 from .._sparse.csr import source_of
 from .._sparse.kernels.entries import Entries
@@ -87,9 +87,16 @@ def symmetric(call: Call, graph: Oriented, dtype: np.dtype) -> CsrMatrix:
         raise ValueError(f"graph has {edges:,} edges; both ways, at most {MAX_LENGTH // 2:,} fit in a matrix")
     if call.backend == "cpu":
         return cpu.symmetric(lower, graph.labels.numpy(), dtype)
-    doubled = call.empty((2 * edges,), dtype)
+    _fill_both_ways(call, lower, graph.labels, rows := empty_rows(call, count, 2 * edges, dtype))
+    return rows
+
+
+@prepared
+def _fill_both_ways(call: Call, lower: CsrMatrix, labels: Tensor, rows: CsrMatrix) -> None:
+    edges, count = lower.columns.size, rows.count.item()
+    doubled = call.empty(rows.values.shape, rows.values.dtype)
 
     def write(keys: Tensor) -> None:
-        call.each(both_ways, edges, keys, doubled, lower, as_int32(edges), graph.labels)
+        call.each(both_ways, edges, keys, doubled, lower, as_int32(edges), labels)
 
-    return assemble(call, (count, count), write, doubled, distinct=True)
+    assemble(call, (count, count), write, doubled, rows)

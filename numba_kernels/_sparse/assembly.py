@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from .._dtypes import bool_, int32, int64
-from .._runtime import Call, Tensor
+from .._runtime import Call, Tensor, as_int32, maximum
 from ..device._csr import CsrMatrix
 from .kernels.assembly import gather_kept, gather_pattern, gather_values, mark_first_keys, transposed_keys
 from .rows import rows_of_scipy, scipy_of_rows
@@ -16,14 +16,14 @@ from .scans import last_of, prefix_sums
 from .sorting import sort
 
 
-def _empty_rows(call: Call, count: int, entries: int, dtype: np.dtype) -> CsrMatrix:
+def empty_rows(call: Call, count: int, entries: int, dtype: np.dtype) -> CsrMatrix:
     arrays = call.empty((count + 1,), int32), call.empty((entries,), int32), call.empty((entries,), dtype)
     return CsrMatrix(np.int32(count), *arrays)
 
 
 def _places(call: Call, keys: Tensor, before_first: int) -> Tensor:
     firsts = call.empty(keys.shape, bool_)
-    call.each(mark_first_keys, keys.size, firsts, keys, np.int32(keys.size), np.int64(before_first))
+    call.each(mark_first_keys, keys.size, firsts, keys, as_int32(keys.size), np.int64(before_first))
     return prefix_sums(call, firsts)
 
 
@@ -32,21 +32,22 @@ def assemble(
     shape: tuple[int, int],
     write: Callable[[Tensor], None],
     values: Tensor,
-    distinct: bool = False,
+    rows: CsrMatrix | None = None,
 ) -> CsrMatrix:
-    """Rows from the keys that `write` gives these values. Repeats add up; unless `distinct`, this waits.
+    """Rows from the keys that `write` gives these values. Repeats add up, and their count is waited for.
 
+    Keys that are known to be distinct go into `rows` instead, with no wait.
     With 1 for the shape's columns, each row's keys must be in order already.
     """
     keys, origins, count = (
         call.empty(values.shape, int64),
         call.empty(values.shape, int32),
-        np.int32(values.size),
+        as_int32(values.size),
     )
     sort(call, write, keys, *shape, origins)
     places = _places(call, keys, -1)
-    rows = _empty_rows(call, shape[0], keys.size if distinct else last_of(call, places), values.dtype)
-    call.each(gather_pattern, max(keys.size, shape[0] + 1), rows, keys, count, places)
+    rows = rows or empty_rows(call, shape[0], last_of(call, places), values.dtype)
+    call.each(gather_pattern, maximum(keys.size, shape[0] + 1), rows, keys, count, places)
     call.each(gather_values, keys.size, rows.values, keys, count, places, origins, values)
     return rows
 
@@ -67,7 +68,8 @@ def transpose(call: Call, rows: CsrMatrix, cols: int) -> CsrMatrix:
     def write(keys: Tensor) -> None:
         call.each(transposed_keys, keys.size, keys, rows, np.int32(keys.size))
 
-    return assemble(call, (cols, 1), write, rows.values, distinct=True)
+    turned = empty_rows(call, cols, rows.values.size, rows.values.dtype)
+    return assemble(call, (cols, 1), write, rows.values, turned)
 
 
 def keep_only(call: Call, rows: CsrMatrix, flags: Tensor) -> CsrMatrix:
@@ -79,6 +81,6 @@ def keep_only(call: Call, rows: CsrMatrix, flags: Tensor) -> CsrMatrix:
             rows.count, *map(Tensor.of, (starts, rows.columns.numpy()[keep], rows.values.numpy()[keep]))
         )
     places = prefix_sums(call, flags)
-    kept = _empty_rows(call, int(rows.count), last_of(call, places), rows.values.dtype)
+    kept = empty_rows(call, int(rows.count), last_of(call, places), rows.values.dtype)
     call.each(gather_kept, max(flags.size, int(rows.count) + 1), kept, rows, np.int64(flags.size), places)
     return kept

@@ -44,7 +44,7 @@ def masked_values(
         else:
             with call.scope():
                 _launch_band(call, product, first, last)
-        if report:
+        if report and entries > band:  # for a single band, the wait would only leave the GPU idle
             call.wait()
             report(last - first)
     return found
