@@ -246,7 +246,7 @@ class _Definition(ctypes.Structure):
 
 
 def assemble(quick: HostFunction, others: list[HostFunction]) -> tuple[int, list[Callable[[int], int]]]:
-    """The address of `quick`, and all as Python functions of the slots' address. The others release the GIL."""
+    """The address of `quick`; and all as Python functions of the slots' address. `others` free the GIL."""
     holding, releasing = _built_in_makers()
     first, *rest = _machine_code([each.text(f"function{n}") for n, each in enumerate([quick, *others])])
     return first[0], [holding(first), *map(releasing, rest)]

@@ -152,7 +152,7 @@ class StandIns:
     """Gives the values that `read` was given, with symbols for numbers and tensors of symbols for arrays."""
 
     def __init__(self, script: Script, numbers: list[Any], arrays: list[Any]) -> None:
-        each = [n for item in numbers for n in (memoryview(item).cast("q") if type(item) is bytes else [item])]
+        each = [n for x in numbers for n in (memoryview(x).cast("q") if type(x) is bytes else [x])]
         self.count, self._symbols = len(each), map(script.tape.input, each)
         self._script, self._arrays = script, enumerate(arrays)
 

@@ -125,7 +125,7 @@ class _Torch(Library):
 
     @cached_property
     def empty_now(self) -> Any:
-        """From a shape, steps and a type to a tensor for the current device and stream, as in torch.compile."""
+        """What torch.compile allocates with: from a shape, steps and a type, on the current stream."""
         return sys.modules["torch"]._C._dynamo.guards._empty_strided_cuda
 
     @cached_property

@@ -64,7 +64,8 @@ class _Ending:
         routine, gpu, gives_one = self._routine, self._gpu, self._returned == Returned(True, 0)
         (launch,), ordinal, context = routine.steps, gpu.ordinal, gpu.context_handle
         current_device, current_stream = library.current_device, library.current_stream
-        empty, address_of, traces, answer = library.empty_now, library.address_of, open_traces.get, self._answer
+        empty, address_of = library.empty_now, library.address_of
+        traces, answer = open_traces.get, self._answer
         scratch = [(SCRATCH, routine.scratch)] if routine.scratch else []
         allocations = [
             (slot, _unpacker(first, ndim), _unpacker(first + ndim, ndim), library.own_type(dtype))
@@ -91,7 +92,7 @@ class _Ending:
                 return _NOT_RUN
             if status := launch(slots.address):
                 driver.check_status(status)
-            for each in traces() and routine.launches:
+            for each in routine.launches if traces() else ():
                 each.run(None, slots)
             return made[0] if gives_one else answer(made, arrays, None, library)
 
@@ -211,7 +212,8 @@ def prepared(function: Callable[_P, Any]) -> Callable[_P, Any]:
             if stream is None and (directly := ending.directly):
                 result = directly(slots, arrays)
             if result is _NOT_RUN:
-                result = ending.run(slots, arrays, stream, args[0] if args and type(args[0]) is Call else None)
+                within = args[0] if args and type(args[0]) is Call else None
+                result = ending.run(slots, arrays, stream, within)
         _idle_slots.append(slots)
         if result is not _NOT_RUN:
             return result

@@ -1,8 +1,8 @@
 """Numba's passes, less the work that a function with a `simple_form` does not need.
 
 Most of that work finds each variable's lifetime, which Numba does after nearly every pass, and which only
-counts of references need. A kernel is made of some hundred small functions, so Numba's bookkeeping around each
-pass counts too.
+counts of references need. A kernel is made of some hundred small functions, so Numba's bookkeeping around
+each pass counts too.
 """
 
 from collections import Counter
@@ -81,7 +81,7 @@ class ShortLower(NumPyLower):
     def _find_singly_assigned_variable(self) -> None:
         """Those that need no place on the stack, since their one value is there wherever they are read."""
         blocks, found = self.blocks.values(), analysis.compute_use_defs(self.blocks)
-        counts = Counter(each.target.name for block in blocks for each in block.body if type(each) is ir.Assign)
+        counts = Counter(each.target.name for block in blocks for each in block.find_insts(ir.Assign))
         from_the_start = found.defmap[self.firstblk] - found.usemap[self.firstblk]
         crossing = set().union(*found.usemap.values()) - from_the_start
         self._singly_assigned_vars = {name for name, count in counts.items() if count == 1} - crossing
