@@ -322,3 +322,13 @@ def test_past_the_limit_on_branches_python_runs(gpu, monkeypatch):
         assert gpu.launches == expected
         gpu.launches = []
     assert rehearsals() == 3
+
+
+def test_a_full_program_that_keeps_missing_starts_afresh(gpu, monkeypatch):
+    monkeypatch.setattr("numba_kernels._runtime.programs.MOST_BRANCHES", 1)
+    monkeypatch.setattr("numba_kernels._runtime.programs.MOST_MISSES", 3)
+    seen = []
+    for function, args, options in (product(n, 4096, 4096) for n in [1, *[4000] * 9]):
+        function(*args, **options)
+        seen += [program for program, _ in programs.values() if program not in seen]
+    assert len(seen) == 2 and not seen[1].is_outgrown and gpu.launches[1] == gpu.launches[-1]
