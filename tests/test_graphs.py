@@ -42,6 +42,15 @@ def test_the_karate_club_under_any_relabelling(backend, seed):
     assert nk.triangle_count(nk.Csr.from_scipy(graph).to_device() if seed else graph) == 45
 
 
+@pytest.mark.parametrize("format", ["csr", "coo"])
+def test_rows_that_are_empty_or_span_the_warps_runs(backend, format):
+    """One row has over two runs of entries, and no edge is stored twice, so a wrong row loses a triangle."""
+    graph = nx.gnm_random_graph(600, 150, seed=0)
+    graph.add_edges_from((7, other) for other in range(8, 600))
+    matrix = sp.triu(nx.to_scipy_sparse_array(graph), format=format)
+    assert nk.triangle_count(matrix) == sum(nx.triangles(graph).values()) // 3 > 100
+
+
 def test_networkx_graphs(backend):
     assert nk.triangle_count(nx.MultiDiGraph(["ab", "bc", "ca", "ac", "cd"])) == 1
     assert nk.triangle_count(nx.Graph()) == 0

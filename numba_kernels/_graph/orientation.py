@@ -22,7 +22,7 @@ from .._sparse.sorting import sort
 from .._sparse.sources import Source
 from ..device._csr import CsrMatrix
 from . import cpu
-from .kernels.orientation import HUB_DEGREE, both_ways, count_ends, degree_keys, invert, oriented_keys
+from .kernels.orientation import HUB_DEGREE, RUN, both_ways, count_ends, degree_keys, invert, oriented_keys
 
 _SAMPLED = 2**20  # entries, from which degrees are estimated
 
@@ -65,7 +65,8 @@ def _list_edges(call: Call, entries: Entries, labels: Tensor, keys: Tensor) -> N
         labels,
     )
     call.each(invert, count, ranks, labels, as_int32(count))
-    sort(call, lambda into: call.each(oriented_keys, keys.size, into, entries, ranks), keys, count, count)
+    threads = 32 * ceil_div(keys.size, RUN)
+    sort(call, lambda into: call.each(oriented_keys, threads, into, entries, ranks), keys, count, count)
 
 
 def orient(call: Call, source: Source) -> Oriented:

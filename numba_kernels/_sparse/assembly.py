@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._compiler import ceil_div
 from .._dtypes import bool_, int32, int64
 from .._runtime import Call, Tensor, as_int32, maximum
 from ..device._csr import CsrMatrix
@@ -23,7 +24,8 @@ def empty_rows(call: Call, count: int, entries: int, dtype: np.dtype) -> CsrMatr
 
 def _places(call: Call, keys: Tensor, before_first: int) -> Tensor:
     firsts = call.empty(keys.shape, bool_)
-    call.each(mark_first_keys, keys.size, firsts, keys, as_int32(keys.size), np.int64(before_first))
+    threads = ceil_div(keys.size, 8)  # a thread for each key would take longer to start than to run
+    call.each(mark_first_keys, threads, firsts, keys, as_int32(keys.size), np.int64(before_first))
     return prefix_sums(call, firsts)
 
 
@@ -55,7 +57,8 @@ def assemble(
 def assemble_pattern(call: Call, count: int, keys: Tensor) -> CsrMatrix:
     """A square matrix with no values from sorted keys, without repeats and 0. It outlives any scope."""
     places = _places(call, keys, 0)
-    starts, columns = (call.empty((n,), int32, lasting=True) for n in (count + 1, last_of(call, places)))
+    starts = call.empty((count + 1,), int32, lasting=True)
+    columns = call.empty((last_of(call, places),), int32, lasting=True)
     rows = CsrMatrix(np.int32(count), starts, columns, columns)
     call.each(gather_pattern, max(keys.size, count + 1), rows, keys, np.int32(keys.size), places)
     return rows

@@ -66,13 +66,14 @@ def _entries(call: Call, source: Source, major: Tensor, minor: Tensor) -> Entrie
     return Entries(layout, major, minor, np.int32(minor.size), np.int32(source.shape[layout.by_columns]))
 
 
-def _inspect(call: Call, source: Source, entries: Entries) -> bool:
-    """Refuse a damaged matrix, and say whether this one is canonical CSR."""
+def _inspect(call: Call, source: Source, entries: Entries, minds_order: bool) -> bool:
+    """Refuse a damaged matrix. If the caller `minds_order`, say whether this one is canonical CSR."""
     findings, minors = call.zeros(3, bool_), np.int32(source.shape[not entries.layout.by_columns])
-    call.each(inspect_entries, max(entries.minor.size, entries.major.size), findings, entries, minors)
+    threads = max(entries.minor.size, entries.major.size)
+    call.each(inspect_entries, threads, findings, entries, minors, np.int32(minds_order))
     found = call.to_host(findings)
     _refuse(source, found[BAD_STARTS], found[OUT_OF_RANGE])
-    return source.layout == "csr" and not found[UNORDERED]
+    return minds_order and source.layout == "csr" and not found[UNORDERED]
 
 
 def checked_entries(call: Call, source: Source) -> Entries:
@@ -85,14 +86,14 @@ def checked_entries(call: Call, source: Source) -> Entries:
             source,
             *(Tensor.of(array.astype(np.int32, copy=False)) for array in _checked_on_host(call, source)),
         )
-    _inspect(call, source, entries := _entries(call, source, source.major, source.minor))
+    _inspect(call, source, entries := _entries(call, source, source.major, source.minor), minds_order=False)
     return entries
 
 
 def by_kernels(call: Call, source: Source) -> CsrMatrix:
     entries = _entries(call, source, source.major, source.minor)
     values = call.packed(call.input(source.values), source.values.dtype)
-    if _inspect(call, source, entries):
+    if _inspect(call, source, entries, minds_order=True):
         return CsrMatrix(
             entries.majors, call.packed(entries.major, int32), call.packed(entries.minor, int32), values
         )

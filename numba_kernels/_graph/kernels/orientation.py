@@ -9,9 +9,10 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels.device import CsrMatrix, csr_key
+from numba_kernels.device import CsrMatrix, csr_key, rolled_range
 
 HUB_DEGREE = 2**16 - 1  # past it there are too few vertices for their order to matter
+RUN = 256
 
 
 @cuda.jit
@@ -48,10 +49,18 @@ def invert(ranks: Any, labels: Any, count: Any) -> None:
 
 @cuda.jit
 def oriented_keys(keys: Any, entries: Any, ranks: Any) -> None:
-    """Give each edge the key of its place in the lower triangle. A self-loop gets the key 0."""
-    i = np.int32(cuda.grid(1))
-    if i < entries.count:
-        u, v = ranks[entries.major_of(i)], ranks[entries.minor[i]]
+    """Give each edge the key of its place in the lower triangle. A self-loop gets the key 0.
+
+    A warp has `RUN` entries. It finds the first and the last one's rows, and seeks the rest between those.
+    """
+    lane, first = cuda.threadIdx.x % 32, cuda.grid(1) // 32 * RUN
+    if first >= entries.count:
+        return
+    stop = min(first + RUN, entries.count)
+    end = np.int32(entries.major_of(np.int32(stop - 1 if lane else first)))
+    lowest, highest = ptx.shuffle(end, 0), ptx.shuffle(end, 1)
+    for i in rolled_range(first + lane, stop, 32):
+        u, v = ranks[entries.major_between(np.int32(i), lowest, highest)], ranks[entries.minor[i]]
         keys[i] = csr_key(max(u, v), min(u, v)) if u != v else 0
 
 

@@ -11,8 +11,7 @@ from numba_kernels.device import CsrMatrix, convert, csr_key, lower_bound
 @cuda.jit
 def mark_first_keys(firsts: Any, keys: Any, count: Any, before_first: Any) -> None:
     """Flag each of the sorted keys that differs from the one before it."""
-    i = cuda.grid(1)
-    if i < count:
+    for i in range(cuda.grid(1), count, cuda.gridsize(1)):
         firsts[i] = keys[i] != (keys[i - 1] if i else before_first)
 
 

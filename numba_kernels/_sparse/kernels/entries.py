@@ -22,13 +22,17 @@ class Entries:
     majors: Any
 
     def major_of(self, entry: Any) -> Any:
+        return self.major_between(entry, np.int32(0), self.majors - 1)
+
+    def major_between(self, entry: Any, lowest: Any, highest: Any) -> Any:
+        """The same, sooner. Only a compressed layout reads the bounds."""
         if self.layout.compressed:
-            return lower_bound(self.major, np.int32(1), self.majors, entry + 1) - 1
+            return lower_bound(self.major, lowest + 1, highest + 1, entry + 1) - 1
         return self.major[entry]
 
 
 @cuda.jit
-def inspect_entries(findings: Any, entries: Entries, minors: Any) -> None:
+def inspect_entries(findings: Any, entries: Entries, minors: Any, minds_order: Any) -> None:
     """Note in `findings` what is wrong with the indices. None of them is used as an address."""
     i, major, minor, count = np.int32(cuda.grid(1)), entries.major, entries.minor, entries.count
     if entries.layout.compressed and i <= entries.majors:
@@ -42,7 +46,7 @@ def inspect_entries(findings: Any, entries: Entries, minors: Any) -> None:
         if not entries.layout.compressed and not 0 <= np.int64(major[i]) < entries.majors:
             findings[OUT_OF_RANGE] = True
         fails_to_rise = entries.layout.compressed and i > 0 and minor[i - 1] >= minor[i]
-        if fails_to_rise and major[entries.major_of(i)] != i:  # it may at the start of a row
+        if minds_order and fails_to_rise and major[entries.major_of(i)] != i:  # it may as a row starts
             findings[UNORDERED] = True
 
 
