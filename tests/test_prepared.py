@@ -5,6 +5,7 @@ import enum
 import gc
 import operator
 import struct
+import sys
 import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -17,7 +18,8 @@ from hypothesis import strategies as st
 import numba_kernels as nk
 from numba_kernels._attention.api import attention_by_tokens
 from numba_kernels._runtime import ARCHITECTURES, call, driver, symbols
-from numba_kernels._runtime.prepared import programs
+from numba_kernels._runtime.libraries import CUPY
+from numba_kernels._runtime.prepared import _Ending, programs
 from numba_kernels._runtime.programs import Program, Slots
 from numba_kernels._runtime.rehearsal import FIRST_INPUT, Script
 from numba_kernels._runtime.tensor_maps import Description
@@ -95,7 +97,7 @@ def on_gpu(*shape, dtype=np.float16, address=2**40, strides=None):
     return SimpleNamespace(__cuda_array_interface__=interface | {"strides": strides}, shape=shape)
 
 
-class Gpu(nullcontext):
+class Gpu:
     """Stands for an H100 and its driver, and notes what each launch would have read."""
 
     ordinal, number, multiprocessors, problem, architecture = 0, 90, 132, None, ARCHITECTURES["sm_90"]
@@ -103,14 +105,26 @@ class Gpu(nullcontext):
 
     def __init__(self):
         self.functions, self.launches, self._c_types, self._maps = {}, [], {}, {}
-        self.enter_result, self.load = self, lambda binary: len(self.functions) + 1
+        self.load = lambda binary: len(self.functions) + 1
         self.allocate, self.free = lambda *_: SCRATCH, lambda *_: None
         word = ctypes.c_uint64
         self.callbacks = {
             "cuTensorMapEncodeTiled": ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 12)(self._encode),
             "cuLaunchKernelEx": ctypes.CFUNCTYPE(ctypes.c_int, *[word] * 4)(self._launch),
-            "cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, word)(lambda place: 3),
+            "cuCtxGetCurrent": ctypes.CFUNCTYPE(ctypes.c_int, word)(self._current_context),
         }
+        self.contexts = [0]  # the thread's stack
+
+    def __enter__(self):
+        self.contexts.append(self.context_handle)
+        return self
+
+    def __exit__(self, *_):
+        self.contexts.pop()
+
+    def _current_context(self, place):
+        ctypes.c_uint64.from_address(place).value = self.contexts[-1]
+        return 0
 
     def launch_from_python(self, function, *arguments):
         *sizes, (values, c_types) = arguments
@@ -138,7 +152,7 @@ class Gpu(nullcontext):
             pairs = zip(c_types, read(f"{len(c_types)}Q", table), strict=True)
             values = [kind.from_address(at).value or 0 if kind else self._maps[at] for kind, at in pairs]
             self._note(function, (blocks, threads, shared_bytes, overlaps, stream), values)
-        return 0 if (*grid, y, z, extra) == (1, 1, 1, 1, 0) else 1
+        return 0 if (*grid, y, z, extra, self.contexts[-1]) == (1, 1, 1, 1, 0, self.context_handle) else 1
 
 
 def read(layout, address):
@@ -209,6 +223,52 @@ def test_the_drivers_error_is_raised(gpu):
     function, args, options = product(64, 64, 64)
     with pytest.raises(MemoryError):
         function(*args, **options)
+
+
+@pytest.fixture
+def cupy(gpu, monkeypatch):
+    """Stands for CuPy, whose arrays take the direct way to a launch, as PyTorch's do."""
+
+    class Array:
+        def __init__(self, shape, dtype):
+            self.shape, self.dtype, self.device = shape, np.dtype(dtype), SimpleNamespace(id=0)
+            self.strides = np.empty(shape, dtype).strides
+            self.data = SimpleNamespace(ptr=SCRATCH if self.dtype == np.uint8 else 2**40, device_id=0)
+
+    made = SimpleNamespace(ndarray=Array, empty=Array, stream=SimpleNamespace(ptr=0))
+    made.cuda = SimpleNamespace(get_current_stream=lambda _: made.stream, Device=nullcontext)
+    monkeypatch.setitem(sys.modules, "cupy", made)
+    monkeypatch.setitem(vars(CUPY), "current_device", lambda: 0)
+    monkeypatch.setattr(driver, "current_ordinal", lambda: 0)
+    return made
+
+
+@pytest.mark.parametrize("context", [0, 5, Gpu.context_handle])
+def test_the_direct_way_follows_the_librarys_stream_in_any_context(gpu, cupy, monkeypatch, context):
+    monkeypatch.delattr(_Ending, "run")
+    gpu.contexts, counts = [context], set()
+    for rows, k, cupy.stream.ptr in (8, 64, 0), (9, 64, 11), (8, 2**14, 12), (9, 2**14, 0):
+        a, b = cupy.ndarray((rows, k), np.float16), cupy.ndarray((k, 64), np.float16)
+        nk.matmul.__wrapped__(a, b)
+        expected, gpu.launches = gpu.launches, []
+        result = nk.matmul(a, b)
+        assert (result.shape, result.dtype) == ((rows, 64), np.float16)
+        assert gpu.launches == expected and {launch[5] for launch in expected} == {cupy.stream.ptr}
+        counts.add(len(expected))
+        gpu.launches = []
+    assert gpu.contexts == [context] and counts == {1, 2}  # a split k needs scratch memory
+
+
+def test_a_graph_takes_no_scratch_memory_from_cupy(gpu, cupy, monkeypatch):
+    """Its allocator would hand that memory out again between the graph's replays."""
+    a, b = cupy.ndarray((8, 2**14), np.float16), cupy.ndarray((2**14, 64), np.float16)
+    cupy.stream.ptr, from_our_pool = 11, []
+    gpu.allocate = lambda nbytes, stream: from_our_pool.append(stream) or SCRATCH
+    nk.matmul(a, b)
+    assert from_our_pool == []
+    monkeypatch.setattr(driver, "is_capturing", bool)
+    nk.matmul(a, b)
+    assert from_our_pool == [11]
 
 
 @pytest.fixture
