@@ -64,7 +64,10 @@ def request_unrolling(builder: Any, unrolling: str = "full") -> None:
     """LLVM reads the request off the jumps back to the loop's head. Those are yet to be emitted."""
     module, head = builder.module, builder.block
     loop = _LoopId(module, [], name=str(len(module.metadata)))
-    loop.operands = (loop, module.add_metadata([f"llvm.loop.unroll.{unrolling}"]))
+    # An inner loop's count may be known only once the outer one is unrolled. Unrolled in part before that,
+    # it would stay a loop, and the register arrays that it indexes would go to local memory.
+    requests = unrolling, "runtime.disable"
+    loop.operands = (loop, *(module.add_metadata([f"llvm.loop.unroll.{each}"]) for each in requests))
     # In a long loop Python puts a prefix before the head's instruction, which Numba makes a block of.
     targets = [head, *(block for block in builder.function.blocks if _jumps_to(block.terminator, head))]
     set_terminator = builder._set_terminator
