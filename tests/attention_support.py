@@ -1,8 +1,11 @@
 """What the attention tests share."""
 
+from dataclasses import replace
+
 import numpy as np
 
 import numba_kernels as nk
+from numba_kernels._attention import config_sm80
 from numba_kernels.testing import assert_attention, random_array
 from numba_kernels.testing._bounds import wide
 
@@ -11,6 +14,16 @@ def uniform(queries, keys, dtype, dim=8):
     """With q = 0 and v[j] = j + 1, an output is the mean of j + 1 over the visible keys."""
     v = np.repeat(np.arange(1, keys + 1)[:, None], dim, axis=1).astype(dtype)
     return np.zeros((queries, dim), dtype), np.ones((keys, dim), dtype), v
+
+
+def change_tilings(monkeypatch, forward, backward):
+    """The `mma.sync` kernels' tilings get these fields."""
+
+    def changed(usual, fields):
+        return lambda *args: (tiling := usual(*args)) and replace(tiling, **fields)
+
+    for name, fields in ("mma_tiling", forward), ("backward_tiling", backward):
+        monkeypatch.setattr(config_sm80, name, changed(getattr(config_sm80, name), fields))
 
 
 def check_forward_and_backward(rng, q, k, v, planned=False, deterministic=None, **options):

@@ -97,7 +97,6 @@ ON_HOPPER = ("gemm_mma", "attention_mma", "attention_backward_mma")
 PLAIN = {
     "gemm_fma": matmul(np.float32),
     "gemm_tiled": lambda: nk.matmul(np.empty((99, 0), np.float32), np.empty((0, 99), np.float32)),
-    "attention_scalar": attention(np.float32, 256, 64),
     "spmm_general": spmm(np.float32, 3, 5),
     "spmm_subwarps": spmm(np.float32, 3),
 }
@@ -146,7 +145,15 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_75", attention(np.float16, 256, 256), "m16n8k8.row.col.f32.f16"),
         ("sm_75", attention(np.float16, 1, 256), "m16n8k8.row.col.f32.f16"),
         ("sm_75", attention(bfloat16, 256, 256), "fma.rn.f32"),
+        ("sm_75", attention(np.float32, 256, 64), "fma.rn.f32"),
+        ("sm_75", attention_backward(np.float32, 64), "fma.rn.f32"),
         ("sm_89", attention(np.float64, 256, 256), "fma.rn.f64"),
+        ("sm_80", attention(np.float64, 256, 64), "m8n8k4.row.col.f64"),
+        ("sm_90", attention(np.float64, 256, 128), "m16n8k8.row.col.f64"),
+        ("sm_80", attention(np.float32, 256, 64), "m16n8k8.row.col.f32.tf32"),
+        ("sm_90", attention(np.float32, 256, 128), "min.xorsign.abs"),
+        ("sm_90", attention_backward(np.float32, 128), "red.global.add.v4"),
+        ("sm_80", attention_backward(bfloat16, 80), "ld.acquire"),
         ("sm_90", attention(bfloat16, 768, 64), "m64n128k16"),
         ("sm_90", attention(bfloat16, 256, 256), "m64n256k16"),
         (

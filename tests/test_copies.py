@@ -93,7 +93,7 @@ CASES = {
     "gemm_tiled": ("sm_80", matmul(np.int32)),
     "attention_wgmma": ("sm_90", attention()),
     "attention_mma classify_tiles link_tiles": ("sm_80", attention(keys=130, mask=lambda b, h, i, j: j <= i)),
-    "attention_scalar": ("sm_80", attention(np.float32)),
+    "attention_scalar": ("sm_75", attention(np.float32)),
     "attention_few_queries": ("sm_80", attention(queries=1)),
     "merge_parts": ("sm_80", lambda: nk.merge_attention(numbers(2, 3, 4), numbers(2, 3, dtype=np.float32))),
     "find_extents fill_unused_tokens": ("sm_80", varlen),
@@ -102,8 +102,8 @@ CASES = {
         "sm_90",
         backward(sinks=np.zeros(1), return_dsinks=True),
     ),
-    "attention_backward_mma fold": ("sm_80", backward(bias=np.zeros(4), return_dbias=True)),
-    "attention_backward_scalar": ("sm_80", backward(np.float32)),
+    "attention_backward_mma attention_dq fold": ("sm_80", backward(bias=np.zeros(4), return_dbias=True)),
+    "attention_backward_scalar": ("sm_75", backward(np.float32)),
     "spmm_wgmma": ("sm_90", spmm("wgmma", 16)),
     "spmm_stream": ("sm_90", spmm("stream", 8)),
     "spmm_mma mark_blocks gather_blocks": ("sm_80", spmm("mma", 8)),
@@ -163,7 +163,7 @@ def pasted(*names):
 
 def test_a_copy_with_its_own_structs_and_device_functions():
     kernel, call, cell = "attention_wgmma", attention(), pasted("mask", "softmax", "forward_sm90")
-    assert "else 1 / total" in cell
+    assert "return share *" in cell
 
     def launched(kernels):
         with nk.using("sim", "sm_90", kernels), nk.trace() as trace:
@@ -171,7 +171,7 @@ def test_a_copy_with_its_own_structs_and_device_functions():
 
     expected, shipped = launched({})
     same, copy = launched({kernel: run_cell(cell)[kernel]})
-    doubled, changed = launched({kernel: run_cell(cell.replace("else 1 / total", "else 2 / total"))[kernel]})
+    doubled, changed = launched({kernel: run_cell(cell.replace("return share", "return 2 * share"))[kernel]})
     np.testing.assert_array_equal(same, expected)
     np.testing.assert_allclose(doubled, 2 * expected, rtol=0, atol=2**-23)  # but for subnormal numbers
     narrowed = run_cell(cell.replace("8 * j + side >= stop", "8 * j + side >= stop - 7"))[kernel]

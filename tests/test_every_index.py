@@ -4,13 +4,11 @@ The properties draw small problems for the simulator, which often have one batch
 tiles are made small instead, and the GPU has two multiprocessors. `tools/plant_faults.py` tests these tests.
 """
 
-import dataclasses
-
 import networkx as nx
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from attention_support import check_forward_and_backward, paged
+from attention_support import change_tilings, check_forward_and_backward, paged
 from support import by_route, kernels_of, multiprocessors, needs_hopper
 
 import numba_kernels as nk
@@ -39,11 +37,7 @@ def short_steps(monkeypatch):
     """Attention takes 16 keys to a step."""
     monkeypatch.setattr(attention_sm90, "forward_keys", lambda *args: 16)
     monkeypatch.setattr(attention_sm90, "backward_cols", lambda *args: 16)
-    for name in "mma_tiling", "backward_tiling":
-        usual = getattr(attention_tilings, name)
-        monkeypatch.setattr(
-            attention_tilings, name, lambda *args, f=usual: dataclasses.replace(f(*args), keys=16)
-        )
+    change_tilings(monkeypatch, {"keys": 16}, {"keys": 16, "queries": 16, "warps": 1})
 
 
 def whole_numbers(rng, shape, dtype):
@@ -58,7 +52,7 @@ def heads_of(rng, dtype, queries, keys, group=2, batch=2, key_heads=2, dim=8):
 WGMMA, MMA = pytest.param("wgmma", "sm_90", marks=needs_hopper), ("mma", "sm_80")
 
 
-@pytest.mark.parametrize(("kernel", "arch"), [WGMMA, MMA, ("scalar", "sm_80")])
+@pytest.mark.parametrize(("kernel", "arch"), [WGMMA, MMA, ("scalar", "sm_75")])
 def test_attention_over_batches_and_groups_of_heads(launched, short_steps, rng, kernel, arch):
     """The options are the same code in every kernel, so only the quickest has them all."""
     dtype, group, queries, keys = (np.float32, 2, 2, 3) if kernel == "scalar" else (np.float16, 3, 18, 34)
@@ -72,7 +66,8 @@ def test_attention_over_batches_and_groups_of_heads(launched, short_steps, rng, 
 
 def test_attention_over_scalar_tiles(launched, rng):
     q, k, v = heads_of(rng, np.float32, 66, 66, group=1, batch=1, key_heads=1, dim=2)
-    check_forward_and_backward(rng, q, k, v, window=(3, 0))
+    with nk.using(arch="sm_75"):
+        check_forward_and_backward(rng, q, k, v, window=(3, 0))
     assert "attention_scalar" in launched()
 
 

@@ -258,6 +258,70 @@ def test_atomics_and_counting_bits(launch):
     assert found[1:].tolist() == [[4] * 32, [7] + [4] * 31, [500] + [lane | 4 for lane in range(1, 32)]]
 
 
+def test_reciprocal(launch):
+    @cuda.jit
+    def kernel(x):
+        x[cuda.threadIdx.x] = ptx.reciprocal(x[cuda.threadIdx.x])
+
+    x = np.r_[np.geomspace(1e-30, 1e30, 27) * np.resize([1, -1], 27), 0, -1e-39, np.inf, 3e38, np.nan]
+    (found,) = launch(kernel, x := x.astype(np.float32))
+    np.testing.assert_array_max_ulp(found[:27], 1 / x[:27], 1)
+    np.testing.assert_array_equal(found[27:], [np.inf, -np.inf, 0, 0, np.nan])
+
+
+def test_clamp_magnitude(launch):
+    @cuda.jit
+    def kernel(x):
+        x[cuda.threadIdx.x] = ptx.clamp_magnitude(x[cuda.threadIdx.x], 2.5)
+
+    x = np.r_[np.linspace(-4, 4, 29), -np.inf, np.inf, np.nan].astype(np.float32)
+    (found,) = launch(kernel, x)
+    np.testing.assert_array_equal(found, [*x[:31].clip(-2.5, 2.5), 2.5])
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_atomic_add_vector(launch, size):
+    @cuda.jit
+    def kernel(x):
+        values = register_array(size, x.dtype)
+        for i in static_range(size):
+            values[i] = cuda.threadIdx.x + 100 * i
+        ptx.atomic_add_vector(x + cuda.threadIdx.x % 2 * size, values)
+
+    (found,) = launch(kernel, np.ones((2, size), np.float32), blocks=3)
+    np.testing.assert_array_equal(found, 1 + 3 * (np.c_[[240, 256]] + 1600 * np.arange(size)))
+
+
+@pytest.mark.parametrize("above", [False, True])
+def test_blocks_take_turns(launch, above):
+    """A block's step does not commute with the others', so only one order gives the result."""
+
+    @cuda.jit
+    def kernel(x, counters):
+        if cuda.threadIdx.x == 0:
+            ticket = ptx.fetch_add(counters, 1)
+            if above:
+                x[1 + ticket] = ptx.wait_until_above(counters + 1, ticket - 1)
+            else:
+                ptx.wait_until_equal(counters + 1, ticket)
+            x[0] = (3 * x[0] + ticket) % 1009
+            ptx.store_release(counters + 1, ticket + 1)
+
+    x, counters = launch(kernel, np.zeros(41, np.int32), np.zeros(2, np.int32), blocks=40)
+    assert x[0] == sum(ticket * 3 ** (39 - ticket) for ticket in range(40)) % 1009
+    assert x[1:].tolist() == [ticket * above for ticket in range(40)] and counters.tolist() == [40, 40]
+
+
+@pytest.mark.parametrize("wait", [ptx.wait_until_equal, ptx.wait_until_above])
+def test_the_simulator_reports_a_turn_that_never_comes(wait):
+    @cuda.jit
+    def kernel(counter):
+        wait(counter, 1)
+
+    with nk.using("sim"), Call(None) as call, pytest.raises(nk.SimulationError, match="deadlock"):
+        call.launch(kernel, (call.zeros(1, np.dtype(np.int32)),), 1, 1)
+
+
 @cuda.jit
 def bulk_sums(out, x):
     shared = ptx.shared_pointer(cuda.shared.array(32, np.float32, alignment=16), np.float32, 0)

@@ -241,7 +241,7 @@ def sddmm():
         ("attention_mma", "sm_80", attention(70), "cp_async_wait"),
         ("attention_few_queries", "sm_80", attention(1), -1),
         ("attention_wgmma", "sm_90", attention(130), "mbarrier_wait"),
-        ("attention_backward_mma", "sm_80", attention_backward, "cp_async_wait"),
+        *(("attention_backward_mma", "sm_80", attention_backward, cut) for cut in ("cp_async_wait", 2)),
         ("attention_backward_wgmma", "sm_90", attention_backward, "mbarrier_wait"),
         ("spmm_mma", "sm_80", spmm("mma", 8, 2), 0),
         ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "mbarrier_wait"),

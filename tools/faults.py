@@ -58,11 +58,38 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         (".run(slot, count)", ".run(slot, self.boxes.lines)"),
     ],
     "_attention/kernels/mask.py": [("table.member(self.batch, self.head)", "table.member(self.batch, 0)")],
-    "_attention/kernels/forward_sm80.py": [("work.of_keys(v).window(0, col)", "work.of_keys(v)")],
+    "_attention/kernels/forward_sm80.py": [
+        ("work.of_keys(v).window(0, col)", "work.of_keys(v)"),
+        ("blocks.split(work.split, ", "blocks.split(0, "),
+    ],
     "_attention/kernels/forward_scalar.py": [
         ("work.of_queries(q).window(work.row, 0)", "work.of_queries(q)")
     ],
-    "_attention/kernels/backward_sm80.py": [("mask_of(work, peer)", "mask_of(work)")],
+    "_attention/kernels/backward_scalar.py": [
+        ("work.of_queries(operands.q, peer)", "work.of_queries(operands.q)")
+    ],
+    "_attention/kernels/backward_sm80.py": [
+        ("mask_of(work, peer)", "mask_of(work)"),
+        ("work.of_queries(operands.stats, peer)", "work.of_queries(operands.stats)"),
+        ("(stage + 1) % tiling.stages", "min(stage + 1, tiling.stages - 1)"),
+        ("turns.publish(FINISHED)", "pass"),
+    ],
+    "_attention/kernels/dq_sm80.py": [
+        ("token = self.first + query", "token = query"),
+        ("sums.member(work.batch, ", "sums.member(0, "),
+        ("store_tiles(acc, row, col)", "store_tiles(acc, row, 0)"),
+    ],
+    "_attention/kernels/query_steps.py": [
+        ("query > self._blocks(0).start", "query > self._blocks(0).start + self.width"),
+        ("self._blocks(peer).first()", "self._blocks(0).first()"),
+    ],
+    "_attention/kernels/sections.py": [
+        ("min(self.heads, cuda.gridDim.x // self.tiles - first)", "self.heads")
+    ],
+    "_attention/kernels/products_wide.py": [
+        ("mma_tiles(sums, a_small[half], b_parts[half])", "pass"),
+        ("ptx.clamp_magnitude(x, _LARGEST_TF32)", "x"),
+    ],
     "_attention/kernels/decode.py": [
         ("(stage + 1) % tiling.stages", "min(stage + 1, tiling.stages - 1)"),
     ],

@@ -15,7 +15,10 @@ ROOT = Path(__file__).parents[1]
 _SECONDS = 1800  # for a run; a fault that makes a loop endless is caught by this
 # For each folder: what to select in test_every_index.py, which is tried first, and its other tests.
 _TESTS = {
-    "_attention": ("attention", "attention_sm90 attention attention_options attention_serving"),
+    "_attention": (
+        "attention",
+        "attention_sm80 attention_sm90 attention attention_options attention_serving",
+    ),
     "_gemm": ("gemm", "hopper_gemm matmul"),
     "device": ("gemm", "hopper_gemm matmul device user_kernels"),
     "_spmm": ("spmm or sddmm", "spmm blocked_ell"),

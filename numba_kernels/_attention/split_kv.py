@@ -1,7 +1,6 @@
 """The tensors of a launch that packs a group's heads into its tiles, and may split the keys."""
 
 from .._compiler import ceil_div
-from .._dtypes import float32
 from .._runtime import Tensor
 from .launch import Launcher
 from .merge import merge
@@ -27,8 +26,8 @@ class PackedHeads:
             q = call.copy(aligned.part(0, q.shape[3], axis=3), q)
         self._call, self._results, self._parts = call, (out, lse), None
         if num_splits > 1 or not all(_packed(result, group) for result in (out, lse or out)):
-            out = call.empty((num_splits * launcher.sequences, *out.shape[1:]), float32)
-            lse = call.empty((*out.shape[:3], 1), float32)
+            out = call.empty((num_splits * launcher.sequences, *out.shape[1:]), launcher.dtype)
+            lse = call.empty((*out.shape[:3], 1), launcher.dtype)
             self._parts = out, lse
         self.stores_lse = lse is not None
         self.q, self.out, self.lse = (_packed(tensor, group) or tensor for tensor in (q, out, lse or out))

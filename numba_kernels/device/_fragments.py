@@ -148,14 +148,16 @@ def load_a(a: RegisterArray, tile: SharedTile, row: Any, k: Any) -> None:
 
     A fragment is 16 deep and has 8 elements for 16-bit floats, 8 and 4 for float32 (which is rounded to tf32)
     and float64, and 32 and 16 for 8-bit types. `row` is a multiple of 16, and `k` of that depth.
-    A swizzled tile is read by `ldmatrix`, which can transpose 16-bit elements only.
+    A swizzled tile is read by `ldmatrix`, which can transpose 16-bit elements only. So is a padded tile of
+    16-bit floats whose lines are aligned to 16 bytes.
     """
     top, first_k = np.int32(row), np.int32(k)
     fragment, lane = _A[min(a.dtype.itemsize // 2, 3)], cuda.threadIdx.x % 32
     # Each register is an 8 x 8 matrix to `ldmatrix`, whose corner is where lane 0's share of it starts.
     down, along = fragment.coord(0, lane // 8 * fragment.run)
+    by_ldmatrix = tile.layout.is_swizzled or (tile.layout.has_chunks and a.dtype.itemsize == 2)
     for i in static_range(len(a)):
-        if not tile.layout.is_swizzled:
+        if not by_ldmatrix:
             for element in static_range(fragment.size):
                 m, depth = fragment.coord(lane, element)
                 a[i, element] = tile.beyond(m, depth, top + 16 * i, first_k)[0]
@@ -173,8 +175,9 @@ def load_b(b: RegisterArray, tile: SharedTile, k: Any, col: Any) -> None:
     fragment, lane = _B[min(b.dtype.itemsize // 2, 3)], cuda.threadIdx.x % 32
     pairs = b.reshape(len(b) // 2, -1)  # one `ldmatrix` fills two fragments
     along, across = fragment.coord(0, lane // 8 % 2 * fragment.run)[0], lane // 16 * 8
+    by_ldmatrix = tile.layout.is_swizzled or (tile.layout.has_chunks and b.dtype.itemsize == 2)
     for j in static_range(len(pairs)):
-        if not tile.layout.is_swizzled:
+        if not by_ldmatrix:
             for element in static_range(2 * fragment.size):
                 depth, n = fragment.coord(lane, element % fragment.size)
                 pairs[j, element] = tile.beyond(

@@ -17,7 +17,7 @@ from .barriers import (
     mbarrier_wait,
 )
 from .copies import cp_async, cp_async_commit, cp_async_wait
-from .maths import count_bits, exp2, lowest_set_bit, pack, round_tf32
+from .maths import clamp_magnitude, count_bits, exp2, lowest_set_bit, pack, reciprocal, round_tf32
 from .matrix import ldmatrix, mma_sync, stmatrix
 from .memory import (
     Pointer,
@@ -31,6 +31,7 @@ from .memory import (
     store_release,
     store_vector,
     store_vector_if,
+    wait_until_above,
     wait_until_equal,
 )
 from .tensor_copies import (
@@ -67,6 +68,7 @@ __all__ = [
     "bar_arrive",
     "bar_sync",
     "capability",
+    "clamp_magnitude",
     "cluster_rank",
     "count_bits",
     "cp_async",
@@ -96,6 +98,7 @@ __all__ = [
     "pack",
     "prefetch",
     "prefetch_tensormap",
+    "reciprocal",
     "round_tf32",
     "setmaxnreg_dec",
     "setmaxnreg_inc",
@@ -112,6 +115,7 @@ __all__ = [
     "tma_store_commit",
     "tma_store_wait",
     "tma_store_wait_written",
+    "wait_until_above",
     "wait_until_equal",
     "wgmma",
     "wgmma_commit",

@@ -15,6 +15,17 @@ def exp2(x: Any) -> Any:
     return np.float32(0) if x < -126 else np.exp2(np.float32(x))
 
 
+@instruction(Asm("rcp.approx.ftz.f32 $result, $x;", "f", "f", pure=True))
+def reciprocal(x: Any) -> Any:
+    """1 / x in float32, within 1 unit in the last place; numbers below 2 ** -126 count as 0."""
+
+    def flushed(value: Any) -> Any:
+        return value * np.float32(0) if abs(value) < 2.0**-126 else value
+
+    with np.errstate(divide="ignore"):
+        return flushed(np.float32(1) / flushed(np.float32(x)))
+
+
 @instruction(Asm("{ .reg .b32 t; brev.b32 t, $bits; clz.b32 $result, t; }", "r", "r", pure=True))
 def lowest_set_bit(bits: Any) -> Any:
     """The position of the lowest 1 in an int32; 32 if there is none."""
@@ -32,6 +43,13 @@ def round_tf32(x: Any) -> Any:
     """The nearest number with 10 bits of mantissa. The tensor cores would cut the other bits off."""
     current_thread().issue("cvt.rn.tf32", since=90)
     return _dtypes.round_to_tf32(x)[()]
+
+
+@instruction(Asm("min.xorsign.abs.f32 $result, $x, $limit;", "f f", "f", pure=True))
+def clamp_magnitude(x: Any, limit: Any) -> Any:
+    """The float32 x, held between -limit and a positive limit. NaN becomes one of the two."""
+    current_thread().issue("min.xorsign.abs", since=86)
+    return np.copysign(np.fmin(abs(np.float32(x)), np.float32(limit)), np.float32(x))
 
 
 def _pack_text(pair: Any, low: Any, high: Any) -> Asm:

@@ -148,6 +148,23 @@ def wait_until_equal(counter: Pointer, value: Any) -> None:
     raise SimulationError(f"deadlock: a wait for {value}, where earlier blocks have left {seen}")
 
 
+@instruction(
+    Asm(
+        "{ .reg .pred below; .reg .b32 seen; AGAIN: ld.acquire.gpu.global.b32 seen, [$counter]; "
+        "setp.le.s32 below, seen, $value; @below bra AGAIN; mov.b32 $result, seen; }",
+        "p r",
+        "r",
+    )
+)
+def wait_until_above(counter: Pointer, value: Any) -> Any:
+    """As `wait_until_equal`, for a counter that rises past `value`. Gives what it then holds."""
+    if (seen := counter[0]) <= value:
+        raise SimulationError(
+            f"deadlock: a wait for more than {value}, where earlier blocks have left {seen}"
+        )
+    return seen
+
+
 @instruction(Asm("st.release.gpu.global.b32 [$counter], $value;", "p r"))
 def store_release(counter: Pointer, value: Any) -> None:
     """Store an int32 once this thread's writes, and those that barriers put before them, can be seen."""

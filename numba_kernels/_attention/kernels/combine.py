@@ -64,6 +64,6 @@ def merge_parts(
     batch, head = flat_head // heads, flat_head % heads
     for j in static_range(run):
         if col + j < out.cols:
-            out.member(batch, head).pointer(query, col + j)[0] = sums[j] * inverse_or_zero(total)
+            out.member(batch, head).pointer(query, col + j)[0] = sums[j] * inverse_or_zero(total, dtype)
     if col == 0 and lse.cols:
         lse.member(batch, head).pointer(query, 0)[0] = highest + log(total)

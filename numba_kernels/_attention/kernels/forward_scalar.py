@@ -1,4 +1,4 @@
-"""Attention in float32, float64 and tf32, and in bfloat16 on sm_75. Only tf32 uses tensor cores."""
+"""The forward pass by multiply-adds: for types that the tensor cores lack, and heads too wide for tiles."""
 
 from typing import Any
 
@@ -7,15 +7,23 @@ from numba import cuda
 
 from numba_kernels._attention.config_sm80 import ScalarTiling
 from numba_kernels._attention.kernels.mask import mask_of
-from numba_kernels._attention.kernels.products import add_plain_product, add_plain_weighted
+from numba_kernels._attention.kernels.products_scalar import add_plain_product, add_plain_weighted
 from numba_kernels._attention.kernels.scheduler import AttentionParams
+from numba_kernels._attention.kernels.sections import Sections
 from numba_kernels._attention.kernels.softmax import start_softmax
 from numba_kernels.device import Matrix, Output, register_array
 
 
 @cuda.jit
 def attention_scalar(
-    tiling: ScalarTiling, params: AttentionParams, q: Matrix, k: Any, v: Any, out: Output, lse: Matrix
+    tiling: ScalarTiling,
+    params: AttentionParams,
+    q: Matrix,
+    k: Any,
+    v: Any,
+    out: Output,
+    lse: Matrix,
+    sections: Sections,
 ) -> None:
     """out = softmax(scale * q @ k.T) @ v. A block has 64 queries, 16 to a warp, and a slice of v's columns.
 
@@ -23,7 +31,7 @@ def attention_scalar(
     other kernels. Every load into shared memory stands between two barriers.
     """
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
-    work = params.work_tile(cuda.blockIdx.x, tiling.queries)
+    work = params.work_tile(sections.place(cuda.blockIdx.x), tiling.queries)
     mask, col = mask_of(work), work.split * tiling.value_dim
     query = work.row + cuda.threadIdx.x // 32 * 16  # this warp's first
     acc = register_array((1, tiling.value_dim // 8, 4), tiling.dtype)

@@ -168,8 +168,8 @@ class Backward:
             for n in static_range(4):
                 row, col = down + n // 2 * 8, across + 8 * j + n % 2
                 gradient = weights[0, j, n] * (dp[0, j, n] - delta[n // 2, n % 2])
-                inside = self.row + row < mask.queries and self.col + col < mask.keys
-                if mask.features.stores_dbias and inside and split == 0:
-                    of_head = dbias.member(mask.batch, mask.head)
-                    ptx.atomic_add(of_head.pointer(self.row + row, self.col + col), gradient)
+                place = self.row + row, self.col + col
+                query, key = (place[1], place[0]) if mask.features.by_keys else place
+                if mask.features.stores_dbias and query < mask.queries and key < mask.keys and split == 0:
+                    ptx.atomic_add(dbias.member(mask.batch, mask.head).pointer(query, key), gradient)
                 dp[0, j, n] = gradient * self.slopes[0, j, n] if mask.features.softcap else gradient

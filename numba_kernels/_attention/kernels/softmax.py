@@ -55,8 +55,12 @@ def finite_or_zero(maximum: Any) -> Any:
 
 
 @device_function
-def inverse_or_zero(total: Any) -> Any:
-    return 0.0 if total == 0 else 1 / total
+def inverse_or_zero(total: Any, dtype: np.dtype) -> Any:
+    """For a sum of weights. A division may call a subroutine, around which the accumulators would spill."""
+    if dtype.itemsize == 8:
+        return 0.0 if total == 0 else 1 / total
+    guess = ptx.reciprocal(total)
+    return 0.0 if total == 0 else guess + guess * (1 - guess * total)  # one step of Newton's method
 
 
 @device_function
@@ -132,7 +136,7 @@ class OnlineSoftmax:
                 total += exp2(gap, self.total.dtype)
         if self.mask.features.stores_lse and stores and lse.contains(row, 0):
             lse.pointer(row, 0)[0] = highest + log(total)
-        return share * inverse_or_zero(total)
+        return share * inverse_or_zero(total, self.total.dtype)
 
     def finish(self, acc: RegisterArray, lse: Matrix, broken: Any) -> None:
         """Divide by the sums, and store their logs. The rows of a `broken` sequence become NaN."""
