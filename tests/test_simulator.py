@@ -12,7 +12,7 @@ from numba import cuda, float32
 import numba_kernels as nk
 from numba_kernels import device, ptx
 from numba_kernels._gemm import config_sm90
-from numba_kernels._simulator import numba_api
+from numba_kernels._simulator.language import numba_api
 from numba_kernels._simulator.sites import site_of
 from numba_kernels._simulator.threads import Thread
 from numba_kernels._spmm import routes

@@ -92,16 +92,16 @@ def test_spills_are_counted():
     require_compiler()
 
     @cuda.jit
-    def greedy(x):
+    def greedy(x, out):
         values = dv.register_array(200, "float32")
         for turn in range(len(x)):
             for i in dv.static_range(200):
                 values[i] = values[i] * x[turn] + np.float32(i)
         for value in values:
-            x[0] *= value
+            out[cuda.threadIdx.x] *= value
 
     with nk.using("sim"), nk.trace() as trace:
-        dv.launch(greedy, 1, 1024, np.ones(1, np.float32))
+        dv.launch(greedy, 1, 1024, np.ones(1, np.float32), np.ones(1024, np.float32))
     assert trace.launches[0].registers <= 64 and trace.launches[0].spill_bytes > 400
 
 

@@ -40,6 +40,7 @@ from .launches import (
 )
 from .plain_arithmetic import as_element, gpu_math
 from .plain_kernels import with_numba_arithmetic, with_signatures
+from .plain_types import element_type, is_numba_type, libdevice_signature, library_helper
 from .registers import RegisterArray, make_array, register_array
 from .toolchain import toolchain_versions
 from .user_functions import UserFunction, UserFunctionError, fingerprint

@@ -60,8 +60,8 @@ def _callable_from_python(function: Any) -> Any:
 
     @functools.wraps(function)
     def in_python(*args: Any, **named: Any) -> Any:
-        block = getattr(getcurrent(), "block", None)
-        return (block.simulated(function) if block else function)(*args, **named)
+        simulated = getattr(getcurrent(), "simulated", None)
+        return (simulated(function) if simulated else function)(*args, **named)
 
     return in_python
 

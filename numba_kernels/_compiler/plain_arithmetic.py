@@ -4,6 +4,8 @@ Numba's own tables give the type of each operation. An int64 is a Python int, wh
 with, and every other number is a NumPy scalar.
 """
 
+import cmath
+import enum
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -33,6 +35,8 @@ _PLAIN = {getattr(operator, f"i{name.rstrip('_')}"): getattr(operator, name) for
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and_", "or_", "xor"
 )}  # fmt: skip
 _COMPARISONS = operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne
+_RING = operator.add, operator.sub, operator.mul
+_LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 _OF_INTEGERS: dict[Any, Any] = {
     **{
         op: op for op in (operator.add, operator.sub, operator.mul, operator.and_, operator.or_, operator.xor)
@@ -97,8 +101,12 @@ def sample_of(value: Any) -> Any:
     """For an array, one that can be read at index 0 with no effect."""
     if type(value) is tuple:
         return tuple(map(sample_of, value))
-    is_array = getattr(value, "ndim", 0) and isinstance(getattr(value, "dtype", None), np.dtype)
-    return np.ones((1,) * value.ndim, value.dtype) if is_array else value
+    if hasattr(type(value), "sample"):  # a record
+        return value.sample()
+    if not (getattr(value, "ndim", 0) and isinstance(getattr(value, "dtype", None), np.dtype)):
+        return value
+    ones = np.ones((1,) * value.ndim, value.dtype)
+    return ones.view(np.recarray) if ones.dtype.names else ones
 
 
 @cache
@@ -128,7 +136,7 @@ def converter(kind: Any) -> Callable[[Any], Any]:
 
 def as_element(value: Any, dtype: Any) -> Any:
     """`value` on its way into an array. NumPy would refuse an integer that does not fit."""
-    is_integer = isinstance(dtype, np.dtype) and dtype.kind in "iu"
+    is_integer = isinstance(dtype, np.dtype) and dtype.kind in "iu" and type(value) is not dtype.type
     return converter(_KINDS[dtype.type])(value) if is_integer and type(value) in _KINDS else value
 
 
@@ -145,19 +153,24 @@ class TypedRange:
         return len(self.range)
 
 
-class Operation:
-    """An operator or a function, which on numbers means what it does to Numba."""
+class Operation(dict[tuple[type, ...], Any]):
+    """An operator or a function, which on numbers means what it does to Numba.
+
+    As a dictionary, it gives that meaning for the classes of the arguments.
+    """
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._by_classes: dict[tuple[type, ...], Any] = {}
 
     def __call__(self, *args: Any, **named: Any) -> Any:
-        if named:
-            return self._function(*args, **named)
-        if (specialised := self._by_classes.get(classes := tuple(map(type, args)))) is None:
-            specialised = self._by_classes[classes] = self._specialise(tuple(map(kind_of, args)))
-        return specialised(*args)
+        return self._function(*args, **named) if named else self[tuple(map(type, args))](*args)
+
+    def __missing__(self, classes: tuple[type, ...]) -> Any:
+        kinds = tuple(_KINDS.get(cls) or (types.int64 if issubclass(cls, int) else None) for cls in classes)
+        self[classes] = _shortcut(_PLAIN.get(self._function, self._function), classes) or self._specialise(
+            kinds
+        )
+        return self[classes]
 
     def _specialise(self, kinds: tuple[Any, ...]) -> Any:
         if not kinds or not all(isinstance(kind, types.Type) for kind in kinds):
@@ -175,6 +188,24 @@ class Operation:
         return _meaning(function, kinds if function in (min, max) else signature.args, signature.return_type)
 
 
+def _shortcut(function: Any, classes: tuple[type, ...]) -> Any:
+    """The same meaning, but faster, for what most kernels mostly do."""
+    if len(classes) != 2:
+        return None
+    if function in (operator.is_, operator.is_not) and any(issubclass(cls, enum.Enum) for cls in classes):
+        return function
+    if classes in ((np.float32, np.float32), (np.float64, np.float64)):
+        return function if function in (*_COMPARISONS, *_RING, operator.truediv) else None
+    if not set(classes) <= {int, np.int32, np.int64}:
+        return None
+    if function in _COMPARISONS:
+        return lambda x, y: function(int(x), int(y))
+    if function not in (*_RING, operator.floordiv, operator.mod):
+        return None
+    compute, wrap = _OF_INTEGERS[function], converter(types.int64)
+    return lambda x, y: found if _LOWEST <= (found := compute(int(x), int(y))) <= _HIGHEST else wrap(found)
+
+
 def _meaning(function: Any, given: tuple[Any, ...], result: Any) -> Any:
     """For arguments that Numba converts to the kinds `given`."""
     finish = converter(result)
@@ -182,6 +213,8 @@ def _meaning(function: Any, given: tuple[Any, ...], result: Any) -> Any:
         return range if result.dtype == types.int64 else partial(TypedRange, result.dtype)
     if function in (int, float):
         return finish
+    if function is math.modf:  # which Numba lacks on a CPU
+        return lambda value: np.modf(converter(given[0])(value))
     if isinstance(result, types.Integer) and function in _OF_INTEGERS:
         compute = _OF_INTEGERS[function]
         if len(set(given)) == 1 or function not in (operator.floordiv, operator.mod, min, max):
@@ -219,7 +252,9 @@ def _meanings() -> dict[int, Any]:
     on_numbers = abs, divmod, float, int, max, min, pow, range, round, *vars(operator).values()
     ufuncs = [value for value in vars(np).values() if isinstance(value, np.ufunc)]
     found = {
-        id(each): Operation(each) for each in (*on_numbers, *vars(math).values(), *ufuncs) if callable(each)
+        id(each): Operation(each)
+        for each in (*on_numbers, *vars(math).values(), *vars(cmath).values(), *ufuncs)
+        if callable(each)
     }
     found |= {id(getattr(gpu_math, name)): found[id(getattr(math, name))] for name in _FROM_NUMPY.split()}
     for cls in _SCALARS:

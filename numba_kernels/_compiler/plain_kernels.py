@@ -8,16 +8,20 @@ import ast
 import dis
 import inspect
 import warnings
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
-from numba.core import ir
+from numba.core import ir, types
+from numba.core.analysis import dead_branch_prune
 from numba.core.compiler import run_frontend
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.core.postproc import PostProcessor
 
 from .interrupts import compiling
-from .plain_arithmetic import as_element, choose_signature, converter, kind_of, meaning_of, unified
+from .plain_arithmetic import Operation, as_element, choose_signature, converter, kind_of, meaning_of, unified
 from .plain_merges import RETURNED, UNKNOWN, Merges, constant_of
 
 _DONE = object()
@@ -39,6 +43,12 @@ class with_numba_arithmetic:
         args, signature = self._arguments(args, named)
         result = self._version(args)[0](*args)
         return converter(signature.return_type)(result) if signature else result
+
+    def bound(self, args: tuple[Any, ...]) -> Callable[[], None]:
+        """The kernel, for every thread to call. The first to do so translates it, which needs a thread."""
+        args, _ = self._arguments(args, {})
+        version = cache(lambda: self._version(args)[0])
+        return lambda: version()(*args)
 
     def sample_result(self, *args: Any, **named: Any) -> Any:
         args, signature = self._arguments(args, named)
@@ -62,10 +72,14 @@ class with_numba_arithmetic:
             raise _Unsupported("it has a try or a with")
         with compiling():
             has_closures = any(map(inspect.iscode, self._function.__code__.co_consts))
-            return run_frontend(self._function, inline_closures=has_closures)
+            function_ir = run_frontend(self._function, inline_closures=has_closures)
+            # A branch on a global is dropped before types are assigned, so it widens no variable.
+            dead_branch_prune(function_ir, (types.pyobject,) * function_ir.arg_count)
+            PostProcessor(function_ir).run()
+        return function_ir
 
     def _version(self, args: tuple[Any, ...]) -> tuple[Any, Any]:
-        key = tuple([kind_of(arg) or getattr(arg, "dtype", None) for arg in args])
+        key = _key_of(args)
         if key not in self._versions:
             self._versions[key] = self._function, UNKNOWN  # for a function that calls itself
             try:
@@ -81,6 +95,12 @@ class with_numba_arithmetic:
                 message = f"{name} will not compile for a GPU, and is run with Python's arithmetic: {cause}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
         return self._versions[key]
+
+
+def _key_of(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple([_key_of(item) for item in value])
+    return kind_of(value) or (getattr(value, "dtype", None), getattr(value, "ndim", None))
 
 
 def with_signatures(function: Any) -> Any:
@@ -110,10 +130,6 @@ def _merged(value: Any, kind: Any) -> Any:
     return value if found in (None, kind) else converter(unified(found, kind))(value)
 
 
-def _store(target: Any, index: Any, value: Any) -> None:
-    target[index] = as_element(value, getattr(target, "dtype", None))
-
-
 def _unpacked(values: Any, count: int) -> tuple[Any, ...]:
     if len(values := tuple(values)) != count:
         raise ValueError(f"there are {len(values)} values to unpack; expected {count}")
@@ -128,6 +144,10 @@ class _Writer:
         self._scope, self._names = dict(function.__globals__), dict[str, str]()
         self._merges, self._own_names = merges, {*code.co_varnames, *code.co_cellvars}
         self._text: list[tuple[str, int]] = []
+        self._definitions = defaultdict[str, list[Any]](list)
+        for block in function_ir.blocks.values():
+            for assignment in block.find_insts(ir.Assign):
+                self._definitions[assignment.target.name].append(assignment.value)
         self._parameters = [f"_argument{n}_" for n in range(function_ir.arg_count)]
         declared = list(self._parameters)
         if code.co_flags & inspect.CO_VARARGS:
@@ -168,6 +188,13 @@ class _Writer:
     def _call(self, function: Any, *args: str) -> str:
         return f"{self._constant(function)}({', '.join(args)})"
 
+    def _callee(self, variable: Any) -> str:
+        """A global's meaning is looked up once, here."""
+        given = self._definitions[variable.name]
+        if len(given) == 1 and isinstance(given[0], ir.Global) and given[0].value is not ir.UNDEFINED:
+            return self._constant(meaning_of(given[0].value))
+        return self._call(meaning_of, self._name(variable))
+
     def _convert_merged(self, label: int) -> None:
         for (place, variable), kind in self._merges.items():
             if place == label:
@@ -182,7 +209,9 @@ class _Writer:
             also = f"{own} = " if own in self._own_names and own.isidentifier() else ""
             text = f"{name(node.target)} = {also}{self._value(node.value)}"
         elif isinstance(node, ir.SetItem):
-            text = self._call(_store, name(node.target), name(node.index), name(node.value))
+            target = name(node.target)
+            value = self._call(as_element, name(node.value), self._call(getattr, target, "'dtype'", "None"))
+            text = f"{target}[{name(node.index)}] = {value}"
         elif isinstance(node, ir.SetAttr):
             text = f"{name(node.target)}.{node.attr} = {name(node.value)}"
         elif isinstance(node, ir.Jump):
@@ -210,13 +239,16 @@ class _Writer:
             return str(node.name) if node.value is ir.UNDEFINED else self._constant(constant_of(node))
         match getattr(node, "op", None):
             case "binop" | "inplace_binop":
-                return self._call(meaning_of(node.fn), name(node.lhs), name(node.rhs))
+                x, y, type_of = name(node.lhs), name(node.rhs), self._constant(type)
+                if not isinstance(meaning := meaning_of(node.fn), Operation):
+                    return self._call(meaning, x, y)
+                return f"{self._constant(meaning)}[{type_of}({x}), {type_of}({y})]({x}, {y})"
             case "unary":
                 return self._call(meaning_of(node.fn), name(node.value))
             case "call":
                 args = [*map(name, node.args), *(f"{key}={name(value)}" for key, value in node.kws)]
                 args += [f"{stars}{name(x)}" for stars, x in (("*", node.vararg), ("**", node.varkwarg)) if x]
-                return f"{self._call(meaning_of, name(node.func))}({', '.join(args)})"
+                return f"{self._callee(node.func)}({', '.join(args)})"
             case "getattr":
                 return f"{name(node.value)}.{node.attr}"
             case "getitem":

@@ -20,7 +20,7 @@ _HARMLESS = bool, len, slice, complex
 def _at_zero(index: Any) -> Any:
     if type(index) is tuple:
         return tuple(map(_at_zero, index))
-    return slice(None) if isinstance(index, slice) else 0
+    return slice(None) if isinstance(index, slice) else index if isinstance(index, str) else 0
 
 
 class Merges:
@@ -101,7 +101,7 @@ def _expression(node: Any, values: dict[str, Any]) -> Any:
         named = {name: values[arg.name] for name, arg in node.kws}
         if hasattr(function, "sample_result") and not node.vararg:
             return function.sample_result(*args, **named)
-        is_harmless = meaning_of(function) is not function or function in _HARMLESS
+        is_harmless = meaning_of(function) is not function or any(function is f for f in _HARMLESS)
         return meaning_of(function)(*args, **named) if is_harmless and not node.vararg else UNKNOWN
     if node.op in ("binop", "inplace_binop"):
         operands = values[node.lhs.name], values[node.rhs.name]
@@ -112,7 +112,7 @@ def _expression(node: Any, values: dict[str, Any]) -> Any:
         return meaning_of(node.fn)(value)
     if node.op == "getattr":
         return getattr(value, node.attr)
-    if node.op in ("getitem", "static_getitem") and isinstance(value, np.ndarray | tuple):
+    if node.op in ("getitem", "static_getitem") and isinstance(value, np.ndarray | np.void | tuple):
         index = values[node.index.name] if node.op == "getitem" else node.index
         return value[index if isinstance(value, tuple) else _at_zero(index)]
     if node.op == "pair_first":

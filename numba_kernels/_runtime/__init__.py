@@ -11,7 +11,7 @@ from .progress import progress
 from .rehearsal import as_flag, check_values, open_call
 from .results import Result, check_out, copy_of, fetch_to_host, to_device
 from .settings import using
-from .simulation import as_kernel_sees, simulate
+from .simulation import simulate
 from .summary import info
 from .symbols import (
     as_float,

@@ -21,12 +21,12 @@ class Code(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel launch. Only the simulator fills the three counts.
+    """One kernel launch. Only the simulator fills the counts and `static_shared_bytes`.
 
-    `instructions` counts memory, synchronisation and tensor-core instructions by their PTX mnemonic: a
-    warp-wide one once for the warp, a barrier once for the block, any other once for each thread.
-    `bank_conflicts` are extra passes over shared memory; the keys of `bank_conflicts_by_line` have
-    `.file`, `.line` and `.text`.
+    `instructions` counts memory, synchronisation and tensor-core instructions by their PTX mnemonic, once
+    for each warp that issues one. `bank_conflicts` are extra passes over shared memory. `extra_sectors` are
+    32-byte sectors of global memory beyond the fewest that could hold each warp's access. The keys of the
+    counts by line have `.file`, `.line` and `.text`.
 
     `source` and what follows it are None on the "cpu" backend. On the simulator, the first look at the
     machine code compiles the kernel for the launch's `arch`.
@@ -41,6 +41,9 @@ class Launch:
     instructions: dict[str, int] | None = None
     bank_conflicts: int | None = None
     bank_conflicts_by_line: dict[SourceLine, int] | None = None
+    extra_sectors: int | None = None
+    extra_sectors_by_line: dict[SourceLine, int] | None = None
+    static_shared_bytes: int | None = None
 
     @property
     def source(self) -> str | None:
@@ -96,8 +99,8 @@ def trace() -> Iterator[Trace]:
     """Collect, in `.launches`, what this thread or task launches inside the `with` block.
 
     Each has `kernel`, `backend`, `grid`, `block` and `shared_bytes`; `source`, `ptx`, `registers`,
-    `spill_bytes` and `local_bytes`; and from the simulator `instructions`, `bank_conflicts` and
-    `bank_conflicts_by_line`.
+    `spill_bytes` and `local_bytes`; and from the simulator `instructions`, `static_shared_bytes`,
+    `bank_conflicts` and `extra_sectors`, the last two also `_by_line`.
     """
     token = open_traces.set((*open_traces.get(), opened := Trace()))
     try:

@@ -1,5 +1,6 @@
-"""Runs a kernel's own source on the CPU: a greenlet for each thread, one block or cluster at a time."""
+"""Runs a kernel's own source on the CPU, thread by thread, and watches what it does."""
 
+from .arrays import Array, watched
+from .global_memory import GlobalMemory
 from .launch import run
-from .memory import GlobalMemory
 from .sites import SourceLine

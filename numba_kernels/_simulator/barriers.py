@@ -2,49 +2,47 @@
 
 from typing import Any
 
-import numpy as np
-
 from ..ptx import SimulationError
+from .clocks import Clock, Gathering
 
 
 class Barrier:
-    def __init__(self, threads: int, agents: int) -> None:
+    def __init__(self, threads: int) -> None:
         self.threads, self.arrived = threads, 0
         self.waiting: list[Any] = []
-        self.clock = np.zeros(agents, np.int32)
+        self.gathering = Gathering()
 
-    def arrive(self, thread: Any) -> bool:
-        """Whether this thread was the last to come."""
-        thread.publish(self.clock)
+    def arrive(self, thread: Any) -> None:
+        self.gathering.add(thread)
         self.arrived += 1
         if self.arrived < self.threads:
-            return False
+            return
+        clock = self.gathering.close()
         for waiter in self.waiting:
-            waiter.observe(self.clock)
+            waiter.clock = clock
             waiter.resume()
         self.arrived, self.waiting = 0, []
-        return True
 
-    def wait(self, thread: Any) -> bool:
+    def wait(self, thread: Any) -> None:
         self.waiting.append(thread)
-        last = self.arrive(thread)
+        self.arrive(thread)
         thread.pause()
-        return last
 
 
 class MemoryBarrier:
     """A phase ends when it has had its arrivals, and all the bytes that were announced have come."""
 
-    def __init__(self, arrivals: int, agent: int, agents: int, made: Any) -> None:
+    def __init__(self, arrivals: int, agent: int, made: Any) -> None:
         self.arrivals, self.agent, self.made = arrivals, agent, made
         self.phase, self.missing, self.missing_bytes = 0, arrivals, 0
         self.waiting: list[Any] = []
-        self.gathering, self.completed = np.zeros(agents, np.int32), np.zeros(agents, np.int32)
+        self.gathering = Gathering()
+        self.completed: Clock | None = None
 
     def arrive(self, thread: Any, nbytes: int = 0) -> None:
         if not self.missing:
             raise SimulationError(f"an mbarrier for {self.arrivals} arrivals gets more within one phase")
-        thread.publish(self.gathering)
+        self.gathering.add(thread)
         self.missing -= 1
         self.deliver(-nbytes)
 
@@ -52,8 +50,8 @@ class MemoryBarrier:
         self.missing_bytes -= nbytes
         if not self.missing and not self.missing_bytes:
             self.phase, self.missing = self.phase + 1, self.arrivals
-            self.completed = self.gathering.copy()
-            self.completed[self.agent] = self.phase
+            self.gathering.add_time(self.agent, self.phase)
+            self.completed = self.gathering.close(self.completed)
             for waiter in self.waiting:
                 waiter.resume()
             self.waiting = []
@@ -62,4 +60,5 @@ class MemoryBarrier:
         while self.phase % 2 == parity:
             self.waiting.append(thread)
             thread.pause()
-        thread.observe(self.completed)
+        if self.completed:
+            thread.clock = self.completed.seen_from(thread.clock)

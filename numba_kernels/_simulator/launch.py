@@ -1,17 +1,14 @@
 """A launch on the simulator."""
 
+import inspect
 import math
 from functools import cache, partial
-from types import SimpleNamespace
 from typing import Any
 
-import numba
 import numpy as np
-from numba import cuda as real_cuda
 
 from .._compiler import (
     foreign_function,
-    gpu_math,
     is_device_function,
     is_recursive,
     is_shipped,
@@ -20,35 +17,44 @@ from .._compiler import (
     with_signatures,
 )
 from ..ptx.threads import SimulationError
-from .numba_api import cuda
-from .threads import Cluster, Dim3, Launch, Statistics
+from .arrays import warn_of_wrapping, watched
+from .counts import Statistics
+from .global_memory import GlobalMemory
+from .global_races import refuse_races
+from .language import stand_in
+from .names import global_element, parts_of
+from .scheduler import Launch, Sizes
+
+_THREADS_PER_MULTIPROCESSOR = {75: 1024, 86: 1536, 89: 1536, 120: 1536}  # the others have 2048
+_BLOCKS_PER_MULTIPROCESSOR = 32
 
 
-def _simulated(value: Any) -> Any:
-    """The stand-in for `numba.cuda`, or for a part of it, however the kernel's module imported it."""
-    if value is real_cuda:
-        return cuda
-    if value is math:
-        return gpu_math
-    if value is numba:
-        return SimpleNamespace(**{**vars(numba), "cuda": cuda})
-    return next((fake for name, fake in vars(cuda).items() if value is getattr(real_cuda, name)), value)
+def _named(kernel: Any, args: tuple[Any, ...]) -> list[tuple[str, Any]]:
+    """The arguments and their parts. Each one's memory learns its name."""
+    given = inspect.signature(foreign_function(kernel)).bind(*args).arguments
+    parts = [part for name, value in given.items() for part in parts_of(name, value)]
+    for name, value in parts:
+        if "memory" in dir(type(value)) and isinstance(value.memory, GlobalMemory):
+            value.memory.name = name
+    return parts
 
 
-def _positions(size: tuple[int, int, int]) -> list[Dim3]:
-    return [Dim3(*map(np.int32, index[::-1])) for index in np.ndindex(size[::-1])]
+def _captured(value: Any) -> Any:
+    return stand_in(watched(value, is_global=False))
 
 
 def run(
     kernel: Any,
     args: tuple[Any, ...],
-    grid: tuple[int, int, int],
-    block: tuple[int, int, int],
+    grid: Sizes,
+    block: Sizes,
     shared_bytes: int,
-    arch: int,
+    arch: Any,
     is_plain: bool,
     cluster: int,
-) -> Statistics:
+    is_counted: bool,
+    allow_global_races: bool,
+) -> Statistics | None:
     """Run `kernel(*args)` in every thread.
 
     A plain kernel and its helpers have Numba's arithmetic. Any other has NumPy's, as a device function does.
@@ -64,15 +70,21 @@ def run(
         """A device function or a method that the kernel has called."""
         if is_shipped(function) and block[1:] != (1, 1):
             raise SimulationError("the block has several axes; the blocks of numba_kernels.device need one")
-        return rebind(function, _simulated, partial(wrap, caller=function))
+        return rebind(function, stand_in, partial(wrap, caller=function))
 
+    named = _named(kernel, args)
     keeps_numpy = None if is_plain else foreign_function(kernel)
-    body = partial(rebind(kernel, _simulated, partial(wrap, caller=keeps_numpy)), *args)
-    blocks = _positions(grid)
-    sizes = Dim3(*map(np.int32, grid)), Dim3(*map(np.int32, block))
-    launch = Launch(sizes[0], sizes[1], _positions(block), shared_bytes, arch, body, simulated, Statistics())
+    copy = rebind(kernel, _captured if is_plain else stand_in, partial(wrap, caller=keeps_numpy))
+    body = copy.bound(args) if isinstance(copy, with_numba_arithmetic) else partial(copy, *args)
+    statistics = Statistics() if is_counted else None
+    launch = Launch(body, simulated, grid, block, shared_bytes, arch.number, cluster, statistics)
+    fitting = _THREADS_PER_MULTIPROCESSOR.get(arch.number, 2048) // (32 * math.ceil(math.prod(block) / 32))
+    launch.most_resident_blocks = arch.multiprocessors * min(fitting, _BLOCKS_PER_MULTIPROCESSOR)
     # A GPU does not warn either, and prints bare numbers.
     with np.errstate(all="ignore"), np.printoptions(legacy="1.25"):
-        for first in range(0, len(blocks), cluster):
-            Cluster(blocks[first : first + cluster], launch).run()
-    return launch.statistics
+        launch.run()
+    warn_of_wrapping(launch.wrapped, launch.unwrapped)
+    items, launch.log.items = launch.log.items, []
+    if not allow_global_races:
+        refuse_races(items, launch, partial(global_element, named))
+    return statistics

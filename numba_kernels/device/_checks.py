@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import RegisterArray
+from .._simulator import Array
 from ..layout import Padded, Swizzled
 from ..ptx.threads import SimulationError
 
@@ -13,7 +14,11 @@ from ..ptx.threads import SimulationError
 def describe(value: Any) -> str:
     if isinstance(value, RegisterArray):
         return f"a register array of shape {value.shape} and type {value.dtype}"
-    return f"an array of {value.ndim} axes" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+    return (
+        f"an array of {value.ndim} axes"
+        if isinstance(value, np.ndarray | Array)
+        else f"a {type(value).__name__}"
+    )
 
 
 def require_registers(name: str, value: Any, shape: tuple[int | str, ...], dtype: Any = None) -> None:
@@ -31,7 +36,7 @@ def require_registers(name: str, value: Any, shape: tuple[int | str, ...], dtype
 
 
 def require_matrix(name: str, value: Any) -> None:
-    if not isinstance(value, np.ndarray) or value.ndim != 2:
+    if not isinstance(value, np.ndarray | Array) or value.ndim != 2:
         raise TypeError(f"{name} is {describe(value)}; expected an array of 2 axes in global memory")
     _dtypes.parse(value.dtype)
 

@@ -8,6 +8,7 @@ from numba import cuda
 
 from .. import ptx
 from .._compiler import RegisterArray, convert, make_array, register_array, static, static_range, struct
+from ..ptx.threads import latest_read_counts
 from ._fragments import ACCUMULATOR, narrow
 from ._matrix import Matrix
 
@@ -61,6 +62,7 @@ class Output:
             value *= self.alpha
         if style.reads:
             value += self.beta * convert(self.matrix.nearest(row, col), style.dtype)
+            latest_read_counts(self.matrix.contains(row, col))
         if style.has_bias:
             bias = self.bias.nearest(row if style.bias_by_row else 0, col if style.bias_by_col else 0)
             value += convert(bias, style.dtype)

@@ -15,9 +15,7 @@ from .._compiler import (
     register_array,
     static_range,
 )
-from .._runtime import Tensor, as_kernel_sees
 from ..ptx.memory import low_address
-from ._arguments import matrix_of
 from ._checks import require_matrix, require_place, require_registers
 from ._fragments import ACCUMULATOR
 from ._matrix import Matrix
@@ -25,9 +23,11 @@ from ._tiles import SharedTile, fetch_chunk, require_tile
 
 
 @declared("matrix_parts")
-def _parts(array: np.ndarray) -> tuple[Any, ...]:
-    matrix = as_kernel_sees(matrix_of(Tensor.of(array)))
-    return matrix.data, matrix.rows, matrix.cols, matrix.row_stride, matrix.col_stride
+def _parts(array: Any) -> tuple[Any, ...]:
+    if getattr(getattr(array, "memory", None), "space", None) != "global":
+        raise TypeError("the array is no argument of the kernel; expected one in global memory")
+    steps = (np.int64(stride // array.itemsize) for stride in array.strides)
+    return ptx.Pointer(array.memory, array.address, array.dtype), *map(np.int32, array.shape), *steps
 
 
 @device_function

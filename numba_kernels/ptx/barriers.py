@@ -24,8 +24,8 @@ def cluster_rank() -> Any:
 def mbarrier_init_cluster_sync() -> None:
     """Wait for the whole cluster, which may then use the mbarriers that were initialised before."""
     thread = current_thread()
-    if thread.block.cluster.barrier.wait(thread):
-        thread.issue("barrier.cluster", since=90)
+    thread.issue("barrier.cluster", since=90)
+    thread.block.cluster.barrier.wait(thread)
 
 
 @instruction(Asm("griddepcontrol.launch_dependents;"))
@@ -44,14 +44,15 @@ def griddepcontrol_wait() -> None:
 def bar_sync(name: Any, threads: Any) -> None:
     """Wait until `threads` threads have come to barrier `name`, 1 to 15."""
     thread = current_thread()
-    if thread.block.barrier(int(name), int(threads)).wait(thread):
-        thread.issue("bar.sync")
+    thread.issue("bar.sync")
+    thread.block.barrier(int(name), int(threads)).wait(thread)
 
 
 @instruction(Asm("bar.arrive $name, $threads;", "r n"))
 def bar_arrive(name: Any, threads: Any) -> None:
     """Count as one of them, and go on."""
     thread = current_thread()
+    thread.issue("bar.arrive")
     thread.block.barrier(int(name), int(threads)).arrive(thread)
 
 

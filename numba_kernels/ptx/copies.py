@@ -13,15 +13,12 @@ def cp_async(target: Pointer, source: Pointer, nbytes: Any) -> None:
     """Start to fill 16 aligned bytes: the first `nbytes` from `source`, the rest with zeros."""
     thread = current_thread()
     thread.issue("cp.async", since=80)
-    data = b""
-    if nbytes:
-        source.memory.require_alignment(source.address, 16)
-        data = source.memory.span(source.address, int(nbytes)).tobytes()
+    data = source.memory.read_for_copy(thread, source.address, int(nbytes), 16)
     target.memory.require_alignment(target.address, 16)
     access = target.memory.record(thread, target.address, 16, "cp.async")
 
     def land() -> None:
-        target.memory.span(target.address, 16)[:] = list(data.ljust(16, b"\0"))
+        target.memory.span(target.address, 16).data[:] = data.ljust(16, b"\0")
         access.complete(thread.agent, thread.time)
 
     thread.copy_groups[-1].append(land)

@@ -29,8 +29,7 @@ class Pointer:
         return np.float32(value) if self.dtype in _dtypes.NARROW_FLOATS else value
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        size = self.dtype.itemsize
-        self.memory.access(self.address + index.__index__() * size, size, "st").view(self.dtype)[0] = value
+        self.memory.store(self.address + index.__index__() * self.dtype.itemsize, self.dtype, value)
 
     def aligned(self, nbytes: int, operation: str) -> np.ndarray:
         """The bytes that one wide instruction touches."""
@@ -47,10 +46,10 @@ def shared_memory(dtype: np.dtype, byte_offset: Any) -> Pointer:
 @declared("shared_pointer", constants=("dtype",))
 def shared_pointer(array: Any, dtype: Any, byte_offset: Any = 0) -> Pointer:
     """A pointer to elements of `dtype`, so many bytes into a `cuda.shared.array` of any type."""
-    if not hasattr(array, "addresses"):
-        raise TypeError(f"array is a {type(array).__name__}; expected a cuda.shared.array")
-    start = int(array.addresses.flat[0]) if array.size else 0
-    return Pointer(current_thread().block.shared, start + int(byte_offset), _dtypes.parse(dtype))
+    if (space := getattr(getattr(array, "memory", None), "space", None)) != "shared":
+        found = f"in {space} memory" if space else f"a {type(array).__name__}"
+        raise TypeError(f"array is {found}; expected a cuda.shared.array")
+    return Pointer(array.memory, array.address + int(byte_offset), _dtypes.parse(dtype))
 
 
 def _vector_type(registers: Any, pointer: Any) -> str:
@@ -70,7 +69,8 @@ def load_vector(into: RegisterArray, source: Pointer) -> None:
 @instruction(lambda target, values: Asm(f"st.{_vector_type(values, target)} [$target], {{$values}};", "p in"))
 def store_vector(target: Pointer, values: RegisterArray) -> None:
     """The reverse of `load_vector`."""
-    target.aligned(values.nbytes, "st").view(values.dtype)[:] = values.data.ravel()
+    target.memory.require_alignment(target.address, values.nbytes)
+    target.memory.store(target.address, values.dtype, values.data.ravel(), values.nbytes)
 
 
 def _store_if_text(wanted: Any, target: Any, values: Any) -> Asm:
@@ -104,10 +104,48 @@ def _atomic_text(target: Any, value: Any) -> Asm:
 
 
 def _update(target: Pointer, change: Any, value: Any) -> Any:
+    thread = current_thread()
+    thread.acquire(target.memory, target.address)
     held = target.aligned(target.dtype.itemsize, "atom").view(target.dtype)
     old = held[0]
     held[0] = change(old, target.dtype.type(value))
+    thread.release(target.memory, target.address)
     return old
+
+
+def _letter_of(pointer: Any) -> str:
+    if not (letter := {"int32": "r", "int64": "l", "float32": "f", "float64": "d"}.get(pointer.dtype.name)):
+        raise TypeError(f"the pointer is to {pointer.dtype}; expected int32, int64, float32 or float64")
+    return letter
+
+
+def _load_relaxed_text(source: Any) -> Asm:
+    kind = f"{source.space}.b{8 * source.dtype.itemsize}"
+    return Asm(f"ld.relaxed.gpu.{kind} $result, [$source];", "p", _letter_of(source))
+
+
+def _store_relaxed_text(target: Any, value: Any) -> Asm:
+    kind = f"{target.space}.b{8 * target.dtype.itemsize}"
+    return Asm(f"st.relaxed.gpu.{kind} [$target], $value;", f"p {_letter_of(target)}")
+
+
+@instruction(_load_relaxed_text)
+def load_relaxed(source: Pointer) -> Any:
+    """Read an element that atomics or `store_relaxed` may be changing. Either value may come."""
+    _letter_of(source)
+    return source.aligned(source.dtype.itemsize, "ld.relaxed").view(source.dtype)[0]
+
+
+@instruction(_store_relaxed_text)
+def store_relaxed(target: Pointer, value: Any) -> None:
+    """Write an element that atomics or `load_relaxed` may be meeting. It orders nothing else."""
+    _letter_of(target)
+    target.aligned(target.dtype.itemsize, "st.relaxed").view(target.dtype)[0] = value
+
+
+def _load_acquire(counter: Pointer) -> Any:
+    current_thread().acquire(counter.memory, counter.address)
+    return counter.aligned(4, "ld.relaxed").view(np.int32)[0]
 
 
 @instruction(_atomic_text)
@@ -142,7 +180,7 @@ def wait_until_equal(counter: Pointer, value: Any) -> None:
     The simulator runs blocks one after the other, so there it must not be a later block that stores it.
     """
     for _ in range(10_000):
-        if (seen := counter[0]) == value:
+        if (seen := _load_acquire(counter)) == value:
             return
         current_thread().give_way()
     raise SimulationError(f"deadlock: a wait for {value}, where earlier blocks have left {seen}")
@@ -158,7 +196,7 @@ def wait_until_equal(counter: Pointer, value: Any) -> None:
 )
 def wait_until_above(counter: Pointer, value: Any) -> Any:
     """As `wait_until_equal`, for a counter that rises past `value`. Gives what it then holds."""
-    if (seen := counter[0]) <= value:
+    if (seen := _load_acquire(counter)) <= value:
         raise SimulationError(
             f"deadlock: a wait for more than {value}, where earlier blocks have left {seen}"
         )
@@ -168,7 +206,8 @@ def wait_until_above(counter: Pointer, value: Any) -> Any:
 @instruction(Asm("st.release.gpu.global.b32 [$counter], $value;", "p r"))
 def store_release(counter: Pointer, value: Any) -> None:
     """Store an int32 once this thread's writes, and those that barriers put before them, can be seen."""
-    counter[0] = value
+    counter.aligned(4, "st.relaxed").view(np.int32)[0] = value
+    current_thread().store_release(counter.memory, counter.address)
 
 
 @instruction(

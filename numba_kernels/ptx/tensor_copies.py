@@ -47,6 +47,7 @@ def _load(blocks: list[Any], target: Pointer, barrier: Pointer, tensor_map: Any,
     thread = current_thread()
     thread.issue("cp.async.bulk.tensor", since=90)
     inside, places, cells = _box(tensor_map, target, *corner)
+    thread.log.add_rows(thread, inside, "ld")
     box = np.zeros((tensor_map.rows, tensor_map.cols), inside.dtype)
     box[: inside.shape[0], : inside.shape[1]] = _dtypes.round_to_tf32(inside) if tensor_map.rounds else inside
     for block in blocks:
@@ -107,8 +108,10 @@ def tma_store(
     thread.issue("cp.async.bulk.tensor", since=90)
     inside, places, cells = _box(tensor_map, source, outer, inner, row, col)
     access = source.memory.record_bulk(thread, cells, "tensor store", reader=thread)
+    site = thread.log.add_rows(thread, inside, "st")
 
     def land() -> None:
+        thread.log.add_rows(thread, inside, "st", site)
         box = source.memory.data[places].view(inside.dtype).reshape(tensor_map.rows, tensor_map.cols)
         inside[...] = box[: inside.shape[0], : inside.shape[1]]
         access.complete(thread.agent, thread.time)
@@ -133,6 +136,7 @@ def cp_async_bulk(target: Pointer, barrier: Pointer, source: Pointer, nbytes: An
     access = target.memory.record_bulk(thread, list(range(first, first + nbytes // 16)), "tensor load")
     access.complete(found.agent, found.phase + 1)
     target.memory.span(target.address, nbytes)[:] = source.memory.span(source.address, nbytes)
+    thread.log.add_rows(thread, source.memory.span(source.address, nbytes)[None], "ld")
     found.deliver(int(nbytes))
 
 
@@ -144,8 +148,11 @@ def _send(mnemonic: str, target: Pointer, source: Pointer, nbytes: Any, adds: bo
     cells = list(range(first, first + nbytes // 16))
     access = source.memory.record_bulk(thread, cells, "tensor store", reader=thread)
     old, new = (p.memory.span(p.address, int(nbytes)).view(p.dtype) for p in (target, source))
+    operation = "atom" if adds else "st"
+    site = thread.log.add_rows(thread, old[None], operation)
 
     def land() -> None:
+        thread.log.add_rows(thread, old[None], operation, site)
         old[:] = old + new if adds else new
         access.complete(thread.agent, thread.time)
 

@@ -14,10 +14,11 @@ class SimulationError(RuntimeError):
 
 def current_thread() -> Any:
     """The simulated thread that is running. `_simulator.threads.Thread` says what it offers."""
-    thread = getcurrent()
-    if not hasattr(thread, "lane"):
-        raise RuntimeError("this function works only inside a kernel, on the GPU or under nk.simulate")
-    return thread
+    try:
+        return getcurrent().thread
+    except AttributeError:
+        message = "this function works only inside a kernel, on the GPU or under nk.simulate"
+        raise RuntimeError(message) from None
 
 
 @declared("compute_capability")
@@ -31,6 +32,14 @@ def expect_below(name: str, value: Any, limit: Any) -> None:
     """No instruction: a check that only the simulator makes."""
     if not 0 <= value < limit:
         raise SimulationError(f"access out of bounds: {name} is {value}; expected 0 to {limit - 1}")
+
+
+@instruction(Asm("", "-", pure=True))
+def latest_read_counts(counts: Any) -> None:
+    """No instruction. A read of global memory whose value is thrown away is in no race."""
+    if not counts:
+        thread = current_thread()
+        thread.log.forget_latest(thread)
 
 
 def _shuffle_text(mode: str) -> Any:

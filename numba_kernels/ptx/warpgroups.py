@@ -199,8 +199,7 @@ def _wait_meaning(lanes: dict[int, Any]) -> None:
     while len(groups) - 1 > pending:
         for land in groups.pop(0):
             land()
-    for lane in warp.threads:
-        lane.clock[warp.agent] = warp.time
+    warp.finish_products()
 
 
 @instruction(Asm("wgmma.wait_group.sync.aligned $pending;", "n"))

@@ -40,16 +40,17 @@ class Peeling:
     least: Any
 
     def doom(self, edge: Any, round: Any) -> None:
-        self.rounds[edge] = round
+        ptx.store_relaxed(self.rounds + edge, round)
         self.queue[ptx.fetch_add(self.state + TAIL, 1)] = edge
 
     def weaken(self, edge: Any, round: Any) -> None:
-        if self.rounds[edge] > round and ptx.fetch_add(self.lower.values + edge, -1) == self.least:
+        is_alive = ptx.load_relaxed(self.rounds + edge) > round
+        if is_alive and ptx.fetch_add(self.lower.values + edge, -1) == self.least:
             self.doom(edge, round + 1)
 
     def leaves_to(self, other: Any, edge: Any, round: Any) -> Any:
         """Whether a triangle of both is `other`'s to undo: it went before, or goes now and is the lower."""
-        return self.rounds[other] < round + (other < edge)
+        return ptx.load_relaxed(self.rounds + other) < round + (other < edge)
 
 
 @cuda.jit
