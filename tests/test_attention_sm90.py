@@ -137,6 +137,18 @@ def test_few_queries_on_many_keys_fill_the_gpu(rng, options):
     assert_attention({"out": out, "lse": lse}, q, k, v, **options)
 
 
+@slow
+def test_short_work_splits_the_keys_with_no_copy_of_q(rng, kernel_backend):
+    q, k, v = inputs(rng, 1, (2, 1), 20, 800)
+    options = {"causal": True, "alibi_slopes": np.float32([0.001, 0.01])}
+    on_gpu = kernel_backend == "cuda"  # where an upload of ours would lay q out anew
+    with nk.trace() as trace:
+        out = nk.attention(pytest.importorskip("torch").tensor(q).cuda() if on_gpu else q, k, v, **options)
+    assert kernels_of(trace)[-2:] == ["attention_wgmma", "merge_parts"]
+    assert not any("copy" in name for name in kernels_of(trace))
+    assert_attention({"out": out.cpu().numpy() if on_gpu else out}, q, k, v, **options)
+
+
 only_gpu = pytest.mark.parametrize(
     "kernel_backend", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
 )

@@ -21,6 +21,7 @@ from .config import TileQueue
 _SHARED_BYTES = ARCHITECTURES["sm_90"].shared_bytes - 512  # less the barriers and the queue
 _STAGING_BYTES = 16 * 1024
 _PRODUCER_REGISTERS = 56  # it has the loop bounds to work out
+COPY_TIME = 6  # of a small q, in the units of `forward_time`
 
 
 def rounded(dim: int) -> int:

@@ -161,10 +161,15 @@ class Launcher:
                 splits = if_less(tiles * fewer, wanted, splits, fewer)
         return splits
 
-    def params(self, rows: int, num_splits: int, **changes: Any) -> tuple[AttentionParams, int]:
-        """The kernel's common argument for tiles of `rows` rows, and the number of its work tiles."""
+    def params(
+        self, rows: int, num_splits: int, apart: bool = False, **changes: Any
+    ) -> tuple[AttentionParams, int]:
+        """The kernel's common argument for tiles of `rows` rows, and the number of its work tiles.
+
+        With `apart`, a packed launch only splits the keys, and leaves each query head its own tiles.
+        """
         features = replace(self.features, **changes)
-        heads = self.key_heads if features.packed else self.heads
+        heads = self.key_heads if features.packed and not apart else self.heads
         if features.by_keys:
             heads = self.tensors["dk"].shape[1]  # a multiple of the key heads; see `backward.py`
         group, sharing = self.heads // maximum(heads, 1), heads // maximum(self.key_heads, 1)

@@ -19,7 +19,7 @@ from .kernels.paged import TmaPages
 from .kernels.scheduler import AttentionParams, TileScheduler
 from .kernels.tickets import SORTED_TOGETHER, clear_counters, order_sequences
 from .launch import Launcher
-from .split_kv import PackedHeads
+from .split_kv import PackedHeads, packs_in_place
 
 _SECTION = 256  # tiles, whose keys and values take about a third of the L2 cache
 _LONG = 512  # the mean length from which packed sequences gain by tiles of 192 queries
@@ -74,7 +74,7 @@ def forward(launcher: Launcher) -> None:
     plain = not launcher.changes_scores
     keys = config_sm90.forward_keys(dim, value_dim, plain, not (features.mask or features.paged))
     loaders = keys // math.gcd(keys, int(launcher.tensors["k"].shape[2])) if features.paged else 1
-    num_splits = _packed_splits(launcher, keys)
+    num_splits, apart = _packed_splits(launcher, keys)
     # With narrow heads the exponentials are the limit, and a third warpgroup keeps them busy.
     tall = max(dim, value_dim) <= 64 and launcher.is_plain and not num_splits and _suits_192_rows(launcher)
     rows = 192 if tall else 128
@@ -84,8 +84,8 @@ def forward(launcher: Launcher) -> None:
         _streamed(launcher, "v", config.v_tiles, loaders),
     )
     if num_splits:
-        heads = PackedHeads(launcher, num_splits)
-        params, count = launcher.params(rows, num_splits, packed=True, stores_lse=heads.stores_lse)
+        heads = PackedHeads(launcher, num_splits, apart)
+        params, count = launcher.params(rows, num_splits, apart, packed=True, stores_lse=heads.stores_lse)
         q, out = (
             launcher.for_tma(heads.q, config.q_tiles.layout),
             launcher.output_to(heads.out, 1, config.staging),
@@ -115,15 +115,21 @@ def _suits_192_rows(launcher: Launcher) -> bool:
     return -launcher.queries % 192 <= launcher.queries // 16
 
 
-def _packed_splits(launcher: Launcher, keys: int) -> int:
-    """The splits of the keys, if few queries are faster with a group's heads packed into tiles. Else 0."""
+def _packed_splits(launcher: Launcher, keys: int) -> tuple[int, bool]:
+    """The splits of the keys, or 0 if the plain launch is faster; and whether a group's heads stay apart."""
     if launcher.features.varlen or launcher.features.mask or 4 * launcher.queries > launcher.reach:
-        return 0
+        return 0, False
     steps, multiprocessors = ceil_div(launcher.reach, keys), launcher.call.multiprocessors
     tiles = launcher.sequences * launcher.heads * ceil_div(launcher.queries, 128)
     packed_tiles = launcher.sequences * launcher.key_heads * ceil_div(launcher.group * launcher.queries, 128)
     splits, time = config_sm90.forward_splits(maximum(packed_tiles, 1), steps, multiprocessors)
-    return splits if 17 * (time + 4) < 16 * config_sm90.forward_time(tiles, steps, multiprocessors) else 0
+    plain_time, apart = config_sm90.forward_time(tiles, steps, multiprocessors), False
+    if not packs_in_place(launcher):  # then q has to be copied, which short work does not repay
+        own_splits, own_time = config_sm90.forward_splits(maximum(tiles, 1), steps, multiprocessors)
+        time += config_sm90.COPY_TIME
+        if apart := bool(own_time <= time):
+            splits, time = own_splits, own_time
+    return splits if 17 * (time + 4) < 16 * plain_time else 0, apart
 
 
 def group_splits(launcher: Launcher) -> int:

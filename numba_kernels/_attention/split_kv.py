@@ -15,11 +15,15 @@ def _packed(tensor: Tensor, group: int) -> Tensor | None:
     return tensor.restrided((batch, heads // group, group * rows, cols), (outer, group * inner, down, across))
 
 
+def packs_in_place(launcher: Launcher) -> bool:
+    return _packed(launcher.tensors["q"], launcher.group) is not None
+
+
 class PackedHeads:
     """The kernel reads `q`, and writes `out` and `lse`. Then `merge` forms the call's results."""
 
-    def __init__(self, launcher: Launcher, num_splits: int) -> None:
-        call, group, q = launcher.call, launcher.group, launcher.tensors["q"]
+    def __init__(self, launcher: Launcher, num_splits: int, apart: bool = False) -> None:
+        call, group, q = launcher.call, 1 if apart else launcher.group, launcher.tensors["q"]
         out, lse = launcher.tensors["out"], launcher.tensors.get("lse")
         if not _packed(q, group):
             aligned = call.empty((*q.shape[:3], ceil_div(launcher.dim, 8) * 8), q.dtype)
