@@ -11,6 +11,7 @@ from numba import cuda
 from support import require_compiler
 
 import numba_kernels as nk
+from numba_kernels._runtime import simulation
 
 TYPES = {
     "b": "bool",
@@ -163,9 +164,9 @@ def test_bytes_do_not_wrap_and_nothing_divides_by_zero(run_kernel):
 def signatures_need_no_gpu():
     """Numba compiles a function that has a signature at once, and asks for the GPU's architecture."""
     require_compiler()
-    from numba_kernels._compiler.gpu.build import _no_device_needed
+    from numba_kernels._compiler.gpu.build import no_device_needed
 
-    return _no_device_needed
+    return no_device_needed
 
 
 @pytest.mark.parametrize("launcher", ["numba's", "ours"])
@@ -199,7 +200,9 @@ def test_a_kernels_signature_converts_its_arguments():
         assert out.tolist() == [float(np.float32(0.1)), 3]
 
 
-def test_what_numba_cannot_read_still_runs_and_says_so():
+def test_with_no_compiler_what_numba_cannot_read_still_runs_and_says_so(monkeypatch):
+    monkeypatch.setattr(simulation, "require_accepted", lambda *args: None)
+
     @cuda.jit
     def kernel(out):
         with np.errstate():

@@ -40,13 +40,14 @@ from .launches import (
 )
 from .plain_arithmetic import as_element, gpu_math
 from .plain_kernels import with_numba_arithmetic, with_signatures
-from .plain_types import element_type, is_numba_type, libdevice_signature, library_helper
+from .plain_types import element_type, is_numba_type, libdevice_signature, library_helper, require_simulable
 from .registers import RegisterArray, make_array, register_array
 from .toolchain import toolchain_versions
 from .user_functions import UserFunction, UserFunctionError, fingerprint
 
 if find_spec("numba_cuda"):
-    from .gpu import build, build_plainly
+    from .gpu import build, build_plainly, require_accepted
 else:
+    from .toolchain import accept_anything as require_accepted  # type: ignore[assignment]
     from .toolchain import refuse_to_build as build  # type: ignore[assignment]
     from .toolchain import refuse_to_build as build_plainly  # type: ignore[assignment]

@@ -34,6 +34,7 @@ class Frozen:
 
     key: str
     function: Any = field(compare=False)
+    uses_our_blocks: bool = field(default=False, compare=False)
 
 
 def freeze(function: Any) -> Frozen:
@@ -41,7 +42,8 @@ def freeze(function: Any) -> Frozen:
     copy = freezer.copy(function)
     description = repr(_Describer(freezer).describe(copy))
     key = hashlib.sha256(description.encode()).hexdigest()[:32]
-    return Frozen(f"{key} {IN_THIS_PROCESS}" if IN_THIS_PROCESS in description else key, copy)
+    key += f" {IN_THIS_PROCESS}" * (IN_THIS_PROCESS in description)
+    return Frozen(key, copy, f"['library', '{PACKAGE}" in description)
 
 
 _freeze_once = cache(freeze)

@@ -178,7 +178,7 @@ class Copier:
         scope = {"__builtins__": function.__builtins__, "__name__": function.__module__}
         cells = tuple(CellType() for _ in function.__closure__ or ())
         copy: Any = FunctionType(code, scope, function.__name__, defaults, cells)
-        copy.__qualname__, copy._jitted = function.__qualname__, jitted_as(value)
+        copy.__qualname__, copy._jitted, copy._original = function.__qualname__, jitted_as(value), value
         copy.__defaults__ = tuple(map(self.carry, defaults)) or None
         if code.co_kwonlyargcount:
             copy.__kwdefaults__ = {name: self.carry(x) for name, x in (function.__kwdefaults__ or {}).items()}

@@ -59,7 +59,7 @@ _OF_FLOATS: dict[Any, Any] = {
 
 
 @cache
-def _typing_context() -> Any:
+def typing_context() -> Any:
     """The GPU's differs a little: `math.floor` gives a float there."""
     with compiling():
         if find_spec("numba_cuda"):
@@ -84,7 +84,7 @@ def unified(first: Any, second: Any) -> Any:
         return second if first is None else first
     if isinstance(first, tuple) and isinstance(second, tuple):
         return tuple(map(unified, first, second))
-    return None if tuple in (type(first), type(second)) else _typing_context().unify_pairs(first, second)
+    return None if tuple in (type(first), type(second)) else typing_context().unify_pairs(first, second)
 
 
 def choose_signature(signatures: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
@@ -92,7 +92,7 @@ def choose_signature(signatures: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
     if len(signatures) == 1:
         return signatures[0]
     kinds = [kind_of(arg) if np.isscalar(arg) else numba.typeof(sample_of(arg)) for arg in args]
-    if found := _typing_context().resolve_overload("the function", signatures, kinds, {}):
+    if found := typing_context().resolve_overload("the function", signatures, kinds, {}):
         return found
     raise TypeError(f"the arguments are {kinds}; expected those of one of {signatures}")
 
@@ -175,7 +175,7 @@ class Operation(dict[tuple[type, ...], Any]):
     def _specialise(self, kinds: tuple[Any, ...]) -> Any:
         if not kinds or not all(isinstance(kind, types.Type) for kind in kinds):
             return self._function
-        function, context = _PLAIN.get(self._function, self._function), _typing_context()
+        function, context = _PLAIN.get(self._function, self._function), typing_context()
         with compiling():
             try:
                 is_operator = getattr(function, "__module__", "") == "_operator"

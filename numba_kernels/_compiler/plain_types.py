@@ -9,14 +9,21 @@ from numba.np.numpy_support import as_dtype
 
 from .. import _dtypes
 from .functions import Jitted
+from .interrupts import compiling
+from .plain_arithmetic import typing_context
+
+try:
+    from numba.cuda.core.errors import TypingError
+except ImportError:
+    from numba.core.errors import TypingError
 
 
 def is_numba_type(value: Any) -> bool:
     return isinstance(value, types.Type)
 
 
-def element_type(kind: Any) -> np.dtype:
-    """The dtype of an array that a kernel declares, which may hold records."""
+def element_type(kind: Any, is_local: bool = False) -> np.dtype:
+    """The dtype of an array that a kernel declares. A local one may hold objects of a user's type."""
     if isinstance(kind, types.Record):
         return as_dtype(kind)
     if isinstance(kind, np.dtype) and kind.names:
@@ -24,8 +31,29 @@ def element_type(kind: Any) -> np.dtype:
     if isinstance(kind, types.Boolean):
         return _dtypes.bool_
     if is_numba_type(kind) and not isinstance(kind, types.Number):
-        raise NotImplementedError(f"the simulator has no arrays of {kind}")
+        if is_local:
+            return np.dtype(object)
+        raise NotImplementedError(f"the simulator has no shared arrays or views of {kind}")
     return _dtypes.parse(kind)
+
+
+def require_simulable(helper: Any) -> None:
+    """Refuses a copy from `rebind` whose Python is not what a GPU would run."""
+    original, name = helper._original, helper.__name__
+    if helper._jitted and not helper._jitted.signatures:
+        return
+    with compiling():
+        (context := typing_context()).refresh()
+        try:
+            kind = context.resolve_value_type(original)
+        except Exception as error:
+            if helper._jitted:  # for the CPU, with a signature
+                raise TypingError(f"Untyped global name {name!r}: {error}") from None
+            return
+    overloads = [getattr(template, "_overload_func", None) for template in getattr(kind, "templates", ())]
+    # `register_jitable` makes one that gives the function itself.
+    if not helper._jitted and any(overload and overload.__name__ != "ov_wrap" for overload in overloads):
+        raise NotImplementedError(f"the simulator has no @overload, which is how {name} is compiled")
 
 
 def libdevice_signature(name: str) -> tuple[list[np.dtype], list[np.dtype]]:

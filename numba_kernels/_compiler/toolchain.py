@@ -17,6 +17,10 @@ def refuse_to_build(*_: Any) -> NoReturn:
     raise RuntimeError(_MISSING)
 
 
+def accept_anything(*_: Any) -> None:
+    """With no compiler, nothing can say which kernels Numba would refuse."""
+
+
 @cache
 def toolchain_versions() -> dict[str, str]:
     """Raises RuntimeError, with the remedy, where no kernel can be compiled."""

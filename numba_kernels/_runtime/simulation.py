@@ -19,6 +19,7 @@ from .._compiler import (
     declaration_of,
     foreign_function,
     freeze,
+    require_accepted,
 )
 from .._dtypes import integer
 from . import tracing
@@ -120,20 +121,16 @@ class _Simulated:
 
         def launch(*args: Any) -> None:
             checked = tuple(_argument(position, value) for position, value in enumerate(args))
-            arch = current_architecture()
-            compile = partial(build_plainly, freeze(self._kernel), checked, arch.number)
-            run(
-                self._kernel,
-                checked,
-                grid,
-                block,
-                shared_bytes,
-                arch,
-                True,
-                compile,
-                1,
-                self._allow_global_races,
-            )
+            arch, frozen = current_architecture(), freeze(self._kernel)
+            compile = partial(build_plainly, frozen, checked, arch.number)
+            sizes, allowed = (grid, block, shared_bytes), self._allow_global_races
+            steps: list[Callable[[], None]] = [
+                partial(require_accepted, self._kernel, frozen, checked, arch.number),
+                partial(run, self._kernel, checked, *sizes, arch, True, compile, 1, allowed),
+            ]
+            # Our blocks name a mistake more clearly on the simulator than through Numba's errors.
+            for step in reversed(steps) if frozen.uses_our_blocks else steps:
+                step()
 
         return launch
 

@@ -13,6 +13,7 @@ from .._compiler import (
     is_recursive,
     is_shipped,
     rebind,
+    require_simulable,
     with_numba_arithmetic,
     with_signatures,
 )
@@ -63,6 +64,8 @@ def run(
     def wrap(copy: Any, caller: Any = None) -> Any:
         if is_device_function(copy) or (caller and copy.__code__ is caller.__code__):
             return copy
+        if is_plain:
+            require_simulable(copy)
         return with_numba_arithmetic(copy) if is_plain or is_recursive(copy) else with_signatures(copy)
 
     @cache

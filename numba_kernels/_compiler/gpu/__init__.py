@@ -14,4 +14,5 @@ from . import (
     ufuncs,
     user_kernels,
 )
+from .acceptance import require_accepted
 from .build import build, build_plainly

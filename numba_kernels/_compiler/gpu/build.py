@@ -81,23 +81,26 @@ def build_plainly(kernel: Frozen, examples: tuple[Any, ...], arch: int) -> Binar
     """Compile as Numba's own launcher would, for arguments like these. The result is only to be looked at."""
     toolchain_versions()
     suffix = "a" if arch == 90 else ""
-    with announced(kernel.function.__name__), compiling(), _no_device_needed():
-        function = _with_new_helpers(kernel, lambda helper: helper)
+    with announced(kernel.function.__name__), compiling(), no_device_needed():
+        function = with_new_helpers(kernel, lambda helper: helper)
         try:
             ptx, _ = compiler.compile_ptx(
                 function, tuple(map(typeof, examples)), cc=(*divmod(arch, 10), suffix)
             )
         except KeyError as error:
-            if not isinstance(missing := error.args[0], np.ufunc):
-                raise
-            raise TypeError(
-                f"{function.__name__} calls np.{missing.__name__}, which Numba lacks on a GPU"
-            ) from None
+            raise missing_ufunc(function, error) from None
     made = assemble(ptx.encode(), f"{arch}{suffix}", False)
     return Binary(function.__name__, made.cubin, partial(str, ptx), **made.resources)
 
 
-def _with_new_helpers(kernel: Frozen, if_plain: Callable[[Any], Any]) -> Any:
+def missing_ufunc(function: Any, error: KeyError) -> Exception:
+    """Numba says no more than the key."""
+    if not isinstance(missing := error.args[0], np.ufunc):
+        return error
+    return TypeError(f"{function.__name__} calls np.{missing.__name__}, which Numba lacks on a GPU")
+
+
+def with_new_helpers(kernel: Frozen, if_plain: Callable[[Any], Any]) -> Any:
     """Numba keeps what it has compiled of a jitted helper, with the globals that it saw then."""
     signed: list[tuple[Any, Any]] = []
 
@@ -125,13 +128,13 @@ def _with_new_helpers(kernel: Frozen, if_plain: Callable[[Any], Any]) -> Any:
 @cache
 def _in_our_dialect(kernel: Frozen) -> Any:
     """All the variants of a kernel share one copy, and so the work on its bytecode and on its helpers."""
-    return _with_new_helpers(kernel, device_function)
+    return with_new_helpers(kernel, device_function)
 
 
 @cache
 def _lower(kernel: Frozen, kinds: tuple[Any, ...], shape: BlockShape) -> tuple[str, tuple[str, ...]]:
     """The kernel's symbol, and the NVVM IR of the kernel and of all that it calls."""
-    with compiling(), _no_device_needed():
+    with compiling(), no_device_needed():
         result = compile_function(_in_our_dialect(kernel), kinds, inline=False)
         entry = result.fndesc.llvm_func_name
         function = result.library.get_function(entry)
@@ -158,7 +161,7 @@ def _annotate(function: Any, shape: BlockShape) -> None:
 
 
 @contextmanager
-def _no_device_needed() -> Iterator[None]:
+def no_device_needed() -> Iterator[None]:
     """Numba asks for the current device when it compiles one of its own helpers, such as `np.minimum`."""
     original = dispatcher.get_current_device
     dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=(7, 5))

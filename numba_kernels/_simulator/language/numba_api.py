@@ -1,6 +1,5 @@
 """What a kernel sees in place of the `numba.cuda` module, and of anything else from Numba."""
 
-import enum
 import math
 import operator
 import re
@@ -28,7 +27,7 @@ from .samples import giving, pure
 
 
 def _sample_array(shape: Any, dtype: Any, alignment: int | None = None) -> np.ndarray:
-    return np.ones((1,) * np.size(shape), element_type(dtype))
+    return np.ones((1,) * np.size(shape), element_type(dtype, is_local=True))
 
 
 @giving(_sample_array)
@@ -50,8 +49,9 @@ def _shared_array(shape: Any, dtype: Any, alignment: int | None = None) -> Array
 
 @giving(_sample_array)
 def _local_array(shape: Any, dtype: Any, alignment: int | None = None) -> Array:
-    data = np.empty(shape, element_type(dtype))
-    data.view(np.uint8)[...] = 0xFF
+    data = np.empty(shape, element_type(dtype, is_local=True))
+    if not data.dtype.hasobject:
+        data.view(np.uint8)[...] = 0xFF
     return array_over(data, PRIVATE, 0)
 
 
@@ -126,6 +126,7 @@ cuda = _Cuda(
     **COLLECTIVES,
     **NUMBERS,
 )
+_STUBS = "numba.cuda.stubs", "numba.cuda._internal", "numba.misc.special"  # classes that stand for functions
 _HINTS: dict[str, Any] = {
     "literal_unroll": lambda items: items,
     "literally": lambda value: value,
@@ -161,7 +162,8 @@ def stand_in(value: Any, name: str = "") -> Any:
         return _Module(_name=value.__name__) if value.__name__.partition(".")[0] == "numba" else value
     # An intrinsic has the module of the function that it was made from.
     modules = [str(getattr(each, "__module__", "")) for each in (value, type(value))]
-    is_code = callable(value) and not (is_numba_type(value) or isinstance(value, enum.EnumType))
+    is_plain_class = isinstance(value, type) and not modules[0].startswith(_STUBS)
+    is_code = callable(value) and not is_numba_type(value) and not is_plain_class
     if not is_code or not any(module.partition(".")[0] == "numba" for module in modules):
         return value
     own_name = str(getattr(value, "__name__", None) or getattr(value, "name", type(value).__name__))
