@@ -17,8 +17,8 @@ from pathlib import Path
 import numba_kernels as nk
 from benchmarks import report, running
 
-SUITES = ("gemm", "attention", "drawn", "spmm", "masked", "files", "calls", "models", "startup")
-_ANYWHERE = ("files", "startup")  # the same with and without a GPU
+SUITES = ("gemm", "attention", "drawn", "spmm", "masked", "files", "calls", "models", "startup", "simulator")
+_ANYWHERE = ("files", "startup", "simulator")  # the same with and without a GPU
 
 
 def _jobs(options: argparse.Namespace, on_gpu: bool) -> Iterator[running.Job]:

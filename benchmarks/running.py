@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from . import timing
 
-_NOT_WARMED = ("files", "calls", "startup")  # they time what is new
+_NOT_WARMED = ("files", "calls", "startup", "simulator")  # they time what is new, or compile nothing
 
 
 class Job(NamedTuple):

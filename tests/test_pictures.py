@@ -68,6 +68,11 @@ def test_a_trace_shows_counts_and_lines_and_escapes_names():
         nk.simulate(kernel)[1, 32]()
     for picture in (drawn(trace), drawn(trace.launches[0])):
         text = " ".join(picture.itertext())
-        assert "<script>&" in text and "32 st.shared" in text and "of test_pictures.py: cuda.shared" in text
+        assert (
+            "<script>&" in text
+            and "1 st.shared" in text
+            and "4,096 static" in text
+            and "of test_pictures.py: cuda.shared" in text
+        )
         assert not list(picture.iter("script"))
     assert "<lambda>" in "".join(drawn(nk.plan_mask(lambda b, h, i, j: j < i, (2, 2))).itertext())

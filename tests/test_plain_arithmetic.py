@@ -140,6 +140,7 @@ def test_small_expressions_beside_a_gpu(drawn):
         "x = u4[t]; for n in range(u1[t] % np.uint8(3)): x = n; out[0, t] = x - np.uint8(2)",
         "x, y = (f4[t], 1) if b[t] else (2.5, u1[t]); out[0, t] = x / np.float32(3) + y",
         "x = i1[t : t + 1]; x[0] = i4[t] // 3; out[0, t] = x[0]; x[0] = 0",
+        "out[0, t] = abs(complex(3, 4) * (i1[t] % 2))",
         "x, y = divmod(i4[t], i1[t]); out[0, t] = x + y",
         "out[0, t] = round(f8[t] / 3, 2) + numba.uint8(i8[t]) + (i1[t] % 5) ** -1",
         "third = lambda x: x / np.float32(3); out[0, t] = third(f4[t]) - third(0.1)",
@@ -147,6 +148,17 @@ def test_small_expressions_beside_a_gpu(drawn):
 )
 def test_variables_loops_and_stores(reference, program):
     compare(program.split("; "), 1, reference)
+
+
+def test_a_branch_on_a_global_widens_nothing(run_kernel):
+    is_wide = False
+
+    @cuda.jit
+    def kernel(x, out):
+        out[0] = (0.5 if is_wide else x[0]) / np.float32(3)
+
+    run_kernel(kernel)[1, 1](np.ones(1, np.float32), out := np.zeros(1))
+    assert out[0] == np.float32(1 / 3)
 
 
 def test_bytes_do_not_wrap_and_nothing_divides_by_zero(run_kernel):
@@ -160,20 +172,11 @@ def test_bytes_do_not_wrap_and_nothing_divides_by_zero(run_kernel):
     np.testing.assert_array_equal(out, [[150, 150], [np.inf, 1], [0, 7], [np.nan, -1], [0.25, 0.25]])
 
 
-@pytest.fixture
-def signatures_need_no_gpu():
-    """Numba compiles a function that has a signature at once, and asks for the GPU's architecture."""
-    require_compiler()
-    from numba_kernels._compiler.gpu.build import no_device_needed
-
-    return no_device_needed
-
-
 @pytest.mark.parametrize("launcher", ["numba's", "ours"])
-def test_a_signature_converts_arguments_and_results(run_kernel, signatures_need_no_gpu, launcher):
-    with signatures_need_no_gpu():
-        halved = cuda.jit("uint8(int32)", device=True)(lambda x: x // 2)
-        third = cuda.jit(["float32(float32)", "float64(float64)"], device=True)(lambda x: x / 3)
+def test_a_signature_converts_arguments_and_results(run_kernel, launcher):
+    require_compiler()
+    halved = cuda.jit("uint8(int32)", device=True)(lambda x: x // 2)
+    third = cuda.jit(["float32(float32)", "float64(float64)"], device=True)(lambda x: x / 3)
 
     @cuda.jit
     def kernel(x, out):
@@ -189,15 +192,15 @@ def test_a_signature_converts_arguments_and_results(run_kernel, signatures_need_
     assert out.tolist() == [44, float(np.float32(1 / 3)), 1 / 3]
 
 
-@pytest.mark.gpu
-def test_a_kernels_signature_converts_its_arguments():
+def test_a_kernels_signature_converts_its_arguments(run_kernel):
     @cuda.jit("void(float64[:], float32, uint8)")
     def kernel(out, x, n):
         out[0], out[1] = x, n
 
-    for run in (kernel, nk.simulate(kernel)):
-        run[1, 1](out := np.zeros(2), 0.1, 3)
-        assert out.tolist() == [float(np.float32(0.1)), 3]
+    run_kernel(kernel)[1, 1](out := np.zeros(2), 0.1, 3)
+    assert out.tolist() == [float(np.float32(0.1)), 3]
+    with pytest.raises(TypeError, match="argument 0 does not match"):
+        nk.simulate(kernel)[1, 1](np.zeros(2, np.float32), 0.1, 3)
 
 
 def test_with_no_compiler_what_numba_cannot_read_still_runs_and_says_so(monkeypatch):

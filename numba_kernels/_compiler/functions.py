@@ -12,6 +12,7 @@ import numba
 from numba.core.typing import signature
 
 from .language import PACKAGE, declaration_of, declared, device_function, is_shipped, methods_of, struct
+from .signed_jit import noted_signatures
 
 # What these hold is settled by their versions, which are in the key of every compiled kernel.
 _LIBRARIES = PACKAGE, "builtins", "cmath", "math", "ml_dtypes", "numba", "numpy", "operator", "_operator"
@@ -94,7 +95,7 @@ def jitted_as(value: Any) -> Jitted | None:
     signatures = [
         signature(getattr(x.signature, "return_type", numba.void), *kinds) for kinds, x in compiled.items()
     ]
-    return Jitted(dict(value.targetoptions), tuple(signatures))
+    return Jitted(dict(value.targetoptions), tuple(signatures) or noted_signatures(value))
 
 
 def _without_keyword_only(function: Any) -> tuple[CodeType, tuple[Any, ...]]:
@@ -115,6 +116,7 @@ class Copier:
 
     def __init__(self, replace: Callable[[Any], Any], wrap: Callable[[Any], Any]) -> None:
         self.replace, self.wrap = replace, wrap
+        self.meet: Callable[[Any, Jitted | None], None] = lambda function, jitted: None  # sees each original
         self.attributes: set[str] = set()  # all that any of the functions reads, of whatever object
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._fewest_attributes = -1  # that a snapshot has looked for
@@ -178,7 +180,8 @@ class Copier:
         scope = {"__builtins__": function.__builtins__, "__name__": function.__module__}
         cells = tuple(CellType() for _ in function.__closure__ or ())
         copy: Any = FunctionType(code, scope, function.__name__, defaults, cells)
-        copy.__qualname__, copy._jitted, copy._original = function.__qualname__, jitted_as(value), value
+        copy.__qualname__, copy._jitted = function.__qualname__, jitted_as(value)
+        self.meet(value, copy._jitted)
         copy.__defaults__ = tuple(map(self.carry, defaults)) or None
         if code.co_kwonlyargcount:
             copy.__kwdefaults__ = {name: self.carry(x) for name, x in (function.__kwdefaults__ or {}).items()}
@@ -193,6 +196,9 @@ def rebind(
     function: Any,
     replace: Callable[[Any], Any] = lambda value: value,
     wrap: Callable[[Any], Any] = lambda copy: copy,
+    meet: Callable[[Any, Jitted | None], None] | None = None,
 ) -> Any:
     """See `Copier`."""
-    return Copier(replace, wrap).copy(function)
+    copier = Copier(replace, wrap)
+    copier.meet = meet or copier.meet
+    return copier.copy(function)

@@ -140,6 +140,12 @@ def as_element(value: Any, dtype: Any) -> Any:
     return converter(_KINDS[dtype.type])(value) if is_integer and type(value) in _KINDS else value
 
 
+def bit_counter(value: Any) -> Callable[[], Any]:
+    """`value.bit_count`, which in Python leaves out the bits of a negative number's sign."""
+    kind = kind_of(value)
+    return lambda: converter(kind)((int(value) % 2**kind.bitwidth).bit_count())
+
+
 class TypedRange:
     """A range over another type than int64."""
 
@@ -213,6 +219,8 @@ def _meaning(function: Any, given: tuple[Any, ...], result: Any) -> Any:
         return range if result.dtype == types.int64 else partial(TypedRange, result.dtype)
     if function in (int, float):
         return finish
+    if function is round and given[0] == types.float32 and len(given) == 2:
+        given = types.float64, given[1]  # as on a GPU
     if function is math.modf:  # which Numba lacks on a CPU
         return lambda value: np.modf(converter(given[0])(value))
     if isinstance(result, types.Integer) and function in _OF_INTEGERS:
@@ -220,12 +228,13 @@ def _meaning(function: Any, given: tuple[Any, ...], result: Any) -> Any:
         if len(set(given)) == 1 or function not in (operator.floordiv, operator.mod, min, max):
             return lambda *args: finish(compute(*map(int, args)))
         return lambda *args: finish(compute(*[int(finish(arg)) for arg in args]))
+    has_complex = any(isinstance(kind, types.Complex) for kind in given)
     if function in _COMPARISONS:
         compute = function
-    elif isinstance(result, types.Float) and function in _OF_FLOATS:
+    elif isinstance(result, types.Float) and function in _OF_FLOATS and not has_complex:
         compute, given = _OF_FLOATS[function], (result,) * len(given)
     elif isinstance(function, np.ufunc):
-        compute, given = function, given if result == types.boolean else (result,) * len(given)
+        compute, given = function, given if result == types.boolean or has_complex else (result,) * len(given)
     else:
         compute = _compiled(function, tuple(types.float32 if k == types.float16 else k for k in given))
     convert = [converter(kind) for kind in given]

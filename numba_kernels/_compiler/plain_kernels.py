@@ -19,9 +19,19 @@ from numba.core.analysis import dead_branch_prune
 from numba.core.compiler import run_frontend
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
 from numba.core.postproc import PostProcessor
+from numba.np.numpy_support import as_dtype
 
 from .interrupts import compiling
-from .plain_arithmetic import Operation, as_element, choose_signature, converter, kind_of, meaning_of, unified
+from .plain_arithmetic import (
+    Operation,
+    as_element,
+    bit_counter,
+    choose_signature,
+    converter,
+    kind_of,
+    meaning_of,
+    unified,
+)
 from .plain_merges import RETURNED, UNKNOWN, Merges, constant_of
 
 _DONE = object()
@@ -46,7 +56,9 @@ class with_numba_arithmetic:
 
     def bound(self, args: tuple[Any, ...]) -> Callable[[], None]:
         """The kernel, for every thread to call. The first to do so translates it, which needs a thread."""
-        args, _ = self._arguments(args, {})
+        args, signature = self._arguments(args, {})
+        if signature:
+            args = tuple(map(_as_declared, range(len(args)), args, signature.args))
         version = cache(lambda: self._version(args)[0])
         return lambda: version()(*args)
 
@@ -95,6 +107,23 @@ class with_numba_arithmetic:
                 message = f"{name} will not compile for a GPU, and is run with Python's arithmetic: {cause}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
         return self._versions[key]
+
+
+def _as_declared(position: int, array: Any, kind: Any) -> Any:
+    """Numba takes any array's bytes for what a kernel's signature says. Only a change of sign is sane."""
+    if not isinstance(kind, types.Array):
+        return array
+    dtype = as_dtype(kind.dtype)
+    if (
+        hasattr(array, "flags")
+        and array.ndim == kind.ndim
+        and (kind.layout == "A" or array.flags[kind.layout])
+    ):
+        if array.dtype == dtype:
+            return array
+        if {array.dtype.kind, dtype.kind} == {"i", "u"} and array.itemsize == dtype.itemsize:
+            return array.view(dtype)
+    raise TypeError(f"argument {position} does not match the signature; expected {kind}")
 
 
 def _key_of(value: Any) -> Any:
@@ -249,6 +278,8 @@ class _Writer:
                 args = [*map(name, node.args), *(f"{key}={name(value)}" for key, value in node.kws)]
                 args += [f"{stars}{name(x)}" for stars, x in (("*", node.vararg), ("**", node.varkwarg)) if x]
                 return f"{self._callee(node.func)}({', '.join(args)})"
+            case "getattr" if node.attr == "bit_count":
+                return self._call(bit_counter, name(node.value))
             case "getattr":
                 return f"{name(node.value)}.{node.attr}"
             case "getitem":

@@ -37,22 +37,22 @@ def element_type(kind: Any, is_local: bool = False) -> np.dtype:
     return _dtypes.parse(kind)
 
 
-def require_simulable(helper: Any) -> None:
-    """Refuses a copy from `rebind` whose Python is not what a GPU would run."""
-    original, name = helper._original, helper.__name__
-    if helper._jitted and not helper._jitted.signatures:
+def require_simulable(original: Any, jitted: Jitted | None) -> None:
+    """Refuses a function whose Python is not what a GPU would run."""
+    name = original.__name__
+    if jitted and not jitted.signatures:
         return
     with compiling():
         (context := typing_context()).refresh()
         try:
             kind = context.resolve_value_type(original)
         except Exception as error:
-            if helper._jitted:  # for the CPU, with a signature
+            if jitted:  # for the CPU, with a signature
                 raise TypingError(f"Untyped global name {name!r}: {error}") from None
             return
     overloads = [getattr(template, "_overload_func", None) for template in getattr(kind, "templates", ())]
     # `register_jitable` makes one that gives the function itself.
-    if not helper._jitted and any(overload and overload.__name__ != "ov_wrap" for overload in overloads):
+    if not jitted and any(overload and overload.__name__ != "ov_wrap" for overload in overloads):
         raise NotImplementedError(f"the simulator has no @overload, which is how {name} is compiled")
 
 

@@ -12,7 +12,7 @@ _CELL = 'style="text-align:left;vertical-align:top;padding:3px 10px;border-top:1
 
 def _bars(counts: dict[str, int], colour: int) -> str:
     largest = sorted(counts.items(), key=lambda pair: -pair[1])[:_MOST_BARS]
-    style = f"min-width:13em;max-width:26em;margin:1px 0;background:linear-gradient(90deg,{fill_of(colour)}"
+    style = f"min-width:10em;max-width:26em;margin:1px 0;background:linear-gradient(90deg,{fill_of(colour)}"
     return "".join(
         f'<div style="{style} {count / largest[0][1]:.0%},transparent 0)">{count:,} {escape(name)}</div>'
         for name, count in largest
@@ -30,27 +30,24 @@ def _size(lengths: tuple[int, ...]) -> str:
     return " x ".join(map(str, lengths)).removesuffix(" x 1").removesuffix(" x 1")
 
 
+def _by_line(counts: dict[Any, int], colour: int) -> str:
+    lines = {f"at line {at.line}{_of(at.file)}: {at.text[:60]}": count for at, count in counts.items()}
+    return _bars(lines, colour) or "none"
+
+
 def trace_picture(launches: list[Any]) -> str:
-    is_counted = any(launch.instructions is not None for launch in launches)
-    names = ["kernel", "backend", "grid", "block", "shared bytes"] + [
-        "instructions",
-        "bank conflicts",
-    ] * is_counted
+    names = ["kernel", "backend", "grid", "block", "shared bytes"]
+    if any(launch.instructions is not None for launch in launches):
+        names += ["warp instructions", "bank conflicts", "extra sectors"]
     rows = ["".join(f"<th {_CELL}>{name}</th>" for name in names)]
     for launch in launches[:_MOST_LAUNCHES]:
-        cells = [
-            escape(launch.kernel),
-            launch.backend,
-            _size(launch.grid),
-            _size(launch.block),
-            f"{launch.shared_bytes:,}",
-        ]
+        shared = f"{launch.shared_bytes:,}"
+        if launch.static_shared_bytes:
+            shared = f"{launch.static_shared_bytes:,} static" + f"<br>{shared} dynamic" * (shared != "0")
+        cells = [escape(launch.kernel), launch.backend, _size(launch.grid), _size(launch.block), shared]
         if launch.instructions is not None:
-            lines = {
-                f"at line {at.line}{_of(at.file)}: {at.text[:60]}": n
-                for at, n in launch.bank_conflicts_by_line.items()
-            }
-            cells += [_bars(launch.instructions, 0), _bars(lines, 1) or "none"]
+            cells += [_bars(launch.instructions, 0), _by_line(launch.bank_conflicts_by_line, 1)]
+            cells += [_by_line(launch.extra_sectors_by_line, 2)]
         rows.append("".join(f"<td {_CELL}>{cell}</td>" for cell in cells))
     table = "".join(f"<tr>{row}</tr>" for row in rows)
     shown = f", of which the first {_MOST_LAUNCHES} are shown" * (len(launches) > _MOST_LAUNCHES)

@@ -64,8 +64,6 @@ def run(
     def wrap(copy: Any, caller: Any = None) -> Any:
         if is_device_function(copy) or (caller and copy.__code__ is caller.__code__):
             return copy
-        if is_plain:
-            require_simulable(copy)
         return with_numba_arithmetic(copy) if is_plain or is_recursive(copy) else with_signatures(copy)
 
     @cache
@@ -77,7 +75,8 @@ def run(
 
     named = _named(kernel, args)
     keeps_numpy = None if is_plain else foreign_function(kernel)
-    copy = rebind(kernel, _captured if is_plain else stand_in, partial(wrap, caller=keeps_numpy))
+    replace, meet = (_captured, require_simulable) if is_plain else (stand_in, None)
+    copy = rebind(kernel, replace, partial(wrap, caller=keeps_numpy), meet)
     body = copy.bound(args) if isinstance(copy, with_numba_arithmetic) else partial(copy, *args)
     statistics = Statistics() if is_counted else None
     launch = Launch(body, simulated, grid, block, shared_bytes, arch.number, cluster, statistics)

@@ -84,6 +84,7 @@ def global_element(arguments: list[tuple[str, Any]], address: int) -> str:
     for name, value in arguments:
         if found := _in_array(name, value, "global", address):
             return found
+    for name, value in arguments:
         if isinstance(value, Pointer) and 0 <= address - value.memory.base < len(value.memory.data):
             return f"{name}[{(address - value.memory.base - value.address) // value.dtype.itemsize}]"
         if tensor := getattr(value, "tensor", None):  # of a tensor map

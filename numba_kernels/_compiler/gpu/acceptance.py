@@ -10,6 +10,8 @@ from numba.cuda.typing.typeof import Purpose, typeof
 
 from ..freezing import Frozen
 from ..interrupts import compiling
+from ..plain_arithmetic import choose_signature
+from ..signed_jit import noted_signatures
 from ..toolchain import toolchain_versions
 from .build import missing_ufunc, no_device_needed, with_new_helpers
 
@@ -49,10 +51,12 @@ def _accepts_copy(kernel: Frozen, kinds: tuple[Any, ...], arch: int) -> bool:
 
 
 def require_accepted(kernel: Any, frozen: Frozen, args: tuple[Any, ...], arch: int) -> None:
-    """Raises what Numba would. A kernel with a signature was compiled when it was decorated."""
+    """Raises what Numba would. With a GPU, a kernel that has a signature is compiled already."""
     if not getattr(kernel, "_can_compile", True) or not _can_compile():
         return
     kinds = tuple(typeof(arg, Purpose.argument) for arg in args)
+    if signatures := noted_signatures(kernel):
+        kinds = tuple(choose_signature(signatures, args).args)
     # The copy leaves the user's helpers uncompiled. But only the original has what extends Numba.
     if not _accepts_copy(frozen, kinds, arch):
         try:

@@ -24,12 +24,13 @@ def _signed(function: Any, signatures: tuple[Any, ...]) -> Rule:
         if chosen is None:
             raise TypeError(f"the arguments are {kinds}; expected those of one of {signatures}")
         returned, emit = compiled(*chosen.args)
+        wanted = returned if chosen.return_type is None else chosen.return_type
 
         def converting(context: Any, builder: Any, *values: Any) -> Any:
             casts = zip(values, given, chosen.args, strict=True)
             result = emit(context, builder, *(context.cast(builder, *cast) for cast in casts))
-            return context.cast(builder, result, returned, chosen.return_type)
+            return context.cast(builder, result, returned, wanted)
 
-        return chosen.return_type, converting
+        return wanted, converting
 
     return rule

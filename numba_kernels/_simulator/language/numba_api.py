@@ -163,7 +163,9 @@ def stand_in(value: Any, name: str = "") -> Any:
     # An intrinsic has the module of the function that it was made from.
     modules = [str(getattr(each, "__module__", "")) for each in (value, type(value))]
     is_plain_class = isinstance(value, type) and not modules[0].startswith(_STUBS)
-    is_code = callable(value) and not is_numba_type(value) and not is_plain_class
+    is_cuda_type = is_numba_type(value) and str(value).startswith("__nv_")  # bfloat16 and float8
+    is_foreign = is_cuda_type or type(value).__name__ == "ExternFunction"
+    is_code = is_foreign or (callable(value) and not is_numba_type(value) and not is_plain_class)
     if not is_code or not any(module.partition(".")[0] == "numba" for module in modules):
         return value
     own_name = str(getattr(value, "__name__", None) or getattr(value, "name", type(value).__name__))
