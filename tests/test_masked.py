@@ -104,7 +104,8 @@ def test_each_path_keeps_the_factors_apart(kernel_backend, owner, width):
     if kernel_backend == "sim":
         tables = sum(one.instructions["atom.shared"] for one in trace.launches if one.kernel == "masked_hash")
         assert (tables > 0) == (owner != "neither")
-        assert (tables > both[[len(many) * (owner == "b")]].nnz) == (owner != "neither" and width > 900)
+        one_each = -(-both[[len(many) * (owner == "b")]].nnz // 32)  # keys that clash take more
+        assert (tables > one_each) == (owner != "neither" and width > 900)
     narrow = sp.csr_array((both.data, np.unique(both.indices, return_inverse=True)[1], both.indptr))
     a, b = narrow[: len(a_lengths)], narrow[len(a_lengths) :]
     assert_same_sparse(
