@@ -31,7 +31,7 @@ def normal(kind: str, *shape: int) -> Any:
     return torch.randn(shape, device="cuda", dtype=getattr(torch, "float32" if kind == "tf32" else kind))
 
 
-def _case(
+def plain(
     kind: str,
     m: int,
     n: int,
@@ -93,14 +93,14 @@ def gemm(data: Path | None) -> Suite:
         ):
             yield (
                 f"bfloat16 4096x4096x4096 mma.sync, {arch} plan",
-                partial(_case, "bfloat16", 4096, 4096, 4096, arch=arch),
+                partial(plain, "bfloat16", 4096, 4096, 4096, arch=arch),
             )
     for kind in ("bfloat16", "float16"):
         for m, n, k in _SHAPES:
-            yield f"{kind} {m}x{n}x{k}", partial(_case, kind, m, n, k)
-        yield f"{kind} 64 of 1024x1024x1024", partial(_case, kind, 1024, 1024, 1024, batch=64)
+            yield f"{kind} {m}x{n}x{k}", partial(plain, kind, m, n, k)
+        yield f"{kind} 64 of 1024x1024x1024", partial(plain, kind, 1024, 1024, 1024, batch=64)
         for order in ("NT", "TN", "TT"):
-            yield f"{kind} 4096x4096x4096 {order}", partial(_case, kind, 4096, 4096, 4096, order)
+            yield f"{kind} 4096x4096x4096 {order}", partial(plain, kind, 4096, 4096, 4096, order)
     for kind, order in (
         ("tf32", "NT"),
         ("tf32", "NN"),
@@ -109,9 +109,9 @@ def gemm(data: Path | None) -> Suite:
         ("complex64", "NN"),
         ("complex128", "NN"),
     ):
-        yield f"{kind} 4096x4096x4096 {order}", partial(_case, kind, 4096, 4096, 4096, order)
+        yield f"{kind} 4096x4096x4096 {order}", partial(plain, kind, 4096, 4096, 4096, order)
     for kind in ("int8", "float8_e4m3fn"):
         yield f"{kind} 4096x4096x4096 NT", partial(_bytes, kind, 4096)
     yield "bfloat16 8192x14336x4096, bias and relu squared", partial(_fused, 8192, 14336, 4096)
     for m, n, k in _NEIGHBOURS:
-        yield f"neighbour {m}x{n}x{k}", partial(_case, "bfloat16", m, n, k, group="neighbouring shapes")
+        yield f"neighbour {m}x{n}x{k}", partial(plain, "bfloat16", m, n, k, group="neighbouring shapes")

@@ -81,12 +81,12 @@ def _larger_than_l2() -> Any:
     return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
 
 
-def on_gpu(function: Callable[[], Any]) -> float:
+def on_gpu(function: Callable[[], Any], head_start: int = _HEAD_START) -> float:
     import torch
 
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # The GPU spins while the host queues the call, so that the events time the GPU's work alone.
-    torch.cuda._sleep(_HEAD_START)
+    torch.cuda._sleep(head_start)
     _larger_than_l2().zero_()
     start.record()
     function()

@@ -15,7 +15,7 @@ _LATE = {
     "layout": ["layout"],
     "originals": ["originals"],
     "testing": ["testing"],
-    "_gemm": ["matmul"],
+    "_gemm": ["grouped_matmul", "matmul"],
     "_attention": [
         "attention",
         "attention_backward",
@@ -41,7 +41,7 @@ if _TYPE_CHECKING:
         merge_attention,
         plan_mask,
     )
-    from ._gemm import matmul
+    from ._gemm import grouped_matmul, matmul
     from ._graph import clustering, jaccard, k_truss, triangle_count, triangles
     from ._sparse import Csr, Semiring, read_graph
     from ._spgemm import masked_spgemm
@@ -72,6 +72,7 @@ __all__ = [
     "attention_varlen_backward",
     "clustering",
     "device",
+    "grouped_matmul",
     "info",
     "jaccard",
     "k_truss",

@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
 
 from ._torch.attention import attention, attention_paged, attention_varlen
 from ._torch.drop_in import scaled_dot_product_attention
+from ._torch.grouped import grouped_matmul
 from ._torch.hugging_face import register_with_transformers
 from ._torch.linear import BlockSparseLinear
 from ._torch.matmul import matmul
@@ -19,6 +20,7 @@ __all__ = [
     "attention",
     "attention_paged",
     "attention_varlen",
+    "grouped_matmul",
     "matmul",
     "register_with_transformers",
     "scaled_dot_product_attention",

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import bfloat16, kernels_of, name_of, rngs
 
 import numba_kernels as nk
+from numba_kernels import _runtime
 from numba_kernels._attention import sequences
 from numba_kernels.testing import assert_attention, random_array
 
@@ -199,8 +200,9 @@ def test_bad_arguments_are_refused_before_any_launch(backend, call, message):
 @pytest.fixture
 def unchecked(monkeypatch):
     """As if the integers were on the GPU, where only the kernels' guards see them."""
-    for name in ("check_lengths_on_host", "check_offsets_on_host", "check_table_on_host"):
-        monkeypatch.setattr(sequences, name, lambda *args: None)
+    for name in ("check_lengths_on_host", "check_offsets_on_host"):
+        monkeypatch.setattr(_runtime, name, lambda *args: None)
+    monkeypatch.setattr(sequences, "check_table_on_host", lambda *args: None)
 
 
 @both_kinds

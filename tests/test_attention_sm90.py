@@ -6,7 +6,8 @@ from attention_support import check_forward_and_backward, packed, paged, unpacke
 from support import bfloat16, kernels_of, multiprocessors
 
 import numba_kernels as nk
-from numba_kernels._attention import launch_sm90, sequences
+from numba_kernels import _runtime
+from numba_kernels._attention import launch_sm90
 from numba_kernels.testing import assert_attention, random_array
 
 slow = pytest.mark.slow
@@ -102,7 +103,7 @@ def test_more_sequences_than_are_sorted_together(rng):
 
 @slow
 def test_offsets_that_go_back_give_nan_or_the_right_value(backward_kernel, monkeypatch):
-    monkeypatch.setattr(sequences, "check_offsets_on_host", lambda *args: None)
+    monkeypatch.setattr(_runtime, "check_offsets_on_host", lambda *args: None)
     x, offsets = np.ones((400, 1, 8), np.float16), [260, 400, 0, 260]
     out, lse = np.ones_like(x), np.full((1, 400), np.log(140) + np.sqrt(8), np.float32)
     dq, dk, dv = nk.attention_varlen_backward(x, x, x, x, out, lse, offsets, offsets)

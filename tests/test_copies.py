@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from support import by_route, require_compiler
+from support import by_route, replacing, require_compiler
 
 import numba_kernels as nk
+from numba_kernels._gemm import config_thin
 from numba_kernels._runtime import Call
 from numba_kernels._sparse.canonical import by_kernels
 from numba_kernels._sparse.csr import source_of
@@ -86,10 +87,19 @@ def unordered_entries():
         return call.to_host(by_kernels(call, source_of("a", entries)).values).copy()
 
 
+def small_products():
+    with replacing(config_thin, "MANY", 2):
+        return nk.matmul(numbers(2, 2, 2), numbers(2, 2, 2))
+
+
 CASES = {
     "gemm_wgmma": ("sm_90", matmul(np.float16)),
     "gemm_mma sum_parts": ("sm_80", matmul(np.float16, 1024)),
     "gemm_fma": ("sm_80", matmul(np.float32)),
+    "gemv_along": ("sm_80", lambda: nk.matmul(numbers(2, 256, dtype=np.float32), numbers(256))),
+    "gemv_across": ("sm_80", lambda: nk.matmul(numbers(3, dtype=np.float32), numbers(3, 64))),
+    "gemm_small": ("sm_80", small_products),
+    "plan_groups": ("sm_80", lambda: nk.grouped_matmul(numbers(3, 8), numbers(1, 8, 8), [1, 3])),
     "gemm_tiled": ("sm_80", matmul(np.int32)),
     "attention_wgmma": ("sm_90", attention()),
     "attention_mma classify_tiles link_tiles": ("sm_80", attention(keys=130, mask=lambda b, h, i, j: j <= i)),

@@ -77,6 +77,7 @@ def test_tf32_rounds_ties_to_even_on_every_path(backend):
     ],
 )
 def test_the_cost_model_fills_about_half_the_gpu_or_more(m, n, k):
-    rows, cols, _, num_splits = config_sm90.choose(np.dtype(bfloat16), (1, 1, m, n), k, 2, 0, 132)
+    problem = config_sm90.Problem(1, m, n, 2 * k, 2, 0)
+    rows, cols, _, num_splits = config_sm90.choose(np.dtype(bfloat16), problem, True, False, 132)
     assert -(-m // rows) * -(-n // cols) * num_splits >= 64  # enough to draw all of the memory's bandwidth
     assert num_splits == 1 or k >= 4096

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dtypes
+from .. import _dtypes, _runtime
 from .._compiler import around
 from .._runtime import Tensor, in_parallel
 from . import sequences
@@ -137,11 +137,11 @@ def _extents(request: Request, arrays: dict[str, np.ndarray]) -> list[tuple[rang
     sides = []
     for side, most in (("q", request.shape[2]), ("kv", request.shape[3])):
         if (offsets := arrays.get(f"{side}_offsets")) is not None:
-            sequences.check_offsets_on_host(f"{side}_offsets", offsets, most)
+            _runtime.check_offsets_on_host(f"{side}_offsets", offsets, most)
             sides.append(list(map(range, offsets[:-1], offsets[1:])))
         else:
             lengths = arrays.get(f"{side}_lengths", np.full(request.shape[0], most))
-            sequences.check_lengths_on_host(f"{side}_lengths", lengths, most)
+            _runtime.check_lengths_on_host(f"{side}_lengths", lengths, most)
             sides.append(list(map(range, lengths)))
     if request.form == "paged":
         sequences.check_table_on_host(arrays["page_table"], arrays["kv_lengths"], *arrays["k"].shape[::2])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dtypes
+from .. import _dtypes, _runtime
 from .._runtime import Shape, Tensor, as_float, as_index, as_uint32, check_values, maximum, minimum, view
 from . import sequences
 from .functions import function_of
@@ -143,7 +143,7 @@ class Request:
                 and (lengths := self._take_integers(name, array, self.shape[:1])).device is None
             ):
                 most = self.shape[2 if name == "q_lengths" else 3]
-                check_values(sequences.check_lengths_on_host, name, lengths, most)
+                check_values(_runtime.check_lengths_on_host, name, lengths, most)
 
     def _take_offsets(self, **arrays: Any) -> None:
         count = -1
@@ -152,7 +152,7 @@ class Request:
             if not (count := offsets.size):
                 raise ValueError(f"{name} is empty; expected one more offset than there are sequences")
             if offsets.device is None:
-                check_values(sequences.check_offsets_on_host, name, offsets, tokens)
+                check_values(_runtime.check_offsets_on_host, name, offsets, tokens)
         self.shape = (count - 1, *self.shape[1:])
 
     def _take_pages(self, page_table: Any, kv_lengths: Any, q_lengths: Any) -> None:

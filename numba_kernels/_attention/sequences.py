@@ -16,21 +16,6 @@ from .config import Features
 from .kernels.sequences import PackedResult, fill_unused_tokens, find_extents
 
 
-def check_lengths_on_host(name: str, lengths: np.ndarray, most: int) -> None:
-    if lengths.size and not 0 <= lengths.min() <= lengths.max() <= most:
-        raise ValueError(
-            f"{name} holds {lengths.min() if lengths.min() < 0 else lengths.max()}; expected 0 to {most}"
-        )
-
-
-def check_offsets_on_host(name: str, offsets: np.ndarray, tokens: int) -> None:
-    check_lengths_on_host(name, offsets, tokens)
-    if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
-        raise ValueError(
-            f"{name} falls from {offsets[falls[0]]} to {offsets[falls[0] + 1]}; expected it never to fall"
-        )
-
-
 def check_table_on_host(table: np.ndarray, lengths: np.ndarray, pages: int, page_size: int) -> None:
     used = table[np.arange(table.shape[1]) * page_size < lengths[:, None]]
     if used.size and not 0 <= used.min() <= used.max() < pages:

@@ -104,7 +104,10 @@ class UserFunction:
             function = _caller(function, len(dtypes), args, named, boxed)
         self.code, self._first = (source or function).__code__, len(args)
         frozen = freeze(function)
-        self._frozen, self._identity = frozen.function, f"UserFunction({frozen.key}, {dtypes}, {result})"
+        self._frozen, self._identity = (
+            frozen.function,
+            f"UserFunction({role}, {frozen.key}, {dtypes}, {result})",
+        )
 
     def _with_defaults(self, source: Any, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         signature = inspect.signature(source, follow_wrapped=False)

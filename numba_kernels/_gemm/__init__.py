@@ -1,3 +1,4 @@
 """The dense product."""
 
 from .api import matmul
+from .grouped import grouped_matmul

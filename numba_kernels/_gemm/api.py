@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from .._runtime import Result, Tensor, check_lengths, check_product, open_call, prepared, rank, view
+from .._runtime import Result, Tensor, check_lengths, open_call, prepared, rank, view
 from . import cpu, launch
 from .epilogues import epilogue_of
 from .operands import Gemm
+from .scales import Scaling
 
 
 @prepared
@@ -23,6 +24,8 @@ def matmul(
     out: Any = None,
     bias: Any = None,
     epilogue: str | Callable[[Any], Any] | None = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
     out_dtype: Any = None,
     precision: str = "ieee",
     stream: Any = None,
@@ -42,6 +45,10 @@ def matmul(
         Broadcasts against the result.
     epilogue : "relu", "gelu" (the erf form), "silu" or a Python function of one number, optional
         Compiled into the kernel, and applied before the result is rounded to its type.
+    scale_a, scale_b : float32 arrays, optional
+        They multiply 8-bit factors, and make the result bfloat16 by default.
+        `scale_a` is one number, (m, 1) or (m, ceil(k / 128)).
+        `scale_b` is one number, (1, n) or (ceil(k / 128), ceil(n / 128)).
     out_dtype : type, optional
         The result's type when there is no `out`.
     precision : "ieee" or "tf32"
@@ -51,16 +58,17 @@ def matmul(
     """
     left, right, target = view("a", a), view("b", b), None if out is None else view("out", out)
     shape = _result_shape(left.shape, right.shape)
-    product = check_product(left.dtype, right.dtype, shape, alpha, beta, target, out_dtype, precision)
+    scaling = Scaling(left, right, scale_a, scale_b)
+    product = scaling.product(shape, alpha, beta, target, out_dtype, precision)
     added, function = None if bias is None else view("bias", bias), epilogue_of(epilogue, product.alpha.dtype)
     if added:
-        _check_bias(added, shape, product.result)
-    with open_call(stream, left, right, target, added) as call:
+        check_bias(added, shape, product.result)
+    with open_call(stream, left, right, target, added, *scaling.scales) as call:
         result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
         if math.prod(shape):
             tensors = call.input(left), call.input(right), result.tensor, added and call.input(added)
             gemm = Gemm(product, function, *_as_matrices(*tensors))
-            (cpu if call.backend == "cpu" else launch).matmul(call, gemm)
+            (cpu if call.backend == "cpu" else launch).matmul(call, scaling.applied(call, gemm))
         return result.deliver()
 
 
@@ -78,7 +86,7 @@ def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     return (*batch, *a[-2:-1], *b[1:][-1:])
 
 
-def _check_bias(bias: Tensor, shape: tuple[int, ...], result: np.dtype) -> None:
+def check_bias(bias: Tensor, shape: tuple[int, ...], result: np.dtype) -> None:
     if bias.ndim > len(shape) or any(
         n not in (1, m) for n, m in zip(bias.shape[::-1], shape[::-1], strict=False)
     ):

@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
-from .._runtime import Architecture, Product, as_float, cheapest, if_less, maximum, minimum
-from ..device._tilings import FmaTiling, MmaTiling
+from .._runtime import Architecture, Product, as_float, cheapest, if_less, maximum, minimum, square_root
+from ..device._tilings import FmaTiling, MmaTiling, Tiling
 from ..layout import Padded
 
+BLOCK = 128  # the side of a block that has one scale
 SCRATCH_BYTES = 128 << 20  # the most for a copy of A, for one of B, and for the parts of a split k
 _WORTH_TRANSPOSING = 1024  # rows and columns of the result, from which a copy costs less than it gains
 
@@ -24,6 +25,15 @@ class Route:
     a_type: np.dtype
     b_type: np.dtype
     k_major: bool = False  # if not, it takes either order
+
+
+class Layouts(NamedTuple):
+    """How the kernel is to find its operands."""
+
+    a_k_major: bool
+    b_k_major: bool
+    by_elements: bool
+    has_blocks: bool
 
 
 def route_of(
@@ -62,52 +72,130 @@ def _candidates(route: Route, arch: Architecture) -> list[tuple[int, ...]]:
     """(rows, cols, depth, warps down, warps across), the large tile first."""
     size = route.a_type.itemsize
     if route.kernel == "fma" and size == 4:
-        return [(64, 128, 16, 1, 4), (32, 64, 16, 1, 4)]
+        return [(64, 128, 16, 1, 4), (64, 64, 16, 2, 2), (128, 32, 16, 4, 1), (32, 64, 16, 1, 4)]
     if size == 16:
-        return [(64, 64, 8, 2, 2 if route.kernel == "fma" else 4), (32, 32, 8, 2, 2)]
+        return [(64, 64, 8, 2, 2 if route.kernel == "fma" else 4), (64, 32, 8, 2, 2), (32, 32, 8, 2, 2)]
+    if size == 8 and route.kernel == "fma":
+        return [(128, 64, 8, 2, 2), (64, 64, 8, 2, 2), (64, 32, 8, 2, 2), (32, 32, 8, 2, 2)]
     if size == 8:
-        depth = 8 if route.kernel == "fma" else 16
-        return [(128, 64, depth, 2, 2), (64, 32, depth, 2, 2)]
-    # Lines of 128 bytes need the fewest barriers, if two blocks still fit on a multiprocessor.
-    depth = (128 if arch.shared_bytes > 192 * 1024 else 64) // size
+        return [(128, 64, 16, 2, 2), (64, 64, 16, 2, 2), (64, 32, 16, 2, 2), (32, 32, 16, 2, 2)]
+    # Lines of 128 bytes need the fewest barriers.
+    depth = (128 if arch.number >= 80 else 64) // size
     # On sm_75 the copies need registers too, and on sm_89 so do float8 products before they are added.
     wide = 64 if arch.number < 80 or (arch.number == 89 and route.a_type in _dtypes.FLOAT8) else 128
     return [(128, wide, depth, 2, 2), (64, 64, 128 // size, 2, 2), (16, 128, 128 // size, 1, 4)]
 
 
-def tiling_of(
+class Costs(NamedTuple):
+    """Nanoseconds. `python -m tools.fit_costs` fits them to an H100's times."""
+
+    launch: float
+    product: float  # one multiply-add, on a multiprocessor that is full
+    line: float  # to bring one row or column of a tile for one k
+    result: float
+    latency: float  # of one step, where nothing hides it
+    summing: float
+    part: float  # one element of one part of a split k
+
+
+COSTS = {  # by the kernel and the bytes of a sum
+    "fma 4": Costs(5000, 0.0045, 0.05, 0.05, 400, 3000, 0.0012),
+    "fma 8": Costs(5000, 0.018, 0.1, 0.1, 400, 3000, 0.0024),
+    "mma 4": Costs(5000, 0.0005, 0.016, 0.05, 400, 3000, 0.0012),
+    "mma 8": Costs(5000, 0.004, 0.05, 0.1, 400, 3000, 0.0024),
+    "mma 16": Costs(5000, 0.018, 0.1, 0.2, 400, 3000, 0.0048),
+}
+
+
+def kind_of(tiling: Tiling) -> str:
+    size = tiling.sum_type.itemsize
+    return f"fma {min(size, 8)}" if isinstance(tiling, FmaTiling) else f"mma {size}"
+
+
+def nanoseconds(costs: Costs, tiling: Tiling, num_splits: int, sizes: tuple[int, ...], sms: int) -> float:
+    """The busiest multiprocessor's work, or if that is more, the time for which its blocks wait."""
+    (members, m, n, k), rows, cols = sizes, tiling.rows, tiling.cols
+    blocks = ceil_div(members * num_splits * ceil_div(m, rows) * ceil_div(n, cols), sms)
+    steps = ceil_div(k, num_splits * tiling.depth)
+    step = tiling.depth * (rows * cols * costs.product + (rows + cols) * costs.line)
+    work = blocks * (steps * step + rows * cols * costs.result)
+    waiting = ceil_div(blocks, blocks_per_sm(tiling)) * (steps + tiling.stages) * costs.latency
+    summing = if_less(1, num_splits, costs.summing + members * m * n * num_splits * costs.part, 0)
+    return as_float(costs.launch + square_root(work * work + waiting * waiting) + summing)
+
+
+def blocks_per_sm(tiling: Tiling) -> int:
+    """As many as have room for their accumulators and for as many registers again, or 96."""
+    registers = tiling.rows * tiling.cols * tiling.sum_type.itemsize // 4 // tiling.threads
+    return max(min(2**16 // (tiling.threads * (registers + max(registers, 96))), 4), 1)
+
+
+def choices_for(
     route: Route,
+    like: Layouts,
     out_shape: tuple[int, ...],
     k: int,
-    a_k_major: bool,
-    b_k_major: bool,
+    may_split: bool,
     arch: Architecture,
     sms: int,
-) -> tuple[Any, int]:
+) -> list[tuple[Tiling, int]]:
+    kind = FmaTiling if route.kernel == "fma" else MmaTiling
+    stages = 3 if arch.number >= 80 else 2  # copies that block gain nothing from a longer ring
+    choices: list[tuple[Tiling, int]] = []
+    for rows, cols, depth, down, across in _candidates(route, arch):
+        if like.has_blocks and rows * cols > 128 * 64:  # which leaves no room for two sets of accumulators
+            continue
+        tiling = kind(route.a_type, route.b_type, rows, cols, depth, down, across, stages, *like[:3])
+        tiling = tiling if tiling.shared_bytes <= arch.shared_bytes else replace(tiling, stages=2)
+        slots = blocks_per_sm(tiling) * sms
+        splits = (
+            splits_of(out_shape, k, rows, cols, depth, tiling.sum_type.itemsize, slots) if may_split else [1]
+        )
+        choices += [(tiling, num_splits) for num_splits in splits]
+    return choices
+
+
+def tiling_of(
+    route: Route,
+    like: Layouts,
+    out_shape: tuple[int, ...],
+    k: int,
+    may_split: bool,
+    arch: Architecture,
+    sms: int,
+) -> tuple[Tiling, int]:
     """The tiling, and the number of parts of k.
 
     Large tiles read the least from memory. Small ones, or a split k, fill the GPU when the result is small.
     """
-    members, (m, n) = math.prod(out_shape[:2]), out_shape[2:]
+    choices = choices_for(route, like, out_shape, k, may_split, arch, sms)
+    sizes = math.prod(out_shape[:2]), *out_shape[2:], k
+    return choices[cheapest([nanoseconds(COSTS[kind_of(t)], t, splits, sizes, sms) for t, splits in choices])]
 
-    def cost(choice: tuple[Any, int]) -> float:
-        tiling, num_splits = choice
-        waves = ceil_div(members * num_splits * ceil_div(m, tiling.rows) * ceil_div(n, tiling.cols), sms)
-        per_k = tiling.rows * tiling.cols + 32 * (tiling.rows + tiling.cols)  # products, and loads
-        return as_float(waves * per_k * (k / num_splits + 4 * tiling.depth) + if_less(1, num_splits, 2e6, 0))
 
-    kind = FmaTiling if route.kernel == "fma" else MmaTiling
-    stages = 3 if arch.number >= 80 else 2  # copies that block gain nothing from a longer ring
-    choices = []
-    for rows, cols, depth, down, across in _candidates(route, arch):
-        tiling = kind(
-            route.a_type, route.b_type, rows, cols, depth, down, across, stages, a_k_major, b_k_major
-        )
-        tiling = tiling if tiling.shared_bytes <= arch.shared_bytes else replace(tiling, stages=2)
-        choices += [
-            (tiling, s) for s in splits_of(out_shape, k, rows, cols, depth, tiling.sum_type.itemsize, 2 * sms)
-        ]
-    return choices[cheapest(list(map(cost, choices)))]
+@static
+@dataclass(frozen=True)
+class Grouping:
+    along_k: bool
+    rows: int  # of a tile
+    cols: int
+    cluster: int
+
+    @property
+    def height(self) -> int:
+        """Of the tiles that a cluster takes together."""
+        return self.rows * self.cluster
+
+    @property
+    def band(self) -> int:
+        """The rows of tiles that are walked together."""
+        return 2048 // self.height
+
+
+@static
+@dataclass(frozen=True)
+class SumTiling:
+    lanes: int  # that share the parts of one run of results: 1 or 32
 
 
 @static

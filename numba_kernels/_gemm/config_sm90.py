@@ -15,13 +15,14 @@ from ..device import Ring, Roles, SharedPlan
 from ..device._staged_output import Staging, staging_layout
 from ..device._tiles import Tiles
 from ..layout import Swizzled
-from .config import splits_of
+from .config import BLOCK, splits_of
 
 _SHARED_BYTES = 227 * 1024
 _STEP_BYTES = 128  # along k: the widest swizzle
 _MAX_STAGES = 12
 _TILES = [
     (192, 192),
+    (192, 128),
     (192, 96),
     (128, 256),
     (128, 192),
@@ -41,49 +42,81 @@ class Choice(NamedTuple):
     num_splits: int
 
 
-def _nanoseconds(
-    choice: Choice, members: int, m: int, n: int, k_bytes: int, out_bytes: int, misalignment: int, sms: int
-) -> float:
-    """An estimate, whose constants are a least-squares fit to the times of 30 shapes on an H100."""
-    rows, cols, cluster, num_splits = choice
-    tiles = members * num_splits * ceil_div(m, rows * cluster) * cluster * ceil_div(n, cols)
-    waves, steps = ceil_div(tiles, sms), ceil_div(k_bytes, _STEP_BYTES * num_splits)
-    # A line of a tile that is not a whole line of the cache costs nearly two.
-    b_lines = cols / cluster * (1.8 if cols % 64 else 1)
-    loads = (minimum(rows, m) + b_lines) * _STEP_BYTES * if_less(0, misalignment, 1.8, 1)
-    products = rows * cols / 52 + (rows / 5 if cols < 128 else 0)  # narrow ones wait for shared memory
-    storing = rows * cols / 120 * if_less(1, num_splits, 4, out_bytes)
-    computing = waves * (steps * maximum(products, loads / 135) + storing)
-    from_cache = tiles * steps * loads / 13_700
-    from_memory = members * ((m + n) * k_bytes + m * n * out_bytes) / 2370
-    summing = if_less(1, num_splits, 3850 + members * m * n * num_splits * (4 / 3300), 0)
-    computing += if_less(
-        5e5, computing, from_cache / 10, 0
-    )  # a long run is limited by power, which loads draw
+class Problem(NamedTuple):
+    members: int
+    m: int  # of uneven groups, the mean
+    n: int
+    k_bytes: int
+    out_bytes: int
+    misalignment: int  # 0 if the factors' lines start at multiples of 128 bytes
+    is_uneven: bool = False
+
+
+class Costs(NamedTuple):
+    """Nanoseconds, or amounts in a nanosecond. `python -m tools.fit_costs` fits them to an H100's times."""
+
+    launch: float = 5000
+    per_tile: float = 50
+    products: float = 52  # elements of a tile, for one step
+    narrow: float = 0.2  # for each row, since a narrow tile waits for shared memory
+    loads: float = 135  # bytes, into one multiprocessor
+    stores: float = 120
+    cache: float = 13_700  # bytes, for the whole GPU
+    memory: float = 2370
+    split_line: float = 1.8  # a line of a tile that is not a whole line of the cache costs nearly two
+    misaligned: float = 1.8
+    power: float = 0.1  # a long run is limited by power, which loads draw
+    cluster: float = 790
+    summing: float = 3850
+    parts: float = 3300  # bytes
+
+
+COSTS = Costs()
+
+
+def nanoseconds(costs: Costs, choice: Choice, problem: Problem, sms: int) -> float:
+    (rows, cols, cluster, num_splits), (members, m, n, k_bytes, out_bytes, misalignment, _) = choice, problem
+    down = maximum(m / (rows * cluster) + 0.5, 1.0) if problem.is_uneven else ceil_div(m, rows * cluster)
+    tiles = members * num_splits * down * cluster * ceil_div(n, cols)
+    waves = tiles / sms + 0.5 if problem.is_uneven else ceil_div(tiles, sms)
+    steps = ceil_div(k_bytes, _STEP_BYTES * num_splits)
+    b_lines = cols / cluster * (costs.split_line if cols % 64 else 1)
+    loads = (minimum(rows, m) + b_lines) * _STEP_BYTES * if_less(0, misalignment, costs.misaligned, 1)
+    products = rows * cols / costs.products + (rows * costs.narrow if cols < 128 else 0)
+    storing = costs.per_tile + rows * cols / costs.stores * if_less(1, num_splits, 4, out_bytes)
+    computing = waves * (steps * maximum(products, loads / costs.loads) + storing)
+    from_cache = tiles * steps * loads / costs.cache
+    from_memory = members * ((m + n) * k_bytes + m * n * out_bytes) / costs.memory
+    summing = if_less(1, num_splits, costs.summing + members * m * n * num_splits * (4 / costs.parts), 0)
+    computing += if_less(5e5, computing, from_cache * costs.power, 0)
     squares = [time * time for time in (computing, from_cache, from_memory)]
-    total = square_root(square_root(sum(square * square for square in squares))) + summing
+    total = costs.launch + square_root(square_root(sum(square * square for square in squares))) + summing
     # The blocks of a cluster lie one below the other, so it needs two rows of tiles.
-    return as_float(total if cluster == 1 else if_less(rows, m, total + 790, math.inf))
+    return as_float(total if cluster == 1 else if_less(rows, m, total + costs.cluster, math.inf))
 
 
-def choose(
-    dtype: np.dtype, out_shape: tuple[int, ...], k: int, out_bytes: int, misalignment: int, sms: int
-) -> Choice:
-    """`misalignment` is 0 if the factors' lines start at multiples of 128 bytes."""
-    outer, inner, m, n = out_shape
-    most = 128 * 192 if dtype in _dtypes.FLOAT8 else 192 * 192  # float8 needs a second set of accumulators
+def choices_for(
+    dtype: np.dtype, problem: Problem, may_split: bool, has_blocks: bool, sms: int
+) -> list[Choice]:
+    most = (
+        128 * 192 if has_blocks or dtype in _dtypes.FLOAT8 else 192 * 192
+    )  # for a second set of accumulators
+    shape, k = (1, *problem[:3]), problem.k_bytes // dtype.itemsize
     # Where no tile leaves half of the GPU idle, weighing splits would only double the time that this takes.
-    may_split = math.prod(out_shape) <= 192 * 192 * sms // 2
-    choices = [
+    may_split = may_split and bool(math.prod(shape) <= 192 * 192 * sms // 2)
+    return [
         Choice(rows, cols, cluster, num_splits)
         for (rows, cols), cluster in itertools.product(_TILES, (1, 2))
-        if rows * cols <= most and (cluster == 1 or rows >= 128)
+        if rows * cols <= most and (cluster == 1 or rows >= 128) and not (has_blocks and BLOCK % cols)
         for num_splits in splits_of(
-            out_shape, k, rows * cluster, cols, _STEP_BYTES // dtype.itemsize, 4, sms // cluster
+            shape, k, rows * cluster, cols, _STEP_BYTES // dtype.itemsize, 4, sms // cluster
         )[: 1 + may_split]
     ]
-    sizes = outer * inner, m, n, k * dtype.itemsize, out_bytes
-    return choices[cheapest([_nanoseconds(choice, *sizes, misalignment, sms) for choice in choices])]
+
+
+def choose(dtype: np.dtype, problem: Problem, may_split: bool, has_blocks: bool, sms: int) -> Choice:
+    choices = choices_for(dtype, problem, may_split, has_blocks, sms)
+    return choices[cheapest([nanoseconds(COSTS, choice, problem, sms) for choice in choices])]
 
 
 @static
@@ -94,6 +127,7 @@ class GemmConfig:
     a_tiles: Tiles
     b_tiles: Tiles
     staging: Staging | None
+    promotes: bool  # each step's sums leave the tensor cores, to be added in float32
     shared_bytes: int
 
     @property
@@ -105,12 +139,13 @@ class GemmConfig:
         return int(self.a_tiles.layout.cols)
 
     @property
-    def sum_type(self) -> np.dtype:
+    def part_type(self) -> np.dtype:
+        """What `wgmma` sums in."""
         return _dtypes.accumulator(self.a_tiles.layout.dtype)
 
     @property
-    def is_float8(self) -> bool:
-        return self.a_tiles.layout.dtype in _dtypes.FLOAT8
+    def sum_type(self) -> np.dtype:
+        return _dtypes.float32 if self.promotes else self.part_type
 
 
 @lru_cache(1024)
@@ -121,6 +156,7 @@ def gemm_config(
     a_k_major: bool,
     b_k_major: bool,
     staged: np.dtype | None,
+    has_blocks: bool = False,
 ) -> GemmConfig:
     """As many stages as fit. `staged` is the output's type, if it is to leave through shared memory."""
     depth, warps = _STEP_BYTES // a_type.itemsize, choice.rows // 16
@@ -133,4 +169,5 @@ def gemm_config(
     stages = min((_SHARED_BYTES - 1024 - memory.nbytes) // (a.nbytes + b.nbytes), _MAX_STAGES)
     a_tiles, b_tiles = memory.tiles(a, stages), memory.tiles(b, stages)
     ring = memory.ring(stages, warps, choice.cluster)
-    return GemmConfig(Roles(warps // 4), ring, a_tiles, b_tiles, staging, memory.nbytes)
+    promotes = has_blocks or a_type in _dtypes.FLOAT8
+    return GemmConfig(Roles(warps // 4), ring, a_tiles, b_tiles, staging, promotes, memory.nbytes)

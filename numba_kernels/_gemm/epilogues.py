@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from .._compiler import UserFunction
+from .._dtypes import float32
+from .kernels import activations
 
 _HALF_ROOT_2 = math.sqrt(0.5)
 
@@ -24,6 +26,14 @@ def _silu(x: Any) -> Any:
 
 
 _BUILT_IN = {"relu": _relu, "gelu": _gelu, "silu": _silu}
+_IN_KERNELS = {_gelu.__code__: activations.gelu, _silu.__code__: activations.silu}
+
+
+def for_kernels(epilogue: UserFunction | None) -> UserFunction | None:
+    """The same function; or where we have one, its form in the GPU's own instructions."""
+    if epilogue and epilogue.result == float32 and epilogue.code in _IN_KERNELS:
+        return UserFunction("epilogue", _IN_KERNELS[epilogue.code], epilogue.dtypes, float32)
+    return epilogue
 
 
 def epilogue_of(epilogue: Any, dtype: np.dtype) -> UserFunction | None:

@@ -5,6 +5,7 @@ from .arguments import Fixed
 from .call import Call
 from .libraries import device_of, view
 from .memory import memory_of
+from .offsets import check_lengths_on_host, check_offsets_on_host
 from .prepared import prepared
 from .products import Product, check_lengths, check_product, rank
 from .progress import progress

@@ -28,7 +28,14 @@ def _silu_slope(x: Any) -> Any:
     return sigmoid * (1 + x * (1 - sigmoid))
 
 
-_SLOPES = {"relu'": _relu_slope, "gelu'": _gelu_slope, "silu'": _silu_slope}
+SLOPES = {"relu'": _relu_slope, "gelu'": _gelu_slope, "silu'": _silu_slope}
+
+
+def check_epilogue(epilogue: Any) -> None:
+    if epilogue not in (None, "relu", "gelu", "silu"):
+        raise ValueError(
+            f"epilogue is {epilogue!r}; expected 'relu', 'gelu' or 'silu', whose slopes are known"
+        )
 
 
 def matmul(
@@ -45,10 +52,8 @@ def matmul(
 
     `epilogue` is "relu", "gelu" or "silu". Its input is not stored, so the backward pass forms it again.
     """
-    if epilogue not in (None, "relu", "gelu", "silu"):
-        raise ValueError(
-            f"epilogue is {epilogue!r}; expected 'relu', 'gelu' or 'silu', whose slopes are known"
-        )
+    if epilogue is not None:
+        check_epilogue(epilogue)
     if type(alpha) in (int, float) and needs_only_values(a, b, bias):
         if bias is epilogue is out_dtype is None and precision == "ieee" and alpha == 1:
             return _gemm.matmul(a, b)  # each option that is passed costs a tenth of a microsecond
@@ -66,7 +71,7 @@ def _product(
     out_dtype: torch.dtype | None,
     precision: str,
 ) -> Tensor:
-    function = _SLOPES.get(epilogue or "", epilogue)
+    function = SLOPES.get(epilogue or "", epilogue)
     return _gemm.matmul(
         a, b, alpha=alpha, bias=bias, epilogue=function, out_dtype=out_dtype, precision=precision
     )
@@ -87,7 +92,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     refuse_tangents(grad=grad)
     a, b, bias = ctx.saved_tensors
-    if ctx.epilogue in _SLOPES:
+    if ctx.epilogue in SLOPES:
         raise NotImplementedError("matmul has no second derivative through an epilogue; apply it apart")
     if ctx.epilogue:
         grad = grad * _matmul(a, b, bias, ctx.alpha, ctx.epilogue + "'", ctx.out_dtype, ctx.precision)

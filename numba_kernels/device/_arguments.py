@@ -21,7 +21,7 @@ from ..layout import Swizzled
 from ._held_output import HeldOutput
 from ._matrix import Matrix
 from ._numbers import Divisor
-from ._output import Output, OutputStyle
+from ._output import Output, OutputStyle, Scales
 from ._schedule import Schedule, TileShape
 from ._staged_output import StagedOutput, Staging
 from ._tma import RaggedTensor, TmaBoxes, TmaTensor
@@ -40,18 +40,24 @@ def divisor_of(value: int) -> Divisor:
     return Divisor(as_int32(value), as_uint32(ceil_div(1 << shift, value)), as_uint32(shift))
 
 
-def output_of(tensor: Any, alpha: Any, beta: Any, bias: Any = None, epilogue: Any = None) -> Output:
-    """On the host. `alpha` is a NumPy scalar of the arithmetic's type, and `bias` has the tensor's shape."""
+def output_of(
+    tensor: Any, alpha: Any, beta: Any, bias: Any = None, epilogue: Any = None, scales: Any = (None, None)
+) -> Output:
+    """On the host. `alpha` is a NumPy scalar of the arithmetic's type.
+
+    `bias` has the tensor's shape, and so have the `scales` of its rows and of its columns.
+    """
     pairs = (
         tensor.dtype in (*_dtypes.HALVES, _dtypes.float32, _dtypes.int32, _dtypes.float64)
         and tensor.shape[-1] % 2 == 0
         and tensor.has_aligned_rows(2 * tensor.dtype.itemsize)
     )
     by_row, by_col = (bool(bias and bias.strides[axis]) for axis in (-2, -1))
-    style = OutputStyle(
-        alpha.dtype, bool(alpha != 1), bool(beta != 0), pairs, bias is not None, by_row, by_col, epilogue
-    )
-    return Output(style, matrix_of(tensor), matrix_of(bias or tensor), alpha, beta)
+    terms = bool(alpha != 1), bool(beta != 0), pairs, bias is not None, by_row, by_col
+    style = OutputStyle(alpha.dtype, *terms, epilogue, bool(scales[0]), bool(scales[1]))
+    either = scales[0] or scales[1]
+    factors = Scales(matrix_of(scales[0] or either), matrix_of(scales[1] or either)) if either else ()
+    return Output(style, matrix_of(tensor), matrix_of(bias or tensor), alpha, beta, factors)
 
 
 _BAND = 2048  # rows of the output that are walked together
@@ -85,10 +91,13 @@ def tma_tensor_of(
     return TmaTensor(boxes, TensorMap(stored, boxes.lines, layout.width, tf32), last, zero, zero)
 
 
-def ragged_tensor_of(tensor: Tensor, layout: Swizzled, lines: int = 0) -> RaggedTensor:
-    """As `tma_tensor_of`, for a tensor of four axes that is stored by rows."""
-    boxes = TmaBoxes(layout, lines or layout.lines, 1)
-    tensor_map = RaggedMap(tensor, boxes.lines, layout.width, False)
+def ragged_tensor_of(
+    tensor: Tensor, layout: Swizzled, lines: int = 0, cluster: int = 1, tf32: bool = False
+) -> RaggedTensor:
+    """As `tma_tensor_of`, for a tensor of four axes. It can be cut between any two of the layout's lines."""
+    tensor = tensor.transposed() if layout.by_columns else tensor
+    boxes = TmaBoxes(layout, (lines or layout.lines) // cluster, cluster)
+    tensor_map = RaggedMap(tensor, boxes.lines, layout.width, tf32)
     outer, inner, down = (as_int64(n // 16) for n in (*tensor.strides[:2], tensor_map.axes()[1][2]))
     return RaggedTensor(boxes, tensor_map, np.int64(0), as_int32(tensor.shape[2]), down, (outer, inner))
 

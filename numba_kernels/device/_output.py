@@ -25,6 +25,22 @@ class OutputStyle:
     bias_by_row: bool  # where the bias does not vary, one load serves many elements
     bias_by_col: bool
     epilogue: Any  # a function of one number, or None
+    row_scales: bool = False  # each row of the product has a factor of its own, as has each column
+    col_scales: bool = False
+
+
+@struct
+class Scales:
+    """The factors of an 8-bit product's rows and columns, each broadcast to the output's shape."""
+
+    of_rows: Matrix
+    of_cols: Matrix
+
+    def member(self, outer: Any, inner: Any) -> "Scales":
+        return Scales(self.of_rows.member(outer, inner), self.of_cols.member(outer, inner))
+
+    def window(self, row: Any, col: Any) -> "Scales":
+        return Scales(self.of_rows.window(row, col), self.of_cols.window(row, col))
 
 
 @struct
@@ -36,27 +52,40 @@ class Output:
     bias: Matrix
     alpha: Any
     beta: Any
+    factors: Any  # `Scales`, if the style has any
+
+    def _factors_from(self, row: Any, col: Any) -> Any:
+        return (
+            self.factors.window(row, col) if self.style.row_scales or self.style.col_scales else self.factors
+        )
+
+    def _part(self, matrix: Matrix, bias: Matrix, factors: Any) -> "Output":
+        return Output(self.style, matrix, bias, self.alpha, self.beta, factors)
 
     def member(self, outer: Any, inner: Any) -> "Output":
         matrix, bias = self.matrix.member(outer, inner), self.bias.member(outer, inner)
-        return Output(self.style, matrix, bias, self.alpha, self.beta)
+        scaled = self.style.row_scales or self.style.col_scales
+        return self._part(matrix, bias, self.factors.member(outer, inner) if scaled else self.factors)
 
     def window(self, row: Any, col: Any) -> "Output":
-        return Output(
-            self.style, self.matrix.window(row, col), self.bias.window(row, col), self.alpha, self.beta
-        )
+        matrix, bias = self.matrix.window(row, col), self.bias.window(row, col)
+        return self._part(matrix, bias, self._factors_from(row, col))
 
     def cut(self, rows: Any, cols: Any) -> "Output":
-        return Output(self.style, self.matrix.cut(rows, cols), self.bias, self.alpha, self.beta)
+        return self._part(self.matrix.cut(rows, cols), self.bias, self.factors)
 
     def run(self, first: Any, count: Any) -> "Output":
         matrix, bias = self.matrix.run(first, count), self.bias.run(first, count)
-        return Output(self.style, matrix, bias, self.alpha, self.beta)
+        return self._part(matrix, bias, self._factors_from(first, 0))
 
     def value(self, row: Any, col: Any, product: Any) -> Any:
         """What is to be stored there. Past the edges it means nothing, but is safe to ask for."""
         style = self.style
         value = convert(product, style.dtype)
+        if style.row_scales:
+            value *= self.factors.of_rows.nearest(row, 0)
+        if style.col_scales:
+            value *= self.factors.of_cols.nearest(0, col)
         if style.scales:
             value *= self.alpha
         if style.reads:

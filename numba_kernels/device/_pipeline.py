@@ -9,7 +9,7 @@ from ._tiles import commit_fetches, wait_fetches
 
 
 @device_function
-def multistage_mainloop(acc: RegisterArray, tiling: Any, shared: Any, operands: Any) -> None:
+def multistage_mainloop(acc: RegisterArray, tiling: Any, shared: Any, operands: Any, after: Any = ()) -> None:
     """acc += the sum over `operands.steps` steps of a @ b, whose tiles `operands.fetch` fills.
 
     The tiles lie in `shared`, a `cuda.shared.array` of `tiling.shared_bytes`.
@@ -17,6 +17,7 @@ def multistage_mainloop(acc: RegisterArray, tiling: Any, shared: Any, operands: 
     has arrived and that everyone has finished with the last, which the next copy will overwrite.
     The first `operands.whole_steps` meet no edge. They get a loop with no branch in it, in which the
     assembler can hide the copies' address arithmetic between the products.
+    `after` is empty, or holds a struct whose `conclude(acc, step)` is called when a step's products are in.
     """
     tiles = tiling.a_tiles.over(shared), tiling.b_tiles.over(shared)
     lead, stage = tiling.stages - 1, 0
@@ -24,8 +25,12 @@ def multistage_mainloop(acc: RegisterArray, tiling: Any, shared: Any, operands: 
         _fetch(tiles, step, operands, step, False)
     for ahead in rolled_range(lead, operands.whole_steps):
         stage = _step(acc, tiling, tiles, stage, operands, ahead, True)
+        if len(after):
+            after[0].conclude(acc, ahead - lead)
     for ahead in rolled_range(max(lead, operands.whole_steps), operands.steps + lead):
         stage = _step(acc, tiling, tiles, stage, operands, ahead, False)
+        if len(after):
+            after[0].conclude(acc, ahead - lead)
 
 
 @device_function

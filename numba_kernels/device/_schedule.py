@@ -30,6 +30,19 @@ class GemmTile:
     first_k: Any
     last_k: Any
 
+    def of_a(self, a: Any) -> Any:
+        return a.member(self.outer, self.inner)
+
+    def of_b(self, b: Any) -> Any:
+        return b.member(self.outer, self.inner)
+
+    def of_out(self, out: Any) -> Any:
+        return out.member(self.outer, self.inner)
+
+    def has_rows_from(self, row: Any) -> Any:
+        """False only if it is known that the tile's rows from there on are all past the edge."""
+        return True
+
     def operands(self, a: Matrix, b: Matrix, out: Output) -> tuple[Matrix, Matrix, Output]:
         """A, B and the output, each starting at this tile."""
         return (
@@ -57,6 +70,9 @@ class Schedule:
     whole_bands: Any
     k: Any
     k_per_split: Any  # 0 if k is not split
+
+    def total(self) -> Any:
+        return self.count
 
     def mine(self) -> Any:
         """The indices that fall to this block, if the grid is smaller than the number of tiles."""

@@ -105,6 +105,23 @@ class SharedTile:
             fetch_chunk(self.pointer(line, col), origin, inside if line < source.rows else 0)
             origin += stride
 
+    def fetch_elements(self, source: Matrix, threads: Any, whole: bool = False) -> None:
+        """As `fetch`, from any strides, for types of 4 bytes or more. `threads` is a multiple of a line."""
+        layout = self.layout
+        if layout.by_columns:
+            self.transposed().fetch_elements(source.transposed(), threads, whole)
+            return
+        row, col, step = (
+            cuda.threadIdx.x // layout.cols,
+            cuda.threadIdx.x % layout.cols,
+            threads // layout.cols,
+        )
+        origin, stride = source.pointer(row, col), step * source.row_stride
+        rows_left = source.rows - row if col < source.cols else 0
+        for down in static_range(0, layout.rows, step):
+            fetch_element(self.pointer(row + down, col), origin, whole or down < rows_left)
+            origin += stride
+
     def load(self, source: Matrix, threads: Any) -> None:
         """As `fetch`, but element by element, from any strides and type. It is ready after a barrier."""
         layout = self.layout
@@ -186,6 +203,15 @@ def fetch_chunk(target: Any, source: Any, count: Any) -> None:
             if i < count:
                 chunk[i] = source[i]
     ptx.store_vector(target, chunk)
+
+
+@device_function
+def fetch_element(target: Any, source: Any, is_inside: Any) -> None:
+    """Start to copy one element of 4 bytes or more; or to write 0, if the source is past an edge."""
+    if ptx.capability() >= 80:
+        ptx.cp_async_element(target, source, source.dtype.itemsize if is_inside else 0)
+    else:
+        target[0] = source[0] if is_inside else convert(0, source.dtype)
 
 
 @device_function

@@ -33,6 +33,7 @@ class Tiling:
     stages: int
     a_k_major: bool = True  # whether k runs along the operand's contiguous axis
     b_k_major: bool = False
+    by_elements: bool = False  # the operands' lines are not aligned to 16 bytes
 
     @property
     def threads(self) -> int:
@@ -58,6 +59,12 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         return int(self.stages * (self.a_tiles.layout.nbytes + self.b_tiles.layout.nbytes))
+
+    def fetch(self, tile: SharedTile, source: Any, whole: bool) -> None:
+        if self.by_elements:
+            tile.fetch_elements(source, self.threads, whole)
+        else:
+            tile.fetch(source, self.threads, whole)
 
     def warp_origin(self) -> tuple[Any, Any]:
         warp = cuda.threadIdx.x // 32

@@ -108,13 +108,19 @@ class RaggedTensor:
         """`count` rows from `first` on, which must all be in the tensor."""
         return self._part(self.start + first * self.row_stride, count)
 
+    def prefetch(self) -> None:
+        ptx.prefetch_tensormap(self.map)
+
     def _placed(self) -> TmaTensor:
         back = self.start + (self.rows - RAGGED_EXTENT) * self.row_stride
         outer, inner = np.int32(back >> 30 & RAGGED_EXTENT - 1), np.int32(back & RAGGED_EXTENT - 1)
         return TmaTensor(self.boxes, self.map, (outer, inner), outer, inner)
 
     def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
-        self._placed().load(tile, RAGGED_EXTENT - self.rows + row, col, barrier)
+        if tile.layout.by_columns:  # then `rows` counts the columns
+            self._placed().load(tile, row, RAGGED_EXTENT - self.rows + col, barrier)
+        else:
+            self._placed().load(tile, RAGGED_EXTENT - self.rows + row, col, barrier)
 
     def store(self, tile: SharedTile, row: Any, col: Any, passing: bool = False) -> None:
         self._placed().store(tile, RAGGED_EXTENT - self.rows + row, col, passing)

@@ -11,17 +11,33 @@ from .threads import current_thread
 @instruction(Asm("cp.async.cg.shared.global.L2::128B [$target], [$source], 16, $nbytes;", "p p r"))
 def cp_async(target: Pointer, source: Pointer, nbytes: Any) -> None:
     """Start to fill 16 aligned bytes: the first `nbytes` from `source`, the rest with zeros."""
+    _start_copy(target, source, 16, nbytes)
+
+
+def _element_text(target: Any, source: Any, nbytes: Any) -> Asm:
+    if target.dtype != source.dtype or target.dtype.itemsize < 4:
+        raise TypeError(f"got {target} and {source}; expected one type, of 4 bytes or more")
+    return Asm(f"cp.async.ca.shared.global [$target], [$source], {target.dtype.itemsize}, $nbytes;", "p p r")
+
+
+@instruction(_element_text)
+def cp_async_element(target: Pointer, source: Pointer, nbytes: Any) -> None:
+    """As `cp_async`, for one element of 4, 8 or 16 bytes that is aligned to its size. It goes through L1."""
+    _start_copy(target, source, target.dtype.itemsize, nbytes)
+
+
+def _start_copy(target: Pointer, source: Pointer, size: int, nbytes: Any) -> None:
     thread = current_thread()
     thread.issue("cp.async", since=80)
     data = b""
     if nbytes:
-        source.memory.require_alignment(source.address, 16)
+        source.memory.require_alignment(source.address, size)
         data = source.memory.span(source.address, int(nbytes)).tobytes()
-    target.memory.require_alignment(target.address, 16)
-    access = target.memory.record(thread, target.address, 16, "cp.async")
+    target.memory.require_alignment(target.address, size)
+    access = target.memory.record(thread, target.address, size, "cp.async")
 
     def land() -> None:
-        target.memory.span(target.address, 16)[:] = list(data.ljust(16, b"\0"))
+        target.memory.span(target.address, size)[:] = list(data.ljust(size, b"\0"))
         access.complete(thread.agent, thread.time)
 
     thread.copy_groups[-1].append(land)

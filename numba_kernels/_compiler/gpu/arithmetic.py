@@ -16,6 +16,7 @@ from numba.cuda.extending import register_model
 from numba.cuda.np.numpy_support import as_dtype, from_dtype
 from numba.cuda.typing import signature
 
+from . import quick_division
 from .callables import Builtin, f64
 from .constant_arrays import constant_array
 from .values import Named
@@ -167,6 +168,8 @@ class NumPyLower(lowering.CUDALower):
             value = self.builder.ashr(left, left.type(divisor.bit_length() - 1))
         elif by_power_of_two and op is operator.mod:
             value = self.builder.and_(left, left.type(divisor - 1))
+        elif op is operator.truediv and kind == types.float32 and quick_division.is_wanted.get():
+            value = quick_division.divide(self.builder, left, right)
         else:
             value = self.context.get_function(op, signature(kind, kind, kind))(self.builder, (left, right))
         return self.context.cast(self.builder, value, kind, result_type)

@@ -33,6 +33,8 @@ def _from_type(kind: Any) -> Any:
         return kind.value
     if isinstance(kind, types.BooleanLiteral | types.StringLiteral):
         return kind.literal_value
+    if isinstance(kind, types.Omitted) and kind.value == ():
+        return ()
     return _Argument(kind)
 
 

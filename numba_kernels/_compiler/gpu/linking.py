@@ -18,8 +18,17 @@ class Assembled(NamedTuple):
 
 
 def needs_whole_program(modules: tuple[str, ...]) -> bool:
-    """Given PTX, the linker allows for calls between modules, and so ignores `setmaxnreg`."""
-    return any("setmaxnreg" in module for module in modules)
+    """Given PTX, the linker allows for calls between modules.
+
+    So it ignores `setmaxnreg`, and serialises `wgmma` in a kernel that calls a routine, as a division does.
+    """
+
+    def has(*words: str) -> bool:
+        return any(word in module for module in modules for word in words)
+
+    return has("setmaxnreg") or (
+        has("wgmma.mma_async") and has("fdiv", "frem", "div i64", "rem i64", '@"__nv_')
+    )
 
 
 def translate(modules: tuple[str, ...], arch: str, whole_program: bool) -> bytes:

@@ -8,6 +8,7 @@ from numba.cuda import types
 
 from ..language import Declaration
 from ..user_functions import check_storable
+from . import quick_division
 from .arithmetic import settled
 from .callables import Emit, Rule, makes_rule
 from .elements import register_type
@@ -68,11 +69,14 @@ def _user_function(user: Any, declaration: Declaration) -> Rule:
     compiled = compiling_rule(*declaration.details)
 
     def rule(*given: Any) -> tuple[Any, Emit]:
+        before = quick_division.is_wanted.set(user.role == "epilogue")
         try:
             returned, emit = compiled(*given)
             check_storable(returned, user.result)
         except Exception as error:
             raise user.blame(error) from None
+        finally:
+            quick_division.is_wanted.reset(before)
         result = register_type(user.result)
         return result, lambda context, builder, *values: context.cast(
             builder, emit(context, builder, *values), returned, result

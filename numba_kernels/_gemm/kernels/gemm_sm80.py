@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from numba_kernels._gemm.kernels.block_scales import BlockScales, add_scaled
 from numba_kernels.device import (
     FmaTiling,
     Matrix,
     MmaTiling,
     Output,
-    Schedule,
+    RegisterArray,
     SharedTile,
     ceil_div,
     device_function,
@@ -21,17 +22,21 @@ from numba_kernels.device import (
 
 
 @cuda.jit
-def gemm_mma(tiling: MmaTiling, a: Matrix, b: Matrix, out: Output, schedule: Schedule) -> None:
+def gemm_mma(
+    tiling: MmaTiling, a: Matrix, b: Matrix, out: Output, schedule: Any, scales: BlockScales
+) -> None:
     """`_form_tile` on tensor cores: for float64 on Hopper, and elsewhere for every type that has them."""
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
-    _form_tile(tiling, shared, a, b, out, schedule)
+    _form_tile(tiling, shared, a, b, out, schedule, scales)
 
 
 @cuda.jit
-def gemm_fma(tiling: FmaTiling, a: Matrix, b: Matrix, out: Output, schedule: Schedule) -> None:
+def gemm_fma(
+    tiling: FmaTiling, a: Matrix, b: Matrix, out: Output, schedule: Any, scales: BlockScales
+) -> None:
     """`_form_tile` by multiply-adds: for float32, complex types, and float64 with no fast tensor cores."""
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
-    _form_tile(tiling, shared, a, b, out, schedule)
+    _form_tile(tiling, shared, a, b, out, schedule, scales)
 
 
 @struct
@@ -46,21 +51,48 @@ class _AlongK:
 
     def fetch(self, a_tile: SharedTile, b_tile: SharedTile, step: Any, whole: bool) -> None:
         k = step * self.tiling.depth
-        a_tile.fetch(self.a.window(0, k), self.tiling.threads, whole)
-        b_tile.fetch(self.b.window(k, 0), self.tiling.threads, whole)
+        self.tiling.fetch(a_tile, self.a.window(0, k), whole)
+        self.tiling.fetch(b_tile, self.b.window(k, 0), whole)
+
+
+@struct
+class _Scaling:
+    """Moves each step's products, times their scales, into a second set of accumulators."""
+
+    tiling: Any
+    scales: BlockScales
+    work: Any
+    total: RegisterArray
+
+    def conclude(self, acc: RegisterArray, step: Any) -> None:
+        scales, k = register_array((len(acc), 2), np.float32), self.work.first_k + step * self.tiling.depth
+        self.scales.read(scales, self.work, self.tiling.warp_origin()[0], k)
+        add_scaled(self.total, acc, scales)
+        acc.fill(0)
 
 
 @device_function
-def _form_tile(tiling: Any, shared: Any, a: Matrix, b: Matrix, out: Output, schedule: Schedule) -> None:
+def _form_tile(
+    tiling: Any, shared: Any, a: Matrix, b: Matrix, out: Output, schedule: Any, scales: BlockScales
+) -> None:
     """out = epilogue(alpha * a @ b + beta * out + bias), one `tiling.rows` x `tiling.cols` tile to a block.
 
     Every warp both copies and multiplies, and keeps its patch of the tile in registers throughout.
     `multistage_mainloop` has the loop and its one barrier.
     """
-    a, b, out = schedule.work(cuda.blockIdx.x).operands(a, b, out)
+    if cuda.blockIdx.x >= schedule.total():  # the host knows only how many tiles groups can have at most
+        return
+    work = schedule.work(cuda.blockIdx.x)
+    a, b, out = work.operands(a, b, out)
     steps = ceil_div(a.cols, tiling.depth)
     is_whole = a.rows >= tiling.rows and b.cols >= tiling.cols
     whole_steps = a.cols // tiling.depth if is_whole else 0
     acc = register_array(tiling.accumulators, tiling.sum_type)
-    multistage_mainloop(acc, tiling, shared, _AlongK(tiling, a, b, steps, whole_steps))
-    tiling.store(out, acc)
+    operands = _AlongK(tiling, a, b, steps, whole_steps)
+    if len(scales.of_a) or len(scales.of_b):
+        total = register_array(tiling.accumulators, np.float32)
+        multistage_mainloop(acc, tiling, shared, operands, (_Scaling(tiling, scales, work, total),))
+        tiling.store(out, total)
+    else:
+        multistage_mainloop(acc, tiling, shared, operands)
+        tiling.store(out, acc)

@@ -6,14 +6,12 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels._gemm.config_sm90 import GemmConfig
+from numba_kernels._gemm.kernels.block_scales import BlockScales, add_scaled
 from numba_kernels.device import (
     RegisterArray,
-    Schedule,
-    TmaTensor,
     device_function,
     register_array,
     rolled_range,
-    static_range,
     wgmma_async,
     wgmma_wait,
     wgmma_wait_for,
@@ -21,7 +19,7 @@ from numba_kernels.device import (
 
 
 @cuda.jit
-def gemm_wgmma(config: GemmConfig, a: TmaTensor, b: TmaTensor, out: Any, schedule: Schedule) -> None:
+def gemm_wgmma(config: GemmConfig, a: Any, b: Any, out: Any, schedule: Any, scales: BlockScales) -> None:
     """out = epilogue(alpha * a @ b + beta * out + bias).
 
     A block is persistent. It forms one tile of `out` after another, `config.depth` of k a step.
@@ -30,6 +28,8 @@ def gemm_wgmma(config: GemmConfig, a: TmaTensor, b: TmaTensor, out: Any, schedul
     producer does not stop between tiles, so the next one's loads run behind this one's epilogue.
 
     The two blocks of a cluster take tiles one below the other, and each multicasts half of their B.
+
+    `a` and `b` are `TmaTensor`s; or, where a `GroupSchedule` has to cut them short, `RaggedTensor`s.
     """
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
     a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
@@ -46,14 +46,22 @@ def gemm_wgmma(config: GemmConfig, a: TmaTensor, b: TmaTensor, out: Any, schedul
         for index in schedule.mine():
             work = schedule.work(index)
             steps = (work.last_k - work.first_k - 1) // config.depth + 1  # `ceil_div` lengthens the main loop
-            _mainloop(acc, config, shared, warp // 4 * 64, step, step + steps)
+            if not work.has_rows_from(warp // 4 * 64):  # which leaves the tensor cores to the others
+                for idle in rolled_range(step, step + steps):
+                    ring.wait(idle)
+                    ring.release(idle)
+            else:
+                if config.promotes:
+                    _promoting_mainloop(acc, config, shared, scales, work, warp, step, step + steps)
+                else:
+                    _mainloop(acc, config, shared, warp // 4 * 64, step, step + steps)
+                work.of_out(out).store_tiles(acc, work.row + 16 * warp, work.col)
             step += steps
-            out.member(work.outer, work.inner).store_tiles(acc, work.row + 16 * warp, work.col)
         out.finish()
     elif roles.become_producer():
         for index in schedule.mine():
             work = schedule.work(index)
-            left, right = a.member(work.outer, work.inner), b.member(work.outer, work.inner)
+            left, right = work.of_a(a), work.of_b(b)
             for k in rolled_range(work.first_k, work.last_k, config.depth):
                 full = ring.acquire(step, a.boxes.nbytes + b.boxes.nbytes)
                 left.load(a_tiles.at(ring.stage(step)), work.row, k, full)
@@ -66,9 +74,6 @@ def gemm_wgmma(config: GemmConfig, a: TmaTensor, b: TmaTensor, out: Any, schedul
 def _mainloop(acc: RegisterArray, config: GemmConfig, shared: Any, row: Any, first: Any, last: Any) -> None:
     """acc = the sum of the products of the steps from `first` to `last`, for the 64 rows from `row`."""
     ring, a_tiles, b_tiles = config.ring, config.a_tiles.over(shared), config.b_tiles.over(shared)
-    if config.is_float8:
-        _mainloop_float8(acc.reshape(-1), config, shared, row, first, last)
-        return
     for step in rolled_range(first, last):
         ring.wait(step)
         wgmma_async(acc, a_tiles.at(ring.stage(step)), row, b_tiles.at(ring.stage(step)), step > first)
@@ -80,17 +85,30 @@ def _mainloop(acc: RegisterArray, config: GemmConfig, shared: Any, row: Any, fir
 
 
 @device_function
-def _mainloop_float8(
-    acc: RegisterArray, config: GemmConfig, shared: Any, row: Any, first: Any, last: Any
+def _promoting_mainloop(
+    acc: RegisterArray,
+    config: GemmConfig,
+    shared: Any,
+    scales: BlockScales,
+    work: Any,
+    warp: Any,
+    first: Any,
+    last: Any,
 ) -> None:
-    """The tensor cores keep only some 14 bits of a sum of float8 products, so each step's is added here."""
+    """The tensor cores keep only some 14 bits of a sum of float8 products, so each step's is added here.
+
+    That is also the place for scales that change along k. They are read a step ahead.
+    """
     ring, a_tiles, b_tiles = config.ring, config.a_tiles.over(shared), config.b_tiles.over(shared)
-    part = register_array(acc.size, acc.dtype)
+    part = register_array(acc.shape, config.part_type)
+    now, ahead = register_array((1, 2), np.float32), register_array((1, 2), np.float32)
     acc.fill(0)
+    scales.read(ahead, work, 16 * warp, work.first_k)
     for step in rolled_range(first, last):
         ring.wait(step)
-        wgmma_async(part, a_tiles.at(ring.stage(step)), row, b_tiles.at(ring.stage(step)), False)
+        wgmma_async(part, a_tiles.at(ring.stage(step)), warp // 4 * 64, b_tiles.at(ring.stage(step)), False)
+        now.assign(ahead)
+        scales.read(ahead, work, 16 * warp, work.first_k + (step + 1 - first) * config.depth)
         wgmma_wait_for(part)
         ring.release(step)
-        for i in static_range(len(acc)):
-            acc[i] += part[i]
+        add_scaled(acc, part, now)
