@@ -143,7 +143,7 @@ def choices_for(
     stages = 3 if arch.number >= 80 else 2  # copies that block gain nothing from a longer ring
     choices: list[tuple[Tiling, int]] = []
     for rows, cols, depth, down, across in _candidates(route, arch):
-        if like.has_blocks and rows * cols > 128 * 64:  # which leaves no room for two sets of accumulators
+        if like.has_blocks and rows * cols > 64 * 64:  # which leaves no room for two sets of accumulators
             continue
         tiling = kind(route.a_type, route.b_type, rows, cols, depth, down, across, stages, *like[:3])
         tiling = tiling if tiling.shared_bytes <= arch.shared_bytes else replace(tiling, stages=2)
