@@ -11,7 +11,7 @@ from .._runtime import Tensor, if_less, maximum, minimum
 MOST_VECTORS = 8
 LONG = 256  # the least that a matrix must have along its contiguous axis to keep a vector kernel's lanes busy
 MANY = 256  # the members, or 1/16 of the rows or of k, from which `gemm_small` wins
-_PIECE_BYTES, _MOST_BYTES = 36 * 1024, 64 * 1024  # of shared memory: as a rule, and for one whole member
+_PIECE_BYTES, MOST_BYTES = 36 * 1024, 64 * 1024  # of shared memory: as a rule, and for one whole member
 
 
 @static
@@ -91,11 +91,11 @@ def small_cut(a: Tensor, b: Tensor, out_bytes: int, sum_bytes: int, multiprocess
     (members, m, k), n, threads = a.shape, b.shape[2], SmallTiling.threads
     a_bytes, b_bytes, across = a.dtype.itemsize, b.dtype.itemsize, ceil_div(n, 4)
     tiles, per_k = ceil_div(m, 4) * across, m * a_bytes + n * b_bytes
-    if threads * 16 * max(out_bytes, sum_bytes) > _MOST_BYTES // 2 or not (
+    if threads * 16 * max(out_bytes, sum_bytes) > MOST_BYTES // 2 or not (
         is_packed(b) or is_packed(b.transposed())
     ):
         return None
-    if members >= MANY and tiles <= threads and k * per_k <= _MOST_BYTES * 3 // 4:
+    if members >= MANY and tiles <= threads and k * per_k <= MOST_BYTES * 3 // 4:
         if not (is_packed(a) or is_packed(a.transposed())):
             return None
         together = minimum(threads // tiles, _PIECE_BYTES // (k * per_k), members // (2 * multiprocessors))

@@ -68,8 +68,10 @@ def _as_small(call: Call, gemm: Gemm, has_tensor_cores: bool) -> bool:
         return False
     left, start = _packed(a, (cut.members, cut.rows, cut.depth), 0)
     right, stop = _packed(b.transposed(), (cut.members, n, cut.depth), start)
-    if stop > call.arch.shared_bytes:
+    if stop > config_thin.MOST_BYTES:
         return False
+    # One of two sizes, since each is a branch of the prepared call. The results need at most 32 KiB.
+    shared_bytes = 40 * 1024 if stop <= 40 * 1024 else config_thin.MOST_BYTES
     down, across, bands = ceil_div(cut.rows, 4), ceil_div(n, 4), ceil_div(m, cut.rows)
     per_split = ceil_div(members, cut.members) * bands
 
@@ -80,10 +82,9 @@ def _as_small(call: Call, gemm: Gemm, has_tensor_cores: bool) -> bool:
         fields: Any = (divisor_of(cut.members), *map(as_int32, (cut.rows, cut.depth, slices)))
         fields += (*map(divisor_of, (down, across, bands, per_split)), as_int32(part or k))
         pieces = Pieces(tuple(map(as_int32, (members, m, n, k))), *fields)
-        staged = slices * cut.members * cut.rows * pitch * target.dtype.itemsize
         args, blocks = (tiling, pieces, left, right, out), target.shape[0] * per_split
         per_sm = 3 if product.accumulator.itemsize == 8 else 4
-        call.launch(gemm_small, args, blocks, tiling.threads, maximum(stop, staged), blocks_per_sm=per_sm)
+        call.launch(gemm_small, args, blocks, tiling.threads, shared_bytes, per_sm)
 
     with_split_k(call, gemm, cut.num_splits, cut.depth, launch)
     return True

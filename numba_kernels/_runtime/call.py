@@ -223,9 +223,8 @@ class Call(Copying):
             return
         if (swapped := chosen().kernels) and str(kernel.py_func.__module__).startswith("numba_kernels."):
             kernel = swapped.get(kernel.py_func.__name__, kernel)
-        self._launch(
-            kernel, args, blocks, BlockShape(threads, blocks_per_sm, cluster, overlaps), shared_bytes
-        )
+        shape = BlockShape(threads, blocks_per_sm, cluster, overlaps)
+        self._launch(kernel, args, blocks, shape, int(shared_bytes))  # a program holds it as a constant
 
     def _launch(self, kernel: Any, args: Any, blocks: int, shape: BlockShape, shared_bytes: int) -> None:
         values: list[Any] = []

@@ -19,27 +19,34 @@ class BlockScales:
     of_a: Any
     of_b: Any
 
-    def of(self, work: Any, row: Any, k: Any) -> Any:
-        """For a row of a tile, whose columns lie within one block. Past the edges it is safe to ask."""
-        scale = np.float32(1)
+    def of_row(self, work: Any, row: Any, k: Any) -> Any:
+        """A's, for a row of a tile. Past the edges it is safe to ask."""
         if len(self.of_a):
-            scale = self.of_a[0].member(work.outer, work.inner).nearest(work.row + row, k // BLOCK)
+            return self.of_a[0].member(work.outer, work.inner).nearest(work.row + row, k // BLOCK)
+        return np.float32(1)
+
+    def of_tile(self, work: Any, k: Any) -> Any:
+        """B's. A tile's columns lie within one block."""
         if len(self.of_b):
-            scale *= self.of_b[0].member(work.outer, work.inner).nearest(k // BLOCK, work.col // BLOCK)
-        return scale
+            return self.of_b[0].member(work.outer, work.inner).nearest(k // BLOCK, work.col // BLOCK)
+        return np.float32(1)
 
     def read(self, scales: RegisterArray, work: Any, row: Any, k: Any) -> None:
-        """scales[i, half] is for this lane's two rows of the 16 from `row + 16 i`."""
+        """A's for this lane's two of each 16 rows from `row` on, and last B's.
+
+        Nothing is done with them yet, so the thread does not wait for the loads.
+        """
         down = ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)[0]
-        for i in static_range(len(scales)):
-            for half in static_range(2):
-                scales[i, half] = self.of(work, row + 16 * i + 8 * half + down, k)
+        for i in static_range(len(scales) - 1):
+            scales[i] = self.of_row(work, row + 8 * i + down, k)
+        scales[len(scales) - 1] = self.of_tile(work, k)
 
 
 @device_function
 def add_scaled(acc: RegisterArray, part: RegisterArray, scales: RegisterArray) -> None:
-    """acc += scales * part, for a warp's accumulators."""
+    """acc += scales * part, for a warp's accumulators and what `BlockScales.read` gave."""
     for i in static_range(acc.shape[0]):
-        for j in static_range(acc.shape[1]):
-            for e in static_range(4):
-                acc[i, j, e] += scales[i, e // 2] * np.float32(part[i, j, e])
+        for e in static_range(4):
+            scale = scales[2 * i + e // 2] * scales[len(scales) - 1]
+            for j in static_range(acc.shape[1]):
+                acc[i, j, e] += scale * np.float32(part[i, j, e])

@@ -65,7 +65,7 @@ class _Scaling:
     total: RegisterArray
 
     def conclude(self, acc: RegisterArray, step: Any) -> None:
-        scales, k = register_array((len(acc), 2), np.float32), self.work.first_k + step * self.tiling.depth
+        scales, k = register_array(2 * len(acc) + 1, np.float32), self.work.first_k + step * self.tiling.depth
         self.scales.read(scales, self.work, self.tiling.warp_origin()[0], k)
         add_scaled(self.total, acc, scales)
         acc.fill(0)

@@ -101,7 +101,7 @@ def _promoting_mainloop(
     """
     ring, a_tiles, b_tiles = config.ring, config.a_tiles.over(shared), config.b_tiles.over(shared)
     part = register_array(acc.shape, config.part_type)
-    now, ahead = register_array((1, 2), np.float32), register_array((1, 2), np.float32)
+    now, ahead = register_array(3, np.float32), register_array(3, np.float32)
     acc.fill(0)
     scales.read(ahead, work, 16 * warp, work.first_k)
     for step in rolled_range(first, last):

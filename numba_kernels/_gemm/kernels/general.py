@@ -46,7 +46,7 @@ def gemm_tiled(
                 if tiling.tf32:
                     a_part[i], b_part[i] = nearest_tf32(a_part[i]), nearest_tf32(b_part[i])
                 if len(scales.of_a) or len(scales.of_b):
-                    a_part[i] *= scales.of(work, row + 16 * i, first)
+                    a_part[i] *= scales.of_row(work, row + 16 * i, first) * scales.of_tile(work, first)
             for i in static_range(4):
                 for j in static_range(4):
                     acc[i, j] += a_part[i] * b_part[j]
