@@ -1,5 +1,7 @@
 """Compiles the kernels for every architecture, with no GPU, and reads the result."""
 
+import math
+
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -41,6 +43,15 @@ def compiled():
 
 def matmul(dtype, m=2048, n=2048, k=2048, order="C", **options):
     return lambda: nk.matmul(np.empty((m, k), dtype), np.empty((k, n), dtype, order), **options)
+
+
+def scaled(dtype):
+    scales = {"scale_a": np.empty((2048, 16), np.float32), "scale_b": np.empty((16, 16), np.float32)}
+    return matmul(dtype, order="F", **scales)
+
+
+def grouped(dtype, *b_shape):
+    return lambda: nk.grouped_matmul(np.empty((2048, 2048), dtype), np.empty(b_shape, dtype), [0, 9, 2048])
 
 
 def attention(dtype, queries, dim, **options):
@@ -97,6 +108,9 @@ ON_HOPPER = ("gemm_mma", "attention_mma", "attention_backward_mma")
 PLAIN = {
     "gemm_fma": matmul(np.float32),
     "gemm_tiled": lambda: nk.matmul(np.empty((99, 0), np.float32), np.empty((0, 99), np.float32)),
+    "gemv_along": matmul(np.float32, 1, order="F"),
+    "gemv_across": matmul(np.float32, 1),
+    "gemm_small": matmul(np.float32, 8192, 12, 12),
     "spmm_general": spmm(np.float32, 3, 5),
     "spmm_subwarps": spmm(np.float32, 3),
 }
@@ -141,6 +155,9 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_80", matmul(np.int8, order="F"), "m16n8k32.row.col.s32.s8"),
         ("sm_89", matmul(float8_e4m3fn, order="F"), "m16n8k32.row.col.f32.e4m3"),
         ("sm_120", matmul(float8_e4m3fn, order="F"), "m16n8k32.row.col.f32.e4m3"),
+        ("sm_89", scaled(float8_e4m3fn), "m16n8k32.row.col.f32.e4m3"),
+        ("sm_75", grouped(np.float16, 2, 2048, 2048), "m16n8k8.row.col.f32.f16"),
+        ("sm_120", grouped(bfloat16, 2048, 2048), "m16n8k16.row.col.f32.bf16"),
         ("sm_80", attention(bfloat16, 256, 64), "m16n8k16.row.col.f32.bf16"),
         ("sm_75", attention(np.float16, 256, 256), "m16n8k8.row.col.f32.f16"),
         ("sm_75", attention(np.float16, 1, 256), "m16n8k8.row.col.f32.f16"),
@@ -194,6 +211,9 @@ def test_other_types_and_sizes(compiled, arch, call, instruction):
         (matmul(np.float16, bias=np.empty(2048, np.float16), epilogue="gelu"), "k16.f32.f16.f16"),
         (matmul(bfloat16, 16, 4096, 4096, epilogue=lambda x: max(x, 0) ** 2), "k16.f32.bf16.bf16"),
         (matmul(bfloat16, 256, 256, 65536, epilogue="silu"), "k16.f32.bf16.bf16"),
+        (matmul(bfloat16, 256, 256, 256, epilogue=lambda x: math.sqrt(abs(x)) / x), "k16.f32.bf16.bf16"),
+        (grouped(bfloat16, 2, 2048, 2048), "k16.f32.bf16.bf16"),
+        (scaled(float8_e4m3fn), "k32.f32.e4m3.e4m3"),
         (matmul(np.float32, precision="tf32"), "k8.f32.tf32.tf32"),
         (matmul(np.int8), "k32.s32.s8.s8"),
         (matmul(float8_e4m3fn), "k32.f32.e4m3.e4m3"),

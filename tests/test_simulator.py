@@ -237,6 +237,11 @@ def sddmm():
     [
         ("gemm_mma", "sm_80", lambda: nk.matmul(ones(16, 16), ones(16, 16)), 0),
         ("gemm_fma", "sm_80", lambda: nk.matmul(*[ones(8, 8, dtype=np.float32)] * 2), "cp_async_wait"),
+        ("gemv_across", "sm_80", lambda: nk.matmul(ones(16, dtype=float), ones(16, 256, dtype=float)), 0),
+        *(
+            ("gemm_small", "sm_80", lambda: nk.matmul(*[ones(256, 3, 3, dtype=float)] * 2), cut)
+            for cut in ("cp_async_wait", 0, 2)
+        ),
         ("attention_mma", "sm_80", attention(70), 0),
         ("attention_mma", "sm_80", attention(70), "cp_async_wait"),
         ("attention_few_queries", "sm_80", attention(1), -1),

@@ -96,15 +96,35 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_attention/kernels/combine.py": [("sums[j] *= correction", "pass")],
     "_attention/kernels/gradients.py": [("dlse.member(batch, head)", "dlse.member(0, head)")],
     "_gemm/kernels/gemm_sm90.py": [
-        ("b.member(work.outer, work.inner)", "b.member(0, work.inner)"),
+        ("work.of_b(b)", "b"),
+        ("ring.release(idle)", "pass"),
+        ("(step + 1 - first) * config.depth", "(step - first) * config.depth"),
         ("ring.release(step - 1)", "pass"),
         ("ring.release(last - 1)", "pass"),
         ("ring.release(step)", "pass"),
     ],
     "_gemm/kernels/general.py": [("b.window(first, 0)", "b.window(0, 0)")],
-    "_gemm/kernels/split_k.py": [("(first + part) * runs", "part * runs"), ("out.member(0, member)", "out")],
+    "_gemm/kernels/split_k.py": [
+        ("(first + part * lanes) * runs", "part * lanes * runs"),
+        ("out.member(0, member)", "out"),
+    ],
+    "_gemm/kernels/vectors.py": [
+        ("total if first + step * stride < x.cols else acc[i, j]", "total"),
+        ("total if first + step * warps < x.cols else acc[i, j, e]", "total"),
+    ],
+    "_gemm/kernels/small.py": [
+        ("return target + early", "return target"),
+        ("out.member(split, first + member)", "out.member(split, member)"),
+        ("range(1, pieces.slices)", "range(2, pieces.slices)"),
+    ],
+    "_gemm/kernels/groups.py": [
+        ("ends = lines + warp_prefix_sum(count)", "ends = warp_prefix_sum(count)"),
+        ("ends - count + above", "ends - count"),
+    ],
+    "_gemm/kernels/block_scales.py": [("work.col // BLOCK", "0")],
     "device/_schedule.py": [
-        ("a.member(self.outer, self.inner)", "a.member(0, self.inner)"),
+        ("a.member(self.outer, self.inner)", "a.member(0, self.inner)", 0),
+        ("a.member(self.outer, self.inner)", "a.member(0, self.inner)", 1),
         ("band * self.height.value + down", "down"),
     ],
     "device/_pipeline.py": [("if stage + 1 < tiling.stages else 0", "if stage + 1 < tiling.stages else 1")],

@@ -19,7 +19,7 @@ _TESTS = {
         "attention",
         "attention_sm80 attention_sm90 attention attention_options attention_serving",
     ),
-    "_gemm": ("gemm", "hopper_gemm matmul"),
+    "_gemm": ("gemm", "matmul_shapes grouped_matmul hopper_gemm matmul"),
     "device": ("gemm", "hopper_gemm matmul device user_kernels"),
     "_spmm": ("spmm or sddmm", "spmm blocked_ell"),
     "_spgemm": ("masked_tables", "masked"),
