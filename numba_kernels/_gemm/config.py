@@ -79,10 +79,10 @@ def _candidates(route: Route, arch: Architecture) -> list[tuple[int, ...]]:
         return [(128, 64, 8, 2, 2), (64, 64, 8, 2, 2), (64, 32, 8, 2, 2), (32, 32, 8, 2, 2)]
     if size == 8:
         return [(128, 64, 16, 2, 2), (64, 64, 16, 2, 2), (64, 32, 16, 2, 2), (32, 32, 16, 2, 2)]
-    # Lines of 128 bytes need the fewest barriers.
-    depth = (128 if arch.number >= 80 else 64) // size
-    # On sm_75 the copies need registers too, and on sm_89 so do float8 products before they are added.
-    wide = 64 if arch.number < 80 or (arch.number == 89 and route.a_type in _dtypes.FLOAT8) else 128
+    # Lines of 128 bytes need the fewest barriers. But on sm_75 the copies need registers too, and on sm_89
+    # so do float8 products before they are added.
+    is_tight = arch.number < 80 or (arch.number == 89 and route.a_type in _dtypes.FLOAT8)
+    wide, depth = (64, 64 // size) if is_tight else (128, 128 // size)
     return [(128, wide, depth, 2, 2), (64, 64, 128 // size, 2, 2), (16, 128, 128 // size, 1, 4)]
 
 

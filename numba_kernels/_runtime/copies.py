@@ -16,6 +16,7 @@ from .tensor import Tensor, merge_axes, packed_strides
 class Copying:
     """These methods of `Call` need only its memory and its launches."""
 
+    arch: Any
     backend: str
     device: int | None
     stream: int
@@ -131,4 +132,5 @@ class Copying:
         matrix = [tuple(map(as_int64, pair)) for pair in ((rows, cols), target.steps[-2:], source.steps[-2:])]
         args = target, source, *matrix, tuple(merge_axes(tuple(batch), target.steps[:-2], source.steps[:-2]))
         blocks = math.prod(batch) * ceil_div(rows, TILE) * ceil_div(cols, TILE)
-        self.launch(tiled_copy, args, blocks, TILE * LINES, TILE * (TILE + 1) * target.dtype.itemsize, 8)
+        per_sm = 8 if self.arch.number < 100 else 6  # where it needs more than 64 registers
+        self.launch(tiled_copy, args, blocks, TILE * LINES, TILE * (TILE + 1) * target.dtype.itemsize, per_sm)
