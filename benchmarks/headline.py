@@ -11,7 +11,7 @@ _ROOT = Path(__file__).parents[1]
 
 def main() -> None:
     rows = re.findall(
-        r"^\| (.+?) \| (.+?) \| ([\d.]+)\N{MULTIPLICATION SIGN} \|$", (_ROOT / "README.md").read_text(), re.M
+        r"^\| (.+?) \| (.+?) \| ([\d.]+)\N{MULTIPLICATION SIGN} \|", (_ROOT / "README.md").read_text(), re.M
     )
     ratios = [float(ratio) for *_, ratio in rows]
     figure = Figure(figsize=(9, 0.8 + 0.26 * len(rows)), layout="constrained")
@@ -25,7 +25,7 @@ def main() -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set(xlim=(0.016, 60), ylim=(len(rows) - 0.4, -0.6), xlabel="speed on an H100, relative to the peer")
+    axes.set(xlim=(0.4, 16), ylim=(len(rows) - 0.4, -0.6), xlabel="speed on an H100, relative to the peer")
     axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.hashsalt": "same ids in every run", "svg.fonttype": "none"}):
         figure.savefig(_ROOT / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})

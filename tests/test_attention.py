@@ -164,7 +164,8 @@ def test_gpu_scratch_memory_is_linear_in_the_length(monkeypatch, length):
     (out, lse), taken = with_scratch_bytes(nk.attention, q, q, q, return_lse=True)
     assert not taken and (out == 1).all()
     (*_, dv), taken = with_scratch_bytes(nk.attention_backward, q, q, q, q, out, lse)
-    assert taken == 2 * 8 * (length + 128)
+    statistics, dq_sums, counters = 2 * 8 * (length + 128), 4 * q.numel(), 4 * (2 * length // 128 + 1)
+    assert taken == statistics + dq_sums + counters
     assert (dv - 1).abs().max() <= 2**-7
 
 

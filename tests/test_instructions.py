@@ -31,7 +31,9 @@ def launch(request):
             call.launch(kernel, wrap(*here), blocks, threads, **options)
             return [call.to_host(tensor) for tensor in here]
 
-    def run(kernel, *arrays, wrap=lambda *tensors: tensors, blocks=1, threads=32, **options):
+    def run(kernel, *arrays, wrap=lambda *tensors: tensors, blocks=1, threads=32, exact=True, **options):
+        if not exact:  # PTX bounds the error and leaves the bits open, so the test holds each to that bound
+            return once(request.param, kernel, arrays, wrap, blocks, threads, **options)
         meant = once("sim", kernel, arrays, wrap, blocks, threads, **options)
         if request.param == "cuda":
             assert HAS_GPU
@@ -264,7 +266,7 @@ def test_reciprocal(launch):
         x[cuda.threadIdx.x] = ptx.reciprocal(x[cuda.threadIdx.x])
 
     x = np.r_[np.geomspace(1e-30, 1e30, 27) * np.resize([1, -1], 27), 0, -1e-39, np.inf, 3e38, np.nan]
-    (found,) = launch(kernel, x := x.astype(np.float32))
+    (found,) = launch(kernel, x := x.astype(np.float32), exact=False)
     np.testing.assert_array_max_ulp(found[:27], 1 / x[:27], 1)
     np.testing.assert_array_equal(found[27:], [np.inf, -np.inf, 0, 0, np.nan])
 

@@ -1,6 +1,7 @@
 """Threads, many shapes, no memory, Ctrl-C and fork."""
 
 import gc
+import itertools
 import os
 import resource
 import subprocess
@@ -98,9 +99,11 @@ def test_changing_shapes_leave_memory_flat_and_compile_few_kernels(torch, place)
         )
 
     shapes = np.random.default_rng(0).integers(1, most + 1, (2, 50_000, 3)).tolist()
+    # Vectors have kernels of their own, and are too rare among the draws to be sure of coming early.
+    shapes[0] += [edge for edge in itertools.product((1, 2, most), (1, 2, most), (1, 31)) for _ in calls]
     before, half, end = (np.array(state_after(part)) for part in ([], *shapes))
     host_growth, gpu_growth, late_kernels = end - half
-    assert (end - before)[2] <= 16 and late_kernels == 0
+    assert (end - before)[2] <= 20 and late_kernels == 0
     assert host_growth < 8 * 2**20 and gpu_growth <= 2 * 2**20
 
 

@@ -40,7 +40,8 @@ def _staging(memory: SharedPlan, warps: int, dtype: np.dtype) -> Staging | None:
 
 
 def _queue(memory: SharedPlan, rows: int, warps: int) -> TileQueue:
-    return TileQueue(rows, memory.tiles(Padded(1, 4, int32, 0), 2), memory.ring(2, warps), memory.ring(1, 1))
+    slots = memory.tiles(Padded(1, 4, int32, 0), 2)
+    return TileQueue(rows, slots, memory.ring(2, warps, every_lane=True), memory.ring(1, 1))
 
 
 @static

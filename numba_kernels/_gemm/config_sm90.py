@@ -50,6 +50,7 @@ class Problem(NamedTuple):
     out_bytes: int
     misalignment: int  # 0 if the factors' lines start at multiples of 128 bytes
     is_uneven: bool = False
+    promotes: bool = False  # see `GemmConfig`
 
 
 class Costs(NamedTuple):
@@ -59,6 +60,7 @@ class Costs(NamedTuple):
     per_tile: float = 50
     products: float = 52  # elements of a tile, for one step
     narrow: float = 0.2  # for each row, since a narrow tile waits for shared memory
+    promotion: float = 135  # for each step, in which the tensor cores wait while its sums are added
     loads: float = 135  # bytes, into one multiprocessor
     stores: float = 120
     cache: float = 13_700  # bytes, for the whole GPU
@@ -74,8 +76,12 @@ class Costs(NamedTuple):
 COSTS = Costs()
 
 
+def needs_promotion(dtype: np.dtype, has_blocks: bool) -> bool:
+    return has_blocks or dtype in _dtypes.FLOAT8
+
+
 def nanoseconds(costs: Costs, choice: Choice, problem: Problem, sms: int) -> float:
-    (rows, cols, cluster, num_splits), (members, m, n, k_bytes, out_bytes, misalignment, _) = choice, problem
+    (rows, cols, cluster, num_splits), (members, m, n, k_bytes, out_bytes, misalignment, *_) = choice, problem
     down = maximum(m / (rows * cluster) + 0.5, 1.0) if problem.is_uneven else ceil_div(m, rows * cluster)
     tiles = members * num_splits * down * cluster * ceil_div(n, cols)
     waves = tiles / sms + 0.5 if problem.is_uneven else ceil_div(tiles, sms)
@@ -83,6 +89,7 @@ def nanoseconds(costs: Costs, choice: Choice, problem: Problem, sms: int) -> flo
     b_lines = cols / cluster * (costs.split_line if cols % 64 else 1)
     loads = (minimum(rows, m) + b_lines) * _STEP_BYTES * if_less(0, misalignment, costs.misaligned, 1)
     products = rows * cols / costs.products + (rows * costs.narrow if cols < 128 else 0)
+    products += costs.promotion if problem.promotes else 0
     storing = costs.per_tile + rows * cols / costs.stores * if_less(1, num_splits, 4, out_bytes)
     computing = waves * (steps * maximum(products, loads / costs.loads) + storing)
     from_cache = tiles * steps * loads / costs.cache
@@ -98,9 +105,7 @@ def nanoseconds(costs: Costs, choice: Choice, problem: Problem, sms: int) -> flo
 def choices_for(
     dtype: np.dtype, problem: Problem, may_split: bool, has_blocks: bool, sms: int
 ) -> list[Choice]:
-    most = (
-        128 * 192 if has_blocks or dtype in _dtypes.FLOAT8 else 192 * 192
-    )  # for a second set of accumulators
+    most = 128 * 192 if problem.promotes else 192 * 192  # to leave room for a second set of accumulators
     shape, k = (1, *problem[:3]), problem.k_bytes // dtype.itemsize
     # Where no tile leaves half of the GPU idle, weighing splits would only double the time that this takes.
     may_split = may_split and bool(math.prod(shape) <= 192 * 192 * sms // 2)
@@ -169,5 +174,5 @@ def gemm_config(
     stages = min((_SHARED_BYTES - 1024 - memory.nbytes) // (a.nbytes + b.nbytes), _MAX_STAGES)
     a_tiles, b_tiles = memory.tiles(a, stages), memory.tiles(b, stages)
     ring = memory.ring(stages, warps, choice.cluster)
-    promotes = has_blocks or a_type in _dtypes.FLOAT8
+    promotes = needs_promotion(a_type, has_blocks)
     return GemmConfig(Roles(warps // 4), ring, a_tiles, b_tiles, staging, promotes, memory.nbytes)

@@ -58,8 +58,9 @@ def _on_hopper(call: Call, gemm: Gemm, like: Layouts, misalignment: int) -> None
     a, b, tf32, sms = gemm.a, gemm.b, gemm.product.tf32, call.multiprocessors
     (outer, inner, m, n), k = _typical(gemm)
     by_rows = bool(gemm.groups and not gemm.groups.along_k)
+    promotes = config_sm90.needs_promotion(a.dtype, like.has_blocks)
     problem = Problem(
-        outer * inner, m, n, k * a.dtype.itemsize, gemm.out.dtype.itemsize, misalignment, by_rows
+        outer * inner, m, n, k * a.dtype.itemsize, gemm.out.dtype.itemsize, misalignment, by_rows, promotes
     )
     choice = config_sm90.choose(a.dtype, problem, not gemm.groups and outer == 1, like.has_blocks, sms)
 

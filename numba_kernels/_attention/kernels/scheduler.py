@@ -179,8 +179,8 @@ class TileScheduler:
         ring, place = self.queue.ring, register_array(4, np.int32)
         ring.wait(turn)
         ptx.load_vector(place, self.queue.slots.at(ring.stage(turn)).data)
-        cuda.syncwarp()
         ring.release(turn)
+        cuda.syncwarp()
         return params.tile_of(place[0], place[1], place[2], place[3])
 
     def _place(self, params: AttentionParams, ticket: Any) -> tuple[Any, Any, Any, Any]:
