@@ -168,6 +168,7 @@ def test_bad_arguments_are_refused_before_any_launch(backend, arguments, error, 
 )
 def test_scales(backend, rng, arch, types, kinds):
     m, n, k = (10, 136 if kinds[1] == "blocks" else 8, 144) if backend == "sim" else (300, 392, 1040)
+    k += 512 * (arch == "sm_90" and kinds[0] == "blocks")  # there scales are read four steps at a time
     a, b = whole(rng, (m, k), types[0]), whole(rng, (n, k), types[1]).T
     shapes = {"one": (), "rows": (m, 1), "cols": (1, n)}
     blocks = (m, -(-k // 128)), (-(-k // 128), -(-n // 128))

@@ -98,6 +98,7 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_gemm/kernels/gemm_sm90.py": [
         ("work.of_b(b)", "b"),
         ("ring.release(idle)", "pass"),
+        ("(start + 4) * config.depth", "start * config.depth"),
         ("(step + 1 - first) * config.depth", "(step - first) * config.depth"),
         ("ring.release(step - 1)", "pass"),
         ("ring.release(last - 1)", "pass"),

@@ -19,6 +19,9 @@ class BlockScales:
     of_a: Any
     of_b: Any
 
+    def exist(self) -> bool:
+        return len(self.of_a) + len(self.of_b) > 0
+
     def of_row(self, work: Any, row: Any, k: Any) -> Any:
         """A's, for a row of a tile. Past the edges it is safe to ask."""
         if len(self.of_a):

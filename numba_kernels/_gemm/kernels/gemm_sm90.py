@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from numba_kernels import ptx
 from numba_kernels._gemm.config_sm90 import GemmConfig
 from numba_kernels._gemm.kernels.block_scales import BlockScales, add_scaled
 from numba_kernels.device import (
@@ -12,6 +13,7 @@ from numba_kernels.device import (
     device_function,
     register_array,
     rolled_range,
+    static_range,
     wgmma_async,
     wgmma_wait,
     wgmma_wait_for,
@@ -97,18 +99,31 @@ def _promoting_mainloop(
 ) -> None:
     """The tensor cores keep only some 14 bits of a sum of float8 products, so each step's is added here.
 
-    That is also the place for scales that change along k. They are read a step ahead.
+    That is also the place for scales that change along k. Loading them takes longer than a step does, so
+    the four lanes that share a row read those of four steps between them, four steps ahead.
     """
     ring, a_tiles, b_tiles = config.ring, config.a_tiles.over(shared), config.b_tiles.over(shared)
     part = register_array(acc.shape, config.part_type)
-    now, ahead = register_array(3, np.float32), register_array(3, np.float32)
+    now, held, ahead = (
+        register_array(3, np.float32),
+        register_array(3, np.float32),
+        register_array(3, np.float32),
+    )
+    lane, stride = cuda.threadIdx.x % 32, 4 if scales.exist() else last - first
+    my_k = work.first_k + lane % 4 * config.depth
     acc.fill(0)
-    scales.read(ahead, work, 16 * warp, work.first_k)
-    for step in rolled_range(first, last):
-        ring.wait(step)
-        wgmma_async(part, a_tiles.at(ring.stage(step)), warp // 4 * 64, b_tiles.at(ring.stage(step)), False)
-        now.assign(ahead)
-        scales.read(ahead, work, 16 * warp, work.first_k + (step + 1 - first) * config.depth)
-        wgmma_wait_for(part)
-        ring.release(step)
-        add_scaled(acc, part, now)
+    now.fill(1)
+    scales.read(ahead, work, 16 * warp, my_k)
+    for start in rolled_range(0, last - first, stride):
+        held.assign(ahead)
+        scales.read(ahead, work, 16 * warp, my_k + (start + 4) * config.depth)
+        for turn in rolled_range(min(stride, last - first - start)):
+            step = first + start + turn
+            for i in static_range(3 if scales.exist() else 0):
+                now[i] = ptx.shuffle(held[i], lane - lane % 4 + turn)
+            ring.wait(step)
+            stage = ring.stage(step)
+            wgmma_async(part, a_tiles.at(stage), warp // 4 * 64, b_tiles.at(stage), False)
+            wgmma_wait_for(part)
+            ring.release(step)
+            add_scaled(acc, part, now)
