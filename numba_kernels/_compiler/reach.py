@@ -64,9 +64,12 @@ def _is_ours(module: str) -> bool:
 
 @functools.cache
 def _is_settled(module: str) -> bool:
-    """Whether every key covers this module anyway: by its source if it is the compiler's, else by version."""
+    """Whether every key covers this module anyway: by its source if it is the compiler's, else by version.
+
+    The simulator's code is never compiled.
+    """
     if _is_ours(module):
-        return module.startswith(f"{PACKAGE}._compiler")
+        return module.startswith((f"{PACKAGE}._compiler", f"{PACKAGE}._simulator"))
     if module.partition(".")[0] not in sys.stdlib_module_names:
         return is_of_a_library(module)
     file = getattr(sys.modules.get(module), "__file__", None)  # a user's file may have the same name
