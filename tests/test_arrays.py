@@ -84,7 +84,7 @@ def test_read_only_and_older_dlpack_producers(backend, array):
 @pytest.mark.parametrize("transform", ["jit", "grad", "vmap"])
 def test_a_jax_tracer_is_told_what_to_use(transform):
     jax = pytest.importorskip("jax")
-    with pytest.raises(TypeError, match=r"a .* is traced by jax.jit.*outside them.*pure_callback"):
+    with pytest.raises(TypeError, match=r"a .* is traced by jax.jit.*numba_kernels.jax"):
         getattr(jax, transform)(lambda x: nk.matmul(x, A.T).sum())(A)
 
 

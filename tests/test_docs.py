@@ -14,7 +14,9 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_runs(name, tmp_path):
-    for optional in re.findall(r"^(?:import|from) (torch|transformers|distributed)\b", EXAMPLES[name], re.M):
+    for optional in re.findall(
+        r"^(?:import|from) (torch|transformers|distributed|jax)\b", EXAMPLES[name], re.M
+    ):
         pytest.importorskip(optional)
     (tmp_path / "example.py").write_text(EXAMPLES[name])
     found = runpy.run_path(str(tmp_path / "example.py")).values()

@@ -20,8 +20,8 @@ LAYERS = [
     ["_sparse", "originals"],
     ["_gemm", "_attention", "_spgemm"],
     ["_spmm", "_graph"],
-    ["testing", "_torch"],
-    ["__init__", "torch"],
+    ["testing", "_torch", "_jax"],
+    ["__init__", "torch", "jax"],
     ["_dask"],
     ["dask"],
     ["__main__"],
@@ -53,7 +53,8 @@ def test_imports(layer):
                 assert layer == "_compiler", f"{file} imports {name}"
             if top in ("torch", "transformers"):
                 assert layer in ("torch", "_torch"), f"{file} imports {name}"
-            assert top not in ("cupy", "cupyx", "jax", "triton"), f"{file} imports {name}"
+            assert top != "jax" or layer in ("jax", "_jax"), f"{file} imports {name}"
+            assert top not in ("cupy", "cupyx", "triton"), f"{file} imports {name}"
 
 
 def test_every_file_has_a_layer():

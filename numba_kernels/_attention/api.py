@@ -229,7 +229,7 @@ def attention_paged(
     return calls.forward("paged", {**locals(), "k": k_pages, "v": v_pages})
 
 
-_DEFAULTS: dict[str, Any] = {
+DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("q_offsets", "kv_offsets", "page_table", "out")),
     **(inspect.getfullargspec(inspect.unwrap(attention_backward)).kwonlydefaults or {}),
 }
@@ -240,13 +240,13 @@ def forward_in_order(
     form: str, order: str, q: Any, k: Any, v: Any, causal: Any, scale: Any, return_lse: bool, **options: Any
 ) -> Any:
     """Any of the forward calls, for a wrapper. The result has its axes in `order`, as in "0213"."""
-    return calls.forward(form, _DEFAULTS | options | locals(), order)
+    return calls.forward(form, DEFAULTS | options | locals(), order)
 
 
 @prepared
-def backward_in_order(form: str, orders: tuple[str, str, str], **arguments: Any) -> Any:
+def backward_in_order(form: str, orders: tuple[str, ...], **arguments: Any) -> Any:
     """Likewise, with an order each for dq, dk and dv."""
-    return calls.backward(form, _DEFAULTS | arguments, orders)
+    return calls.backward(form, DEFAULTS | arguments, orders)
 
 
 def attention_by_tokens(q: Any, k: Any, v: Any, mask: Any, causal: Any, scale: Any, **options: Any) -> Any:

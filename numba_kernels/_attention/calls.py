@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import Any
 
 from .. import _dtypes
-from .._runtime import Call, Result, Shape, Tensor, as_flag, check_out, open_call
+from .._runtime import Call, Result, Shape, Tensor, as_flag, check_out, open_call, view
 from . import cpu
 from .backward import backward as launch_backward
 from .forward import forward as launch_forward
@@ -39,8 +39,13 @@ def _run(
     return tuple(result.deliver() for result in results.values())
 
 
-def _new_result(call: Call, shape: Shape, dtype: Any, order: str) -> Result:
-    """The caller gets it with its axes in `order`, if there is one. The kernels see `shape`."""
+def _new_result(call: Call, shape: Shape, dtype: Any, order: str, into: Any = None) -> Result:
+    """The caller gets it with its axes in `order`, if there is one. The kernels see `shape`.
+
+    A wrapper may have an array to write it `into`, which is of its shape and overlaps no other.
+    """
+    if into is not None:
+        return Result(call, shape, dtype, into, view("a result", into))
     result = Result(call, tuple([shape[int(axis)] for axis in order]) or shape, dtype)
     if order:
         result.see_as(*sorted(range(len(order)), key=order.__getitem__))
@@ -59,7 +64,9 @@ def forward(form: str, arguments: dict[str, Any], order: str = "") -> Any:
         else:
             results = {"out": _new_result(call, shape, request.dtype, order)}
         if has_lse := as_flag(arguments["return_lse"]):
-            results["lse"] = Result(call, request.lse_shape, _dtypes.widened(request.dtype))
+            results["lse"] = _new_result(
+                call, request.lse_shape, _dtypes.widened(request.dtype), "", arguments.get("lse")
+            )
         delivered = _run(call, request, results, cpu.forward, launch_forward)
     return delivered if has_lse else delivered[0]
 
@@ -79,7 +86,9 @@ def backward(form: str, arguments: dict[str, Any], orders: tuple[str, ...] = ())
             names.append(name)
     with _open(request, arguments["stream"]) as call:
         results = {
-            f"d{name}": _new_result(call, request.given[name].shape, request.given[name].dtype, order)
+            f"d{name}": _new_result(
+                call, request.given[name].shape, request.given[name].dtype, order, arguments.get(f"d{name}")
+            )
             for name, order in zip_longest(names, orders, fillvalue="")
         }
         return _run(call, request, results, cpu.backward, lambda on: launch_backward(on, deterministic))

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._runtime import Result, Tensor, check_lengths, open_call, prepared, rank, view
+from .._compiler import UserFunction
+from .._runtime import Product, Result, Tensor, check_lengths, open_call, prepared, rank, view
 from . import cpu, launch
 from .epilogues import epilogue_of
 from .operands import Gemm
@@ -56,13 +57,9 @@ def matmul(
     stream : optional
         By default, the current stream of the arrays' library.
     """
-    left, right, target = view("a", a), view("b", b), None if out is None else view("out", out)
-    shape = _result_shape(left.shape, right.shape)
-    scaling = Scaling(left, right, scale_a, scale_b)
-    product = scaling.product(shape, alpha, beta, target, out_dtype, precision)
-    added, function = None if bias is None else view("bias", bias), epilogue_of(epilogue, product.alpha.dtype)
-    if added:
-        check_bias(added, shape, product.result)
+    left, right, target, added, shape, scaling, product, function = checked(
+        a, b, alpha, beta, out, bias, epilogue, scale_a, scale_b, out_dtype, precision
+    )
     with open_call(stream, left, right, target, added, *scaling.scales) as call:
         result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
         if math.prod(shape):
@@ -70,6 +67,40 @@ def matmul(
             gemm = Gemm(product, function, *_as_matrices(*tensors))
             (cpu if call.backend == "cpu" else launch).matmul(call, scaling.applied(call, gemm))
         return result.deliver()
+
+
+class Checked(NamedTuple):
+    a: Tensor
+    b: Tensor
+    out: Tensor | None
+    bias: Tensor | None
+    shape: tuple[int, ...]
+    scaling: Scaling
+    product: Product
+    epilogue: UserFunction | None
+
+
+def checked(
+    a: Any,
+    b: Any,
+    alpha: complex,
+    beta: complex = 0,
+    out: Any = None,
+    bias: Any = None,
+    epilogue: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    out_dtype: Any = None,
+    precision: str = "ieee",
+) -> Checked:
+    left, right, target = view("a", a), view("b", b), None if out is None else view("out", out)
+    shape = _result_shape(left.shape, right.shape)
+    scaling = Scaling(left, right, scale_a, scale_b)
+    product = scaling.product(shape, alpha, beta, target, out_dtype, precision)
+    added, function = None if bias is None else view("bias", bias), epilogue_of(epilogue, product.alpha.dtype)
+    if added:
+        check_bias(added, shape, product.result)
+    return Checked(left, right, target, added, shape, scaling, product, function)
 
 
 def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from .._compiler import UserFunction
 from .._dtypes import float32
 from .kernels import activations
 
-_HALF_ROOT_2 = math.sqrt(0.5)
+_HALF_ROOT_2, _BELL_HEIGHT = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
 
 
 def _relu(x: Any) -> Any:
@@ -25,6 +25,21 @@ def _silu(x: Any) -> Any:
     return x * (small if x < 0 else 1) / (1 + small)
 
 
+def _relu_slope(x: Any) -> Any:
+    return 0.0 if x <= 0 else 1.0
+
+
+def _gelu_slope(x: Any) -> Any:
+    return 0.5 * math.erfc(-_HALF_ROOT_2 * x) + _BELL_HEIGHT * x * math.exp(-0.5 * x * x)
+
+
+def _silu_slope(x: Any) -> Any:
+    small = math.exp(-abs(x))
+    sigmoid = (small if x < 0 else 1) / (1 + small)
+    return sigmoid * (1 + x * (1 - sigmoid))
+
+
+SLOPES = {"relu": _relu_slope, "gelu": _gelu_slope, "silu": _silu_slope}
 _BUILT_IN = {"relu": _relu, "gelu": _gelu, "silu": _silu}
 _IN_KERNELS = {_gelu.__code__: activations.gelu, _silu.__code__: activations.silu}
 

@@ -3,7 +3,7 @@
 from .architectures import ARCHITECTURES, Architecture
 from .arguments import Fixed
 from .call import Call
-from .libraries import device_of, view
+from .libraries import device_of, outline, view
 from .memory import memory_of
 from .offsets import check_lengths_on_host, check_offsets_on_host
 from .prepared import prepared

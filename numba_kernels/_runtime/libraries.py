@@ -22,6 +22,16 @@ from .symbols import is_symbolic
 from .tensor import Shape, Tensor
 
 
+class Lent:
+    """Memory that is ours for one call, whose `stream=` orders the work on it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.shape = tensor, tensor.shape
+
+    def transposed(self) -> "Lent":
+        return Lent(self.tensor.transposed())
+
+
 class Library:
     """NumPy on the host and Numba on the device, which also serve arrays of unknown origin."""
 
@@ -29,6 +39,11 @@ class Library:
     knows_graphs = False  # whether its allocator sets aside the memory that a CUDA graph uses
 
     def view(self, array: Any) -> Tensor:
+        if type(array) is Lent:
+            lent = array.tensor
+            return Tensor(
+                lent.address, lent.shape, lent.strides, lent.dtype, lent.device, lent.owner, lent.readonly
+            )
         if cuda.devicearray.is_cuda_ndarray(array):
             return _from_interface(array, array.dtype, stream_handle(array.stream))
         if not isinstance(array, np.ndarray | np.generic):
@@ -67,6 +82,10 @@ class Library:
 
     def check_transforms(self, array: Any) -> None:
         """Refuse an array whose derivative a call would lose, or whose library is recording operations."""
+
+    def is_traced(self, array: Any) -> bool:
+        """Whether it stands in for an array within a transform, and has only a shape and a type."""
+        return False
 
     def from_device(self, array: Any, stream: int) -> Any:
         """The result, given the array from `empty`, now written."""
@@ -144,15 +163,23 @@ class _Torch(Library):
             )
         if not self.may_be_transformed():
             return
-        if torch._C._functorch.is_functorch_wrapped_tensor(array):
-            raise ValueError("it is inside a transform of torch.func, for which this call has no rule")
-        if torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
+        if self.is_traced(array):
+            raise ValueError(
+                "it is inside a transform of torch.func; use numba_kernels.torch, which has rules for it"
+            )
+        if (
+            torch._C._is_fwd_grad_enabled()
+            and torch.autograd.forward_ad.unpack_dual(array).tangent is not None
+        ):
             raise ValueError("it has a forward-mode tangent, which this call would lose")
         if torch.jit.is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
             raise ValueError(
                 "it is being traced, and the trace would take this call's result for a constant; "
                 "use numba_kernels.torch, whose operators can be traced"
             )
+
+    def is_traced(self, array: Any) -> bool:
+        return bool(sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(array))
 
     def mark_written(self, array: Any) -> Any:
         """Or autograd would use the new values where it had saved the old ones."""
@@ -243,11 +270,14 @@ class _CuPy(Library):
 class _Jax(Library):
     """There is one for each array, since JAX may have several devices on the host too."""
 
+    def is_traced(self, array: Any) -> bool:
+        return isinstance(array, sys.modules["jax"].core.Tracer)
+
     def view(self, array: Any) -> Tensor:
-        if isinstance(array, sys.modules["jax"].core.Tracer):
+        if self.is_traced(array):
             raise TypeError(
                 "it is traced by jax.jit, grad or vmap, and so has no values yet; "
-                "call this outside them, or through jax.pure_callback"
+                "use numba_kernels.jax, or call this outside them"
             )
         tensor = dlpack.read(array)
         tensor.readonly, self._device = True, next(iter(array.devices()))
@@ -298,6 +328,13 @@ def view(name: str, array: Any, detached: bool = False) -> Tensor:
         raise kind(f"{name} ({type(array).__name__}) cannot be used: {error}") from None
     tensor.library, tensor.name = library, name
     return tensor
+
+
+def outline(name: str, array: Any) -> Tensor:
+    """For its shape and type alone, which a traced array has too."""
+    if library_of(array).is_traced(array):
+        return Tensor(0, tuple(array.shape), None, _dtypes.parse(array.dtype), None, None)
+    return view(name, array, detached=True)
 
 
 def device_of(name: str, array: Any) -> int | None:

@@ -67,12 +67,14 @@ def sddmm(pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, stream:
     # The pattern's values are not read, but have a say in where the result goes if x and y are on the host.
     first = x if device_of("x", x) is not None else y if device_of("y", y) is not None else stored
     listing, place = blocks.beside(first, stream), stored if first is stored else None
-    values = _sampled(listing, x, y, place, stored.shape[1], out_dtype, stream=stream)
+    values = sampled_values(listing, x, y, place, stored.shape[1], out_dtype, stream=stream)
     return BlockedEll._of(blocks, values)
 
 
 @prepared
-def _sampled(listing: Fixed, x: Any, y: Any, place: Any, width: int, out_dtype: Any, *, stream: Any) -> Any:
+def sampled_values(
+    listing: Fixed, x: Any, y: Any, place: Any, width: int, out_dtype: Any, *, out: Any = None, stream: Any
+) -> Any:
     """The result's values, which have `width` columns."""
     left, right, (facts, index) = view("x", x), view("y", y), opened(listing)
     check_lengths(x=left.shape, y=right.shape)
@@ -89,7 +91,7 @@ def _sampled(listing: Fixed, x: Any, y: Any, place: Any, width: int, out_dtype: 
     product = check_product(left.dtype, right.dtype, shape, 1, 0, None, out_dtype, "ieee", "xy")
     stored = None if place is None else view("pattern.values", place, detached=True)
     with open_call(stream, left, right, stored, index) as call:
-        result = Result(call, shape, product.result)
+        result = Result(call, shape, product.result, out, None if out is None else view("out", out))
         if result.tensor.size:
             factors = [call.input(t) if depth else call.input(t).with_axis(1) for t in (left, right)]
             run = cpu.sddmm if call.backend == "cpu" else launch.sddmm

@@ -15,6 +15,7 @@ from .._runtime import (
     copy_of,
     fetch_to_host,
     open_call,
+    outline,
     prepared,
     to_device,
     view,
@@ -80,7 +81,7 @@ class BlockedEll:
         if not isinstance(shape, tuple | list) or len(shape) != 2:
             raise ValueError(f"shape is {shape!r}; expected (rows, cols)")
         shape = _dtypes.integer("shape[0]", shape[0], 0), _dtypes.integer("shape[1]", shape[1], 0)
-        stored, indices = view("values", values, detached=True), view("columns", columns)
+        stored, indices = outline("values", values), view("columns", columns)
         check_lengths(a=shape, values=stored.shape, block=(size,))
         block_rows, block_cols = (ceil_div(length, size) for length in shape)
         if indices.dtype.kind not in "iu" and indices.size:
@@ -93,7 +94,8 @@ class BlockedEll:
             raise TypeError(f"values is {stored.dtype}; expected a wider type, since spmm has no float8")
         self._values = stored.numpy() if isinstance(values, list | tuple) else values
         self._pattern = Pattern(_checked_columns(fetch_to_host(indices), base, block_cols), shape, size, base)
-        self._pattern.beside(self._values)
+        if stored.device is not None:
+            self._pattern.beside(self._values)
 
     @classmethod
     def _of(cls, pattern: Pattern, values: Any) -> "BlockedEll":
@@ -220,7 +222,7 @@ class BlockedEll:
 
     @property
     def dtype(self) -> np.dtype:
-        return view("values", self._values, detached=True).dtype
+        return outline("values", self._values).dtype
 
     @property
     def block_size(self) -> int:

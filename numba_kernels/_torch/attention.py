@@ -11,7 +11,8 @@ from .._attention.api import forward_in_order
 from .._attention.mask_plan import MaskPlan
 from .._compiler import foreign_function
 from .._runtime import handles
-from .attention_operator import PLACES, attend
+from .attention_operator import attend
+from .attention_rules import PLACES
 from .layouts import order_of, restored
 from .operands import checked_operands, refuse_derivatives, refuse_tangents
 from .operators import needs_only_values
@@ -167,7 +168,7 @@ def _call(
     if window is not None and not (isinstance(window, (tuple, list)) and len(window) == 2):
         raise TypeError(f"window is {window!r}; expected (left, right), each an integer or None")
     refuse_derivatives(scale=scale, softcap=softcap, dropout=dropout)
-    refuse_tangents(bias=bias, sinks=sinks)
+    refuse_tangents(q=q, k=k, v=v, bias=bias, sinks=sinks)
     # `bias` and `mask` keep their values, since a handle does not keep a function alive.
     added, bias_id, biased_by = _source("bias", bias, bias_args)
     keeps, mask_id, masked_by = _source("mask", mask, mask_args)

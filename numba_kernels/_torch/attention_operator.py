@@ -7,28 +7,28 @@ from torch import Tensor
 
 from .._attention.api import backward_in_order, forward_in_order
 from .._runtime import handles
+from . import attention_rules
+from .attention_rules import ARRAYS
 from .layouts import fake_like, order_of, restored
 from .operands import refuse_tangents
 from .operators import register
 
-PLACES = "q_lengths", "kv_lengths", "q_offsets", "kv_offsets", "page_table"
-_ARRAYS = "q", "k", "v", "bias", "sinks", "mask", "alibi_slopes", "seed", *PLACES
-_BIAS, _SINKS, _Q_OFFSETS = map(_ARRAYS.index, ("bias", "sinks", "q_offsets"))
+_BIAS, _SINKS, _Q_OFFSETS = map(ARRAYS.index, ("bias", "sinks", "q_offsets"))
 _SETTINGS = (
     "Tensor[] bias_args, Tensor[] mask_args, SymInt bias_id, SymInt mask_id, str causal, float? scale, "
     "SymInt? left, SymInt? right, float? softcap, float dropout, str precision"
 )
 _INPUTS = ", ".join(
-    [f"Tensor{'?' * (len(name) > 1)} {name}" for name in _ARRAYS]
+    [f"Tensor{'?' * (len(name) > 1)} {name}" for name in ARRAYS]
     + [_SETTINGS, "str form, bool? deterministic"]
 )
 
 
 def _keywords(inputs: tuple[Any, ...]) -> dict[str, Any]:
     """From an operator's arguments to those of the plain call."""
-    keywords = {name: array for name, array in zip(_ARRAYS, inputs, strict=False) if array is not None}
+    keywords = {name: array for name, array in zip(ARRAYS, inputs, strict=False) if array is not None}
     bias_args, mask_args, bias_id, mask_id, causal, scale, left, right, softcap, dropout, precision = inputs[
-        len(_ARRAYS) : -2
+        len(ARRAYS) : -2
     ]
     for name, number, args in (("bias", bias_id, bias_args), ("mask", mask_id, mask_args)):
         if number:
@@ -79,7 +79,7 @@ def _fake_gradients(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    count = len(_ARRAYS)
+    count = len(ARRAYS)
     arrays, (bias_args, mask_args, *ctx.options) = inputs[:count], inputs[count:]
     ctx.save_for_backward(*output, *arrays, *bias_args, *mask_args)
     ctx.split = len(bias_args)
@@ -90,24 +90,49 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
     if ctx.options[-2] == "paged":
         raise NotImplementedError("attention_paged has no backward pass")
+    if ctx.needs_input_grad[ARRAYS.index("alibi_slopes")]:  # which only `vmap` lets get so far
+        raise ValueError("alibi_slopes requires a gradient; expected none")
     refuse_tangents(dout=dout, dlse=dlse)
     out, lse, *saved = ctx.saved_tensors
-    arrays, args = saved[: len(_ARRAYS)], saved[len(_ARRAYS) :]
+    arrays, args = saved[: len(ARRAYS)], saved[len(ARRAYS) :]
     lists, wanted = (args[: ctx.split], args[ctx.split :]), ctx.needs_input_grad[_BIAS : _SINKS + 1]
     dout = torch.zeros_like(out) if dout is None else dout
     dq, dk, dv, *others = _gradients(dout, dlse, out, lse, *wanted, *arrays, *lists, *ctx.options)
     found = dq, dk, dv, others[0] if wanted[0] else None, others[-1] if wanted[1] else None
-    unused = [None] * (len(_ARRAYS) - len(found))
+    unused = [None] * (len(ARRAYS) - len(found))
     return *found, *unused, *([None] * len(each) for each in lists), *[None] * len(ctx.options)
 
 
-attend = register("attend", f"({_INPUTS}) -> (Tensor, Tensor)", _attend, _fake_attend, _remember, _backward)
-_gradients = register(
+def _batched_gradients(size: int, mapped: Any, inputs: Any) -> Any:
+    if inputs[4] or inputs[5]:  # each member needs a dbias and dsinks of its own
+        return None
+
+    def call(*folded: Any) -> Any:
+        return _gradients(*folded[:4], False, False, *folded[4:])
+
+    results = tuple(zip(inputs, mapped, (4, 3, 4, 3), strict=False))
+    return attention_rules.in_one_batch(call, size, mapped[6:], inputs[6:], results)
+
+
+attend: Any = register(
+    "attend",
+    f"({_INPUTS}) -> (Tensor, Tensor)",
+    _attend,
+    _fake_attend,
+    _remember,
+    _backward,
+    flops=lambda *inputs: attention_rules.flops(inputs, 1, 1),
+    batched=lambda *arguments: attention_rules.in_one_batch(attend, *arguments),
+    axes=attention_rules.axes,
+)
+_gradients: Any = register(
     "attend_backward",
     f"(Tensor dout, Tensor? dlse, Tensor out, Tensor lse, bool wants_dbias, bool wants_dsinks, {_INPUTS}) "
     "-> Tensor[]",
     _differentiate,
     _fake_gradients,
+    flops=lambda *inputs: attention_rules.flops(inputs[6:], 3, 2),
+    batched=_batched_gradients,
 )
 
 

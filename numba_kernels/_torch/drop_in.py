@@ -11,7 +11,7 @@ from .. import _attention
 from .._attention.request import MAX_DIM
 from .attention import attention
 from .matmul import matmul
-from .operands import checked_operands
+from .operands import checked_operands, refuse_tangents
 from .operators import needs_only_values
 
 
@@ -40,6 +40,7 @@ def scaled_dot_product_attention(
                 return _attention.attention(query, key, value, causal=causal, scale=scale)
             return of_any_width(query, key, value, *mask_and_bias(attn_mask), causal, scale, dropout_p)
     operands = checked_operands(query=query, key=key, value=value)
+    refuse_tangents(query=query, key=key, value=value)
     if min(operand.ndim for operand in operands) < 2:
         raise _refuse(operands, "each to have a length and a last axis")
     if attn_mask is not None and not isinstance(attn_mask, Tensor):

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .. import _gemm
-from .matmul import SLOPES, check_epilogue
+from .matmul import SLOPES, check_epilogue, slope_of
 from .operands import checked_operands, gradient_for, product_type, refuse_tangents
 from .operators import register
+from .transforms import bilinear
 
 
 def grouped_matmul(
@@ -32,8 +33,8 @@ def grouped_matmul(
     if not isinstance(offsets, Tensor):
         raise TypeError(f"offsets is a {type(offsets).__name__}; expected a torch.Tensor")
     if scale_a is not None or scale_b is not None:
-        refuse_tangents(scale_a=scale_a, scale_b=scale_b)
         given = {"a": a, "b": b, "bias": bias, "scale_a": scale_a, "scale_b": scale_b}
+        refuse_tangents(**given)
         for name, tensor in given.items():
             if tensor is not None and not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} is a {type(tensor).__name__}; expected a torch.Tensor")
@@ -78,19 +79,17 @@ def _fake(
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.epilogue, ctx.out_dtype, ctx.precision = inputs[6:]
+    ctx.is_scaled = inputs[4] is not None or inputs[5] is not None
     ctx.save_for_backward(*inputs[:4])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_tangents(grad=grad)
+    if ctx.is_scaled:  # which only `vmap` lets get so far
+        raise ValueError("a scaled product has no gradients")
     a, b, offsets, bias = ctx.saved_tensors
-    if ctx.epilogue in SLOPES:
-        raise NotImplementedError(
-            "grouped_matmul has no second derivative through an epilogue; apply it apart"
-        )
     if ctx.epilogue:
         grad = grad * _grouped(
-            a, b, offsets, bias, None, None, ctx.epilogue + "'", ctx.out_dtype, ctx.precision
+            a, b, offsets, bias, None, None, slope_of(ctx.epilogue), ctx.out_dtype, ctx.precision
         )
 
     def product(left: Tensor, right: Tensor) -> Tensor:
@@ -108,8 +107,31 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(found)
 
 
+def _tangent(inputs: Any, tangents: Any) -> Tensor:
+    (a, b, offsets, bias, _, _, epilogue, *options), (da, db, _, dbias, *_) = inputs, tangents
+
+    def product(
+        left: Tensor, right: Tensor, added: Tensor | None = None, function: str | None = None
+    ) -> Tensor:
+        return _grouped(left, right, offsets, added, None, None, function, *options)
+
+    total = bilinear(product, a, b, da, db)
+    if dbias is not None:  # a product of zeros gives each row the bias of its group
+        total = total + product(torch.zeros_like(a), torch.zeros_like(b), dbias)
+    return total * product(a, b, bias, slope_of(epilogue)) if epilogue else total
+
+
 _SCHEMA = (
     "(Tensor a, Tensor b, Tensor offsets, Tensor? bias, Tensor? scale_a, Tensor? scale_b, str? epilogue, "
     "ScalarType? out_dtype, str precision) -> Tensor"
 )
-_grouped = register("grouped_matmul", _SCHEMA, _product, _fake, _remember, _backward)
+_grouped: Any = register(
+    "grouped_matmul",
+    _SCHEMA,
+    _product,
+    _fake,
+    _remember,
+    _backward,
+    flops=lambda a, b, *options: 2 * a.numel() * b.shape[-1],
+    tangent=_tangent,
+)

@@ -1,6 +1,7 @@
 """The dense product."""
 
 import math
+import string
 from typing import Any
 
 import torch
@@ -8,27 +9,13 @@ from torch import Tensor
 from torch.types import Number
 
 from .. import _gemm
-from .operands import checked_operands, gradient_for, product_type, refuse_tangents
+from .._gemm import epilogues
+from .operands import checked_operands, gradient_for, product_type
 from .operators import needs_only_values, register
+from .sharding import Axes
+from .transforms import bilinear, in_front, with_axes
 
-_HALF_ROOT_2, _BELL_HEIGHT = math.sqrt(0.5), 1 / math.sqrt(2 * math.pi)
-
-
-def _relu_slope(x: Any) -> Any:
-    return 0.0 if x <= 0 else 1.0
-
-
-def _gelu_slope(x: Any) -> Any:
-    return 0.5 * math.erfc(-_HALF_ROOT_2 * x) + _BELL_HEIGHT * x * math.exp(-0.5 * x * x)
-
-
-def _silu_slope(x: Any) -> Any:
-    small = math.exp(-abs(x))
-    sigmoid = (small if x < 0 else 1) / (1 + small)
-    return sigmoid * (1 + x * (1 - sigmoid))
-
-
-SLOPES = {"relu'": _relu_slope, "gelu'": _gelu_slope, "silu'": _silu_slope}
+SLOPES = {name + "'": slope for name, slope in epilogues.SLOPES.items()}  # an operator takes only names
 
 
 def check_epilogue(epilogue: Any) -> None:
@@ -36,6 +23,12 @@ def check_epilogue(epilogue: Any) -> None:
         raise ValueError(
             f"epilogue is {epilogue!r}; expected 'relu', 'gelu' or 'silu', whose slopes are known"
         )
+
+
+def slope_of(epilogue: str) -> str:
+    if epilogue in SLOPES:
+        raise NotImplementedError("a product has no second derivative through an epilogue; apply it apart")
+    return epilogue + "'"
 
 
 def matmul(
@@ -77,11 +70,14 @@ def _product(
     )
 
 
+def _shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+    return (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *b.shape[1:][-1:])
+
+
 def _fake(
     a: Tensor, b: Tensor, bias: Any, alpha: Any, epilogue: Any, out_dtype: Any, precision: str
 ) -> Tensor:
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=product_type(a, b, out_dtype))
+    return a.new_empty(_shape(a, b), dtype=product_type(a, b, out_dtype))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -90,12 +86,9 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_tangents(grad=grad)
     a, b, bias = ctx.saved_tensors
-    if ctx.epilogue in SLOPES:
-        raise NotImplementedError("matmul has no second derivative through an epilogue; apply it apart")
     if ctx.epilogue:
-        grad = grad * _matmul(a, b, bias, ctx.alpha, ctx.epilogue + "'", ctx.out_dtype, ctx.precision)
+        grad = grad * _matmul(a, b, bias, ctx.alpha, slope_of(ctx.epilogue), ctx.out_dtype, ctx.precision)
     dbias = gradient_for(bias.shape, bias.dtype, grad) if ctx.needs_input_grad[2] else None
 
     def product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
@@ -116,8 +109,51 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return da, db, dbias, None, None, None, None
 
 
+def _tangent(inputs: Any, tangents: Any) -> Tensor:
+    (a, b, bias, alpha, epilogue, *options), (da, db, dbias, *_) = inputs, tangents
+    total = bilinear(lambda x, y: _matmul(x, y, None, alpha, None, *options), a, b, da, db)
+    if dbias is not None:
+        total = total + dbias.expand(_shape(a, b)).to(product_type(a, b, options[0]))
+    return total * _matmul(a, b, bias, alpha, slope_of(epilogue), *options) if epilogue else total
+
+
+def _batched(size: int, mapped: Any, inputs: Any) -> Tensor | None:
+    a, b = in_front(inputs[0], mapped[0]), in_front(inputs[1], mapped[1])
+    bias = None if inputs[2] is None else in_front(inputs[2], mapped[2])
+    if min(a.ndim, b.ndim) < 2 or mapped[3] is not None:
+        return None
+    # A vector becomes a matrix, and the bias gets the result's new axis too.
+    gained = [-1] * (b.ndim == 2) + [-2] * (a.ndim == 2)
+    b = b.unsqueeze(-1) if b.ndim == 2 else b
+    rank = max(a.ndim, b.ndim) - 1
+    if bias is not None:
+        bias = with_axes(bias, rank - len(gained))
+        for axis in gained:
+            bias = bias.unsqueeze(axis)
+    a = a.expand(size, *a.shape[1:]) if mapped[1] is None else a
+    out = _matmul(with_axes(a, rank), with_axes(b, rank), bias, *inputs[3:])
+    return out.squeeze(tuple(gained))
+
+
+def _axes(a: Tensor, b: Tensor, bias: Any, alpha: Any, epilogue: Any, *options: Any) -> Axes:
+    batch, m, n = string.ascii_uppercase, "m" * (a.ndim > 1), "n" * (b.ndim > 1)
+    k = "k" if bias is None and epilogue is None else "."  # or the results would not simply add up
+    return Axes((batch + m + k, batch + k + n, batch + m + n), (batch + m + n,))
+
+
 _SCHEMA = (
     "(Tensor a, Tensor b, Tensor? bias, Scalar alpha, str? epilogue, ScalarType? out_dtype, str precision)"
     " -> Tensor"
 )
-_matmul = register("matmul", _SCHEMA, _product, _fake, _remember, _backward)
+_matmul: Any = register(
+    "matmul",
+    _SCHEMA,
+    _product,
+    _fake,
+    _remember,
+    _backward,
+    flops=lambda a, b, *options: 2 * math.prod(_shape(a, b)) * a.shape[-1],
+    tangent=_tangent,
+    batched=_batched,
+    axes=_axes,
+)

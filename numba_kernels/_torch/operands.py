@@ -18,7 +18,6 @@ def checked_operands(**tensors: Any) -> list[Tensor]:
         if tensor.device != first.device:
             found = f"{first_name} is on {first.device} and {name} on {tensor.device}"
             raise ValueError(f"{found}; expected them on one device")
-    refuse_tangents(**tensors)
     place = first.device.type
     if place not in ("cpu", "cuda") or not torch.is_autocast_enabled(place):
         return list(tensors.values())
@@ -43,13 +42,13 @@ class _NoTangent(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         raise NotImplementedError(
-            f"{ctx.operand} has a tangent, but numba_kernels has no forward-mode derivatives "
+            f"{ctx.operand} has a tangent, but numba_kernels has no forward-mode derivative for it "
             "(jvp, jacfwd, forward_ad); use backward or torch.autograd.grad"
         )
 
 
 def refuse_tangents(**operands: Any) -> None:
-    """A custom operator has no forward-mode rule, and PyTorch would take its result's tangent for zero."""
+    """For operands that have no forward-mode rule: PyTorch would take their part of the tangent for zero."""
     if torch.autograd.forward_ad._current_level >= 0:
         _probe(operands)
 
@@ -67,9 +66,7 @@ def refuse_derivatives(**options: Any) -> None:
         if isinstance(value, (tuple, list)):
             refuse_derivatives(**{f"{name}[{n}]": item for n, item in enumerate(value)})
         elif isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires a gradient; expected none, since only q, k, v, bias and sinks get one"
-            )
+            raise ValueError(f"{name} requires a gradient; expected none, since this call gives it none")
     refuse_tangents(**options)
 
 

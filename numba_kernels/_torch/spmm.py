@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from .. import _spmm
+from .._compiler import ceil_div
 from .._spmm import BlockedEll
 from .._spmm.product import multiply, product_with
-from .operands import checked_operands, gradient_for, product_type, refuse_tangents
+from .operands import checked_operands, gradient_for, product_type
 from .operators import needs_only_values, register
 from .patterns import SCHEMA, pattern_of
+from .sharding import Axes
+from .transforms import bilinear
 
 
 def spmm(
@@ -85,7 +88,6 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_tangents(grad=grad)
     (values, b), (transposed, by_columns, alpha, _, precision) = ctx.saved_tensors, ctx.options
     alpha = alpha.conjugate() if isinstance(alpha, complex) else alpha
     dvalues = db = None
@@ -100,11 +102,26 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _sampled_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_tangents(grad=grad)
     x, y = ctx.saved_tensors
     dx = product(grad, y.conj(), False, False, 1, None, "ieee", *ctx.described)
     dy = product(grad, x.conj(), True, False, 1, None, "ieee", *ctx.described)
     return gradient_for(x.shape, x.dtype, dx), gradient_for(y.shape, y.dtype, dy), *[None] * 6
+
+
+def _product_tangent(inputs: Any, tangents: Any) -> Tensor:
+    return bilinear(lambda x, y: product(x, y, *inputs[2:]), *inputs[:2], *tangents[:2])
+
+
+def _sampled_tangent(inputs: Any, tangents: Any) -> Tensor:
+    return bilinear(lambda x, y: _sampled(x, y, *inputs[2:]), *inputs[:2], *tangents[:2])
+
+
+def _side_by_side(size: int, mapped: Any, inputs: Any) -> Tensor | None:
+    """Where only `b` is mapped, its members are more columns."""
+    if any(axis is not None for axis in (mapped[0], *mapped[2:])):
+        return None
+    b = inputs[1].movedim(mapped[1], 1)
+    return product(inputs[0], b.flatten(1), *inputs[2:]).unflatten(1, b.shape[1:]).movedim(1, 0)
 
 
 _PRODUCT = (
@@ -112,5 +129,27 @@ _PRODUCT = (
     f"str precision, {SCHEMA}) -> Tensor"
 )
 _SAMPLED = f"(Tensor x, Tensor y, SymInt width, {SCHEMA}) -> Tensor"
-product = register("spmm", _PRODUCT, _multiply, _empty_product, _remember, _product_backward)
-_sampled = register("sddmm", _SAMPLED, _sample, _fake_sample, _remember, _sampled_backward)
+product: Any = register(
+    "spmm",
+    _PRODUCT,
+    _multiply,
+    _empty_product,
+    _remember,
+    _product_backward,
+    flops=lambda values, b, *options: 2 * values.numel() * b.shape[1],
+    tangent=_product_tangent,
+    batched=_side_by_side,
+    axes=lambda *inputs: Axes(("", ".n"), (".n",)),
+)
+_sampled: Any = register(
+    "sddmm",
+    _SAMPLED,
+    _sample,
+    _fake_sample,
+    _remember,
+    _sampled_backward,
+    flops=lambda x, y, width, *described: (
+        2 * ceil_div(described[-3], described[-1]) * described[-1] * width * x.shape[1]
+    ),
+    tangent=_sampled_tangent,
+)
