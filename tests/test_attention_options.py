@@ -115,9 +115,8 @@ def test_hopper_blocks_go_round_on_the_simulator(monkeypatch, dim, queries, keys
     q, k, v = (random_array(rng, (1, 1, length, dim), bfloat16) for length in (queries, keys, keys))
     with nk.using("sim", "sm_90"), nk.trace() as trace:
         check_forward_and_backward(rng, q, k, v, causal=True)
-    assert [name for name in kernels_of(trace) if "wgmma" in name] == ["attention_wgmma"] + [
-        "attention_backward_wgmma"
-    ] * 2
+    passes = ["attention_backward_wgmma"] * (2 if dim == 64 else 3)  # wide heads form dk and dv apart
+    assert [name for name in kernels_of(trace) if "wgmma" in name] == ["attention_wgmma", *passes]
 
 
 @pytest.mark.parametrize("arch", ["sm_75", OLDER])

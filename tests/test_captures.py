@@ -133,7 +133,7 @@ def test_a_mask_may_capture_a_large_array(backend):
     assert out.ravel().tolist() == [0.5, 0.5, 2.5, 2.5]
     if backend == "sim":
         require_compiler()
-        assert "captured" in trace.launches[0].ptx
+        assert any("captured" in launch.ptx for launch in trace.launches)
 
 
 def test_a_look_up_that_cannot_be_described_is_refused(backend):

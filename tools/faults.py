@@ -99,7 +99,7 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("work.of_b(b)", "b"),
         ("ring.release(idle)", "pass"),
         ("(start + 4) * config.depth", "start * config.depth"),
-        ("(step + 1 - first) * config.depth", "(step - first) * config.depth"),
+        ("lane - lane % 4 + turn", "lane - lane % 4"),
         ("ring.release(step - 1)", "pass"),
         ("ring.release(last - 1)", "pass"),
         ("ring.release(step)", "pass"),

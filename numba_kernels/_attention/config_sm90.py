@@ -224,7 +224,8 @@ def one_pass_config(dtype: np.dtype, dim: int, value_dim: int) -> OnePassConfig:
     stats, queue = memory.tiles(Padded(2, cols, float32, 0), 2), _queue(memory, rows, warps + 3)
     rings = memory.ring(1, warps), memory.ring(2, warps, every_lane=True, producers=33)
     dq_rings = memory.ring(2, 4, producers=warps), memory.ring(2, 1, producers=4)
-    sizes, roles = (rows, cols, dim, value_dim), Roles(2)
+    # With wide heads the consumers need every register that the producer can do without.
+    sizes, roles = (rows, cols, dim, value_dim), Roles(2, _PRODUCER_REGISTERS) if cols == 128 else Roles(2)
     tiles = *own, *streamed, stats
     fields: Any = (*sizes, True, True, roles, *tiles, None, queue, *rings, memory.nbytes, ds, dq, *dq_rings)
     return OnePassConfig(dtype, *fields)

@@ -101,7 +101,7 @@ def _weigh_warps(
     cuda.syncthreads()
     for half in static_range(2):
         row = ACCUMULATOR.coord(thread % 32, 2 * half)[0]
-        highest, total = maxima[row], math.nan if broken else 0.0
+        highest, total = maxima[row], np.float32(math.nan if broken else 0)
         for warp in static_range(1, tiling.warps):
             highest = max(highest, maxima[16 * warp + row])
         for warp in static_range(tiling.warps):
