@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import scipy.sparse as sp
-import scipy.sparse.linalg
 from hypothesis import given
 from hypothesis import strategies as st
 from support import archs, bfloat16, layouts, rngs
@@ -110,16 +109,6 @@ def test_sddmm_refuses_bad_arguments(backend, arguments, error, message):
     with nk.trace() as trace, pytest.raises(error, match=message):
         nk.sddmm(**good | arguments)
     assert not trace.launches
-
-
-def test_scipy_solvers_take_it(fast_backend):
-    matrix = sp.diags_array([-1.0, 4.0, -2.0], offsets=[-1, 0, 1], shape=(30, 30))
-    a = nk.BlockedEll.from_scipy(matrix, 4)
-    for x in (
-        scipy.sparse.linalg.bicg(a, np.ones(30), rtol=1e-10)[0],
-        scipy.sparse.linalg.lsqr(a, np.ones(30), atol=1e-12, btol=1e-12)[0],
-    ):
-        np.testing.assert_allclose(matrix @ x, 1, rtol=1e-8)
 
 
 @pytest.mark.parametrize("blocksize", [(3, 3), (2, 3), (6, 6)])

@@ -62,6 +62,10 @@ def sddmm():
     return nk.sddmm(nk.BlockedEll.from_dense(np.eye(16), 16), numbers(16, 8), numbers(16, 8)).T.values
 
 
+def scaled_diagonal():
+    return (2 * nk.BlockedEll.from_dense(numbers(4, 4), 2)).diagonal()
+
+
 def masked():
     a, b = sp.csr_array(np.ones((1, 60))), sp.csr_array(np.ones((60, 4)))
     long = sp.csr_array(np.ones((1, 260))), sp.eye_array(260, format="csr")
@@ -111,6 +115,7 @@ CASES = {
     "spmm_general": ("sm_80", spmm("general", 3, np.float32)),
     "place_blocks mend_columns": ("sm_80", spmm("dense", 4)),
     "sddmm_tiles transpose_blocks": ("sm_80", sddmm),
+    "scale_values read_diagonal": ("sm_80", scaled_diagonal),
     "masked_merge masked_merge_hubs masked_search masked_hash transposed_keys gather_kept": ("sm_80", masked),
     "count_ends degree_keys invert oriented_keys both_ways add_to_ends finish_vertices finish_edges "
     "mark_strong count_up queue_weak next_round delete_edges sort_few sum_chunks scan_chunks": (

@@ -21,9 +21,11 @@ from .._runtime import (
 )
 from .._sparse import Csr
 from ..layout._pictures import shaded_grid
-from . import conversions, copies, cpu
+from . import conversions, copies, cpu, entries
+from .block_size import fastest
 from .pattern import Pattern, opened
 from .product import multiply, product_with
+from .solvers import Operator
 
 _CELLS = 128  # the most along each side of the picture
 
@@ -50,10 +52,10 @@ def _transposed(by_columns: Fixed, values: Any) -> Any:
         return result.deliver()
 
 
-class BlockedEll:
+class BlockedEll(Operator):
     """A sparse matrix of square blocks, with the same number of slots in every block row.
 
-    The storage is cuSPARSE's and rocSPARSE's.
+    The storage is cuSPARSE's and rocSPARSE's. It is a SciPy `LinearOperator`, so solvers take it as it is.
 
     Parameters
     ----------
@@ -67,8 +69,6 @@ class BlockedEll:
     block_size : int
     index_base : 0 or 1
     """
-
-    __array_ufunc__ = None  # so that NumPy does not treat it as a scalar
 
     def __init__(self, values: Any, columns: Any, shape: Any, block_size: int, index_base: int = 0) -> None:
         size, base = (
@@ -103,14 +103,22 @@ class BlockedEll:
         return made
 
     @classmethod
-    def from_scipy(cls, matrix: Any, block_size: int) -> "BlockedEll":
-        """The blocks of a sparse matrix that hold a stored entry."""
+    def from_scipy(cls, matrix: Any, block_size: int | str = "auto") -> "BlockedEll":
+        """The blocks of a sparse matrix that hold a stored entry.
+
+        "auto" takes the size that should multiply fastest. Padding to over 10 times the entries warns.
+        """
+        rows = None
+        if isinstance(block_size, str):
+            if block_size != "auto":
+                raise ValueError(f"block_size is {block_size!r}; expected an integer or 'auto'")
+            block_size = fastest(rows := Csr(matrix).to_scipy())
         size = _dtypes.integer("block_size", block_size, 1)
         check_lengths(block=(size,))
         if scipy.sparse.issparse(matrix) and matrix.format == "bsr" and matrix.blocksize == (size, size):
             return cls(*conversions.from_blocks(matrix), matrix.shape, size)
-        entries = Csr(matrix).to_scipy()
-        return cls(*conversions.from_entries(entries.tocoo(), size), entries.shape, size)
+        rows = Csr(matrix).to_scipy() if rows is None else rows
+        return cls(*conversions.from_entries(rows.tocoo(), size), rows.shape, size)
 
     @classmethod
     def from_dense(cls, array: Any, block_size: int) -> "BlockedEll":
@@ -154,16 +162,25 @@ class BlockedEll:
         )
         return self._of(self._pattern.transposed, _transposed(listing.beside(self._values), self._values))
 
-    def __matmul__(self, b: Any) -> Any:
+    def diagonal(self, k: int = 0) -> Any:
+        """The entries (i, i + k), in the library of `values` and on their device."""
+        offset = _dtypes.integer("k", k, -(2**63))
+        return entries.diagonal(self._pattern.beside(self._values), self._values, offset)
+
+    def _transpose(self) -> "BlockedEll":
+        return self.T
+
+    def _times(self, b: Any) -> Any:
         return product_with(self._pattern.beside(self._values), self._values, b)
 
-    def matvec(self, x: Any) -> Any:
-        """`self @ x`, by the name that SciPy's iterative solvers look for."""
-        return self @ x
-
-    def rmatvec(self, x: Any) -> Any:
-        """The conjugate transpose times `x`, as in SciPy. It reads the values where they are."""
+    def _adjoint_times(self, x: Any) -> Any:
         return multiply(self._pattern, self._values, x, transposed=True, conj_a=True)
+
+    def _from_the_left(self, x: Any) -> Any:
+        return multiply(self._pattern, self._values, x, transposed=True, by_rows=True)
+
+    def _scaled(self, factor: complex) -> "BlockedEll":
+        return self._of(self._pattern, entries.scaled(self._values, factor))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The values go as a NumPy array, so that a pickle opens with no GPU and no other library."""
@@ -203,6 +220,15 @@ class BlockedEll:
         return float(
             np.count_nonzero((values.reshape(rows, size, slots, size) != 0) & used) / max(values.size, 1)
         )
+
+    @property
+    def nnz(self) -> int:
+        """The entries of the stored blocks, up to the matrix's edges. As in SciPy's BSR, zeros count."""
+        (block_row, _, block_col), size = self._pattern.entries, self.block_size
+        down, across = (
+            np.minimum(n - at * size, size) for n, at in zip(self.shape, (block_row, block_col), strict=True)
+        )
+        return int(down @ across)
 
     @property
     def values(self) -> Any:

@@ -1,5 +1,6 @@
 """Conversions to and from Blocked-ELL storage. None makes a dense copy of a sparse matrix."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from .kernels.from_dense import gather_blocks, mark_blocks
 from .pattern import table_of
 
 _SLAB = 2**22  # elements of a dense matrix that the host looks at together
+_MOST_PADDING = 10  # times the entries, past which a conversion warns
 _WAY_OUT = "keep the fullest rows in a matrix of their own, or try a smaller block size"
 
 
@@ -36,6 +38,22 @@ def _table(
     return table_of(block_row, block_col, ceil_div(rows, size))
 
 
+def _in_words(nbytes: int) -> str:
+    return f"{nbytes / 1e6:,.1f} MB" if nbytes >= 10**5 else f"{nbytes:,} bytes"
+
+
+def _warn_if_padded(columns: np.ndarray, size: int, stored: np.ndarray) -> None:
+    """`stored` has the values of the matrix that is being converted."""
+    if (padded := columns.size * size * size) > _MOST_PADDING * stored.size:
+        warnings.warn(
+            f"in blocks of {size}, with every block row padded to the fullest ({columns.shape[1]:,} blocks), "
+            f"{stored.size:,} entries become {padded:,}, and their {_in_words(stored.nbytes)} become "
+            f"{_in_words(padded * stored.itemsize)}; {_WAY_OUT if size > 1 else _WAY_OUT.partition(',')[0]}",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
 def from_entries(entries: scipy.sparse.coo_array, size: int) -> tuple[np.ndarray, np.ndarray]:
     """`values` and `columns` for entries in row-major order, without repeats."""
     row, col = (index.astype(np.int64) for index in entries.coords)
@@ -44,6 +62,7 @@ def from_entries(entries: scipy.sparse.coo_array, size: int) -> tuple[np.ndarray
     is_first, block_of_entry = np.diff(keys[order], prepend=-1) != 0, np.empty_like(order)
     blocks, block_of_entry[order] = keys[order[is_first]], np.cumsum(is_first) - 1
     columns, slot = _table(blocks >> 32, blocks & 0xFFFFFFFF, entries.shape[0], size, entries.data)
+    _warn_if_padded(columns, size, entries.data)
     values = np.zeros((len(columns) * size, columns.shape[1] * size), entries.dtype)
     values[row, slot[block_of_entry] * size + col % size] = entries.data
     return values, columns
@@ -61,6 +80,7 @@ def from_blocks(matrix: scipy.sparse.bsr_array) -> tuple[np.ndarray, np.ndarray]
     Csr(pattern)  # which checks the indices
     block_row = np.repeat(np.arange(pattern.shape[0]), np.diff(matrix.indptr))
     columns, slot = _table(block_row, matrix.indices[: len(block_row)], matrix.shape[0], size, matrix.data)
+    _warn_if_padded(columns, size, matrix.data)
     values = np.zeros((len(columns), size, columns.shape[1], size), matrix.dtype)
     values[block_row, :, slot] = matrix.data[: len(block_row)]
     return values.reshape(len(columns) * size, columns.shape[1] * size), columns

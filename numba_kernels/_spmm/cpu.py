@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._compiler import ceil_div, native
+from .._dtypes import accumulator
 from .._runtime import Call, Product, Tensor, in_parallel
 from .operands import Operands, Options
 from .pattern import Facts
@@ -74,6 +75,19 @@ def _clear_past_edges(
     (last_row, rows), (last_col, cols) = (divmod(length, facts.size) for length in facts.shape)
     blocks[block_row == last_row, rows:] = blocks[block_col == last_col, :, cols:] = 0
     return blocks
+
+
+def diagonal(facts: Facts, corner: tuple[int, int], values: Tensor, target: Tensor, index: Tensor) -> None:
+    size, offset, entries = facts.size, corner[1] - corner[0], _entries(facts, index)
+    is_near = abs((entries[2].astype(np.int64) - entries[0]) * size - offset) < size
+    block_row, slot, block_col = (array[is_near, None].astype(np.int64) for array in entries)
+    row = block_row * size + np.arange(size)
+    within = row + offset - block_col * size
+    is_met = (within >= 0) & (within < size) & (row < facts.shape[0]) & (row + offset < facts.shape[1])
+    sums = np.zeros(target.shape, accumulator(values.dtype))
+    with np.errstate(all="ignore"):
+        np.add.at(sums, row[is_met] - corner[0], values.numpy()[row[is_met], (slot * size + within)[is_met]])
+        target.numpy()[...] = sums
 
 
 def transpose(call: Call, by_columns: Facts, values: Tensor, target: Tensor, index: Tensor) -> None:

@@ -28,14 +28,20 @@ def product_with(
     trans_b: str = "N",
     out_dtype: Any = None,
     precision: str = "ieee",
+    by_rows: bool = False,
     *,
     stream: Any = None,
 ) -> Any:
+    """With `by_rows`, `b` and the result hold their vectors in their rows: both are transposed."""
     if not (isinstance(trans_b, str) and trans_b in ("N", "T", "C")):
         raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
     stored, dense, target = view("a.values", values), view("b", b), None if out is None else view("out", out)
     facts, index = opened(listing)
-    shape = result_shape(facts.shape, dense.shape, trans_b)
+    shape = (
+        _shape_by_rows(facts.shape, dense.shape)
+        if by_rows
+        else result_shape(facts.shape, dense.shape, trans_b)
+    )
     if dense.dtype in FLOAT8:
         raise TypeError(f"b is {dense.dtype}; expected a wider type, since spmm has no float8")
     product = check_product(stored.dtype, dense.dtype, shape, alpha, beta, target, out_dtype, precision)
@@ -47,11 +53,20 @@ def product_with(
             dense, into = call.input(dense), result.tensor
             if dense.ndim == 1:
                 dense, into = dense.with_axis(1), into.with_axis(1)
+            elif by_rows:
+                dense, into = dense.transposed(), into.transposed()
             elif trans_b != "N":
                 dense = dense.transposed()
             operands = Operands(call.input(stored), dense, into, call.input(index))
             (cpu if call.backend == "cpu" else launch).spmm(call, options, operands)
         return result.deliver()
+
+
+def _shape_by_rows(a: tuple[int, int], x: tuple[int, ...]) -> tuple[int, ...]:
+    check_lengths(x=x)
+    if len(x) not in (1, 2) or x[-1] != a[1]:
+        raise ValueError(f"x has shape {x}; expected a vector or a matrix with a last axis of {a[1]}")
+    return (*x[:-1], a[0])
 
 
 def result_shape(a: tuple[int, int], b: tuple[int, ...], trans_b: str) -> tuple[int, ...]:
