@@ -88,6 +88,19 @@ def test_products_from_both_sides(backend, dtype):
         b @ a
 
 
+@pytest.mark.parametrize("size", [1, 3, 9])
+def test_plain_numpy_operands_on_the_cpu(size):
+    rng = np.random.default_rng(size)
+    a, by_slot = random_blocked(rng, (20, 31), size, 3, "float64")
+    b, x = rng.standard_normal((31, 2)), rng.standard_normal(20)
+    with nk.using("cpu"):
+        for given in b, b[:, 0], b[:, 0].copy(), b[:, :1].copy(), b[:, 0].astype(">f8"):
+            assert_product(a @ given, by_slot.reshape(20, -1), np.concatenate([given] * 3))
+        assert_product(a.rmatvec(x), by_slot.reshape(60, 31).T, x.repeat(3))
+        with pytest.raises(ValueError, match="31 rows"):
+            a @ x
+
+
 @pytest.mark.parametrize("dtype", ["float16", "complex128", "int64"])
 def test_diagonals_add_repeats_and_skip_padding(backend, dtype):
     values = np.arange(81).reshape(9, 9).astype(dtype)

@@ -171,9 +171,17 @@ class BlockedEll(Operator):
         return self.T
 
     def _times(self, b: Any) -> Any:
+        if type(b) is np.ndarray and (plain := cpu.plain_product(self._pattern, self._values, b)) is not None:
+            return plain
         return product_with(self._pattern.beside(self._values), self._values, b)
 
     def _adjoint_times(self, x: Any) -> Any:
+        is_real = type(x) is np.ndarray and x.dtype.kind == "f"
+        if (
+            is_real
+            and (plain := cpu.plain_product(self._pattern.by_columns, self._values, x, True)) is not None
+        ):
+            return plain
         return multiply(self._pattern, self._values, x, transposed=True, conj_a=True)
 
     def _from_the_left(self, x: Any) -> Any:

@@ -5,35 +5,91 @@ from typing import Any
 import numpy as np
 
 from .._compiler import ceil_div, native
-from .._dtypes import accumulator
+from .._dtypes import accumulator, complex64, complex128, float32, float64
 from .._runtime import Call, Product, Tensor, in_parallel
+from .._runtime.settings import current_backend
 from .operands import Operands, Options
-from .pattern import Facts
+from .pattern import Facts, Listing
+
+_UNROLLED = 8  # up to this block size, a product with a vector is compiled for the size
+_OWN_ARITHMETIC = float64, float32, complex128, complex64  # types that are summed in themselves
 
 
-def _spmm_loop(transposed: bool) -> Any:
+def _vector_loop(transposed: bool, known_size: int, is_ragged: bool) -> Any:
     def loop(
-        start: int, stop: int, starts: Any, slots: Any, columns: Any,
-        values: Any, b: Any, out: Any, sizes: Any,
+        start: int, stop: int, starts: Any, slots: Any, columns: Any, values: Any, b: Any, out: Any,
+        any_size: int, width: int, inner: int, cols: int,
     ) -> None:  # fmt: skip
-        size, width, inner, cols = sizes[0], sizes[1], sizes[2], sizes[3]
+        size = known_size if known_size else any_size
+        down, across = (1, width) if transposed else (width, 1)
+        for block_row in range(start, stop):
+            # Up to four rows at a time: their sums stay in registers, and share the reads of the index and B.
+            for row in range(0, size, 4):
+                top, rows = block_row * size + row, min(size - row, 4)
+                first = second = third = fourth = out[top]  # zero, of the sums' type
+                for block in range(starts[block_row], starts[block_row + 1]):
+                    left = columns[block] * size
+                    corner = (left if transposed else top - row) * width + slots[block] * size + row * down
+                    for c in range(min(size, inner - left) if is_ragged else size):
+                        at, factor = corner + c * across, b[left + c]
+                        first += values[at] * factor
+                        if rows > 1:
+                            second += values[at + down] * factor
+                        if rows > 2:
+                            third += values[at + 2 * down] * factor
+                        if rows > 3:
+                            fourth += values[at + 3 * down] * factor
+                for i in range(rows):
+                    out[top + i] = first if i == 0 else second if i == 1 else third if i == 2 else fourth
+
+    return loop
+
+
+def _matrix_loop(transposed: bool) -> Any:
+    def loop(
+        start: int, stop: int, starts: Any, slots: Any, columns: Any, values: Any, b: Any, out: Any,
+        size: int, width: int, inner: int, cols: int,
+    ) -> None:  # fmt: skip
         step = width if transposed else 1
         for row in range(start, stop):
             for block in range(starts[row // size], starts[row // size + 1]):
                 left = columns[block] * size
                 first = (left * width + row % size if transposed else row * width) + slots[block] * size
-                if cols == 1:  # the sum stays in a register
-                    total = out[row]
-                    for c in range(min(size, inner - left)):
-                        total += values[first + c * step] * b[left + c]
-                    out[row] = total
-                    continue
                 for c in range(min(size, inner - left)):
                     value = values[first + c * step]
                     for n in range(cols):
                         out[row * cols + n] += value * b[(left + c) * cols + n]
 
     return loop
+
+
+def _product(facts: Facts, lists: Any, values: np.ndarray, b: np.ndarray, transposed: bool) -> np.ndarray:
+    """Of contiguous factors that have the type of the sums."""
+    size, cols = facts.size, b.shape[1] if b.ndim == 2 else 1
+    result = np.zeros((facts.block_rows * size, *b.shape[1:]), b.dtype)
+    args = *lists, values, b, result, size, values.shape[1], len(b), cols
+    if cols == 1:
+        form = transposed, size if size <= _UNROLLED else 0, facts.is_ragged
+        count, loop = facts.block_rows, native(_vector_loop, form, *args)
+    else:
+        count, loop = facts.shape[0], native(_matrix_loop, (transposed,), *args)
+    in_parallel("spmm_cpu", count, loop, grain=2**19 * count // (facts.blocks * size**2 * cols + 1) + 1)
+    return result[: facts.shape[0]]
+
+
+def plain_product(listing: Listing, values: Any, b: Any, transposed: bool = False) -> np.ndarray | None:
+    """The product of NumPy arrays that need no check and no conversion; None for any others.
+
+    A solver asks for hundreds of these, and the general way to one takes longer than a small one itself.
+    """
+    if type(b) is not np.ndarray or type(values) is not np.ndarray or current_backend() != "cpu":
+        return None
+    facts = listing.facts
+    has_type = b.dtype == values.dtype and b.dtype in _OWN_ARITHMETIC
+    has_shape = b.ndim in (1, 2) and len(b) == facts.shape[1] and 0 < b.size < 2**30 and facts.blocks
+    if has_type and has_shape and all(x.flags.c_contiguous and x.flags.aligned for x in (values, b)):
+        return _product(facts, listing.lists, values, b, transposed)
+    return None
 
 
 def _lists(facts: Facts, index: Tensor) -> list[np.ndarray]:
@@ -50,13 +106,7 @@ def spmm(call: Call, options: Options, operands: Operands) -> None:
     product, facts, out = options.product, options.facts, operands.out.numpy()
     left, right = (np.ascontiguousarray(product.widen(t.numpy())) for t in (operands.values, operands.b))
     left, right = left.conj() if options.conj_a else left, right.conj() if options.conj_b else right
-    result = np.zeros(out.shape, product.accumulator)
-    sizes = np.array([facts.size, left.shape[1], *right.shape], np.int64)
-    loop = native(
-        _spmm_loop, (options.transposed,), *_lists(facts, operands.indices), left, right, result, sizes
-    )
-    work_per_row = facts.blocks * facts.size * right.shape[1] // facts.block_rows
-    in_parallel("spmm_cpu", len(out), loop, grain=2**19 // (work_per_row + 1) + 1)
+    result = _product(facts, _lists(facts, operands.indices), left, right, options.transposed)
     with np.errstate(all="ignore"):
         out[...] = product.scaled(result, out)
 

@@ -96,6 +96,12 @@ class Listing:
         index = np.concatenate(list(arrays.values()), axis=None, dtype=np.int32, casting="unsafe")
         self._copies: dict[int | None, Fixed] = {None: Fixed((self.facts, Tensor.of(index)))}
 
+    @cached_property
+    def lists(self) -> list[np.ndarray]:
+        """The starts, slots and columns, on the host."""
+        index = self._copies[None].value[1]
+        return [self.facts.section(index, name).numpy() for name in ("starts", "slots", "columns")]
+
     def beside(self, array: Any, stream: Any = None) -> Fixed:
         """The facts and the index on that array's device, for `opened`. The first time, this waits."""
         if known := self._copies.get(device_of("values", array)):
