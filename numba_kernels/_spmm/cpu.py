@@ -11,7 +11,7 @@ from .._runtime.settings import current_backend
 from .operands import Operands, Options
 from .pattern import Facts, Listing
 
-_UNROLLED = 8  # up to this block size, a product with a vector is compiled for the size
+_UNROLLED = 4  # up to this block size, a product with a real vector is compiled for the size
 _OWN_ARITHMETIC = float64, float32, complex128, complex64  # types that are summed in themselves
 
 
@@ -69,7 +69,8 @@ def _product(facts: Facts, lists: Any, values: np.ndarray, b: np.ndarray, transp
     result = np.zeros((facts.block_rows * size, *b.shape[1:]), b.dtype)
     args = *lists, values, b, result, size, values.shape[1], len(b), cols
     if cols == 1:
-        form = transposed, size if size <= _UNROLLED else 0, facts.is_ragged
+        is_unrolled = size <= _UNROLLED and b.dtype.kind == "f"
+        form = (transposed, size, facts.is_ragged) if is_unrolled else (transposed, 0, True)
         count, loop = facts.block_rows, native(_vector_loop, form, *args)
     else:
         count, loop = facts.shape[0], native(_matrix_loop, (transposed,), *args)
