@@ -17,16 +17,15 @@ from pathlib import Path
 import numba_kernels as nk
 from benchmarks import report, running
 
-SUITES = ("gemm", "attention", "drawn", "spmm", "masked", "files", "calls", "models", "startup")
+SUITES = ("gemm", "attention", "drawn", "spmm", "blocked", "masked", "files", "calls", "models", "startup")
 _ANYWHERE = ("files", "startup")  # the same with and without a GPU
 
 
 def _jobs(options: argparse.Namespace, on_gpu: bool) -> Iterator[running.Job]:
     for suite in options.suites or SUITES:
         module = importlib.import_module(f"benchmarks.{suite if on_gpu or suite in _ANYWHERE else 'cpu'}")
-        rows = getattr(module, suite)(
-            *((options.seed, options.draws) if suite == "drawn" else (options.data,))
-        )
+        drawing = (options.seed, options.draws) if suite in ("drawn", "blocked") else ()
+        rows = getattr(module, suite)(*drawing, *(() if suite == "drawn" else (options.data,)))
         yield from (running.Job(suite, name, make) for name, make in rows if re.search(options.only, name))
 
 

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.io
 import scipy.sparse as sp
+import scipy.sparse.linalg
 import scipy.special
 
 import numba_kernels as nk
@@ -56,6 +58,25 @@ def spmm(data: Path | None) -> Suite:
 
     for size in (3, 16, 64):
         yield f"float32 block {size}, 10% kept, 128 columns", partial(make, size)
+
+
+def blocked(seed: int, each: int, data: Path | None) -> Suite:
+    def solve(path: Path) -> Case:
+        """With a Jacobi preconditioner. Both sides have converted their matrix beforehand."""
+        matrix = sp.csr_array(scipy.io.mmread(path, spmatrix=False))
+        a, b = nk.BlockedEll.from_scipy(matrix), matrix @ np.ones(matrix.shape[0])
+
+        def by_cg(operand: Any) -> Any:
+            return scipy.sparse.linalg.cg(operand, b, rtol=1e-10, M=sp.diags_array(1 / operand.diagonal()))[0]
+
+        def check(x: np.ndarray) -> None:
+            require(np.linalg.norm(matrix @ x - b) <= 2e-10 * np.linalg.norm(b))
+
+        peers: dict[str, Any] = {"SciPy CSR": partial(by_cg, matrix)}
+        return Case(partial(by_cg, a), peers, check, note=f"block {a.block_size}", group="cg", floors=(1.0,))
+
+    for path in (data / "matrices").glob("bcsstk16.*") if data else ():
+        yield "cg: bcsstk16", partial(solve, path)
 
 
 def masked(data: Path | None) -> Suite:

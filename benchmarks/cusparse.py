@@ -12,6 +12,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 _TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 14}
 _INDEX_32, _COLUMN_MAJOR, _ROW_MAJOR, _BLOCKED_ELL_ALGORITHM = 2, 1, 2, 13
 CSR_ALGORITHMS = {1: 4, 2: 6, 3: 12}
+VECTOR_ALGORITHMS = {1: 2, 2: 3}
 
 
 @cache
@@ -47,12 +48,24 @@ def blocked_ell(values: Any, columns: Any, size: int, b: Any, row_major: bool) -
     return _product(a, (values, columns), len(values), b, _BLOCKED_ELL_ALGORITHM, row_major)
 
 
+def _csr(arrays: list[Any], b: Any) -> c_void_p:
+    lengths = map(c_int64, (len(arrays[0]) - 1, len(b), len(arrays[1])))
+    pointers = (c_void_p(array.data_ptr()) for array in arrays)
+    return _create("Csr", *lengths, *pointers, _INDEX_32, _INDEX_32, 0, _TYPES[b.dtype])
+
+
 def csr(arrays: list[Any], b: Any, algorithm: int, row_major: bool) -> Callable[[], Any]:
     """Likewise, for the starts, the int32 columns and the values."""
-    lengths = map(c_int64, (rows := len(arrays[0]) - 1, len(b), len(arrays[1])))
-    pointers = (c_void_p(array.data_ptr()) for array in arrays)
-    a = _create("Csr", *lengths, *pointers, _INDEX_32, _INDEX_32, 0, _TYPES[b.dtype])
-    return _product(a, arrays, rows, b, CSR_ALGORITHMS[algorithm], row_major)
+    return _product(_csr(arrays, b), arrays, len(arrays[0]) - 1, b, CSR_ALGORITHMS[algorithm], row_major)
+
+
+def csr_times_vector(arrays: list[Any], b: Any, algorithm: int) -> Callable[[], Any]:
+    """By SpMV, for one contiguous column of float64."""
+    out, kind = b.new_empty(len(arrays[0]) - 1), _TYPES[torch.float64]
+    x, y = (_create("DnVec", c_int64(len(v)), c_void_p(v.data_ptr()), kind) for v in (b, out))
+    one, zero = byref(ctypes.c_double(1)), byref(ctypes.c_double(0))
+    args = _handle(), 0, one, _csr(arrays, b), x, zero, y, kind, c_int(VECTOR_ALGORITHMS[algorithm])
+    return _prepared("SpMV", args, out, (arrays, b), preprocesses=True)
 
 
 def _product(
@@ -73,13 +86,17 @@ def _product(
         compute,
         c_int(algorithm),
     )
-    _call("SpMM_bufferSize", *args, byref(nbytes := c_size_t()))
-    scratch = torch.empty(nbytes.value + 16, dtype=torch.uint8, device="cuda")
-    if algorithm != _BLOCKED_ELL_ALGORITHM:
-        _call("SpMM_preprocess", *args, c_void_p(scratch.data_ptr()))  # a one-off, like our own conversion
+    return _prepared("SpMM", args, out, (arrays, b), algorithm != _BLOCKED_ELL_ALGORITHM)
 
-    def product(in_use: Any = (arrays, b)) -> Any:
-        _call("SpMM", *args, c_void_p(scratch.data_ptr()))
+
+def _prepared(name: str, args: Any, out: Any, operands: Any, preprocesses: bool) -> Callable[[], Any]:
+    _call(f"{name}_bufferSize", *args, byref(nbytes := c_size_t()))
+    scratch = torch.empty(nbytes.value + 16, dtype=torch.uint8, device="cuda")
+    if preprocesses:
+        _call(f"{name}_preprocess", *args, c_void_p(scratch.data_ptr()))  # a one-off, like our own conversion
+
+    def product(in_use: Any = operands) -> Any:
+        _call(name, *args, c_void_p(scratch.data_ptr()))
         return out
 
     return product

@@ -10,6 +10,21 @@ from typing import NamedTuple
 
 _HEADS = (8, 8), (12, 12), (16, 16), (32, 32), (14, 2), (16, 2), (16, 4), (28, 4), (32, 8), (64, 8), (48, 1)
 
+_LAYER_WIDTHS = 2048, 2560, 3072, 3584, 4096, 4864, 5120, 8192, 11008, 14336, 18944
+
+
+class Blocked(NamedTuple):
+    """A float16 Blocked-ELL matrix times a dense one."""
+
+    size: int
+    rows: int
+    inner: int
+    share: float  # of each block row's blocks that is kept
+    cols: int
+
+    def __str__(self) -> str:
+        return f"block {self.size}, {self.rows}x{self.inner}, {self.share:.1%} kept, {self.cols} columns"
+
 
 class Attention(NamedTuple):
     family: str
@@ -41,9 +56,9 @@ class Packed(NamedTuple):
         return f"H{self.heads}/{self.kv_heads} D{self.dim}, {len(self.lengths)} of up to {max(self.lengths)}"
 
 
-def between(rng: random.Random, low: int, high: int) -> int:
+def between(rng: random.Random, low: int, high: int, step: int = 1) -> int:
     """Evenly spread on a logarithmic scale."""
-    return max(1, round(math.exp(rng.uniform(math.log(low), math.log(high)))))
+    return max(step, round(math.exp(rng.uniform(math.log(low), math.log(high))) / step) * step)
 
 
 def attention(seed: int, each: int) -> Iterator[Attention]:
@@ -94,3 +109,12 @@ def documents(seed: int, tokens: int) -> list[int]:
     while left := tokens - sum(lengths):
         lengths.append(min(left, between(rng, 256, 4096)))
     return lengths
+
+
+def blocked(seed: int, each: int) -> Iterator[Blocked]:
+    """`each` problems for each of four block sizes."""
+    rng = random.Random(seed)
+    for _ in range(each):
+        for size in 16, 32, 64, 128:
+            rows, inner = (rng.choice(_LAYER_WIDTHS) for _ in range(2))
+            yield Blocked(size, rows, inner, between(rng, 15, 500) / 1000, between(rng, 16, 8192, 8))

@@ -1,4 +1,4 @@
-"""`nk.spmm` beside cuSPARSE, PyTorch's BSR, and dense cuBLAS on the same matrix."""
+"""`nk.spmm` and `nk.sddmm` beside cuSPARSE, PyTorch's BSR, and dense cuBLAS on the same matrix."""
 
 import time
 from collections.abc import Callable
@@ -37,43 +37,89 @@ def _in_both_orders(name: str, make: Callable[..., Any]) -> dict[str, Any]:
     return {f"{name} by {order}": partial(make, row_major=order == "rows") for order in ("rows", "columns")}
 
 
-def random_blocks(kind: str, size: int, share: float, cols: int, group: str = "") -> Case:
-    blocks = _SIDE // size
-    slots, side = max(round(share * blocks), 1), blocks * size
-    columns = torch.rand(blocks, blocks, device="cuda").argsort()[:, :slots].sort().values.int()
-    values, b = normal(kind, side, slots * size), normal(kind, side, cols)
-    stored = values.view(blocks, size, slots, size).swapaxes(1, 2)
-    dense = values.new_zeros(blocks, blocks, size, size)
-    dense[torch.arange(blocks, device="cuda")[:, None], columns] = stored
-    dense = dense.swapaxes(1, 2).reshape(side, side)
+def random_matrix(kind: str, size: int, share: float, shape: tuple[int, int]) -> tuple[Any, Any]:
+    """`values` and `columns`, with as many random blocks in each block row."""
+    block_rows, block_cols = shape[0] // size, shape[1] // size
+    slots = max(round(share * block_cols), 1)
+    columns = torch.rand(block_rows, block_cols, device="cuda").argsort()[:, :slots].sort().values.int()
+    return normal(kind, shape[0], slots * size), columns
+
+
+def _places(columns: Any) -> tuple[Any, Any]:
+    return torch.arange(len(columns), device=columns.device)[:, None], columns.long()
+
+
+def _as_blocks(matrix: Any, size: int) -> Any:
+    return matrix.unflatten(1, (-1, size)).unflatten(0, (-1, size)).swapaxes(1, 2)
+
+
+def spread(values: Any, columns: Any, cols: int) -> Any:
+    """The dense form of a matrix that has no padding."""
+    dense, size = values.new_zeros(len(values), cols), len(values) // len(columns)
+    _as_blocks(dense, size)[_places(columns)] = _as_blocks(values, size)
+    return dense
+
+
+def picked(dense: Any, columns: Any) -> Any:
+    """The reverse of `spread`."""
+    return (
+        _as_blocks(dense, len(dense) // len(columns))[_places(columns)].swapaxes(1, 2).reshape(len(dense), -1)
+    )
+
+
+def random_blocks(
+    kind: str, size: int, share: float, cols: int, group: str = "", shape: Any = None, with_bsr: bool = True
+) -> Case:
+    shape = shape or (_SIDE // size * size,) * 2
+    (values, columns), b = random_matrix(kind, size, share, shape), normal(kind, shape[1], cols)
+    (blocks, slots), dense = columns.shape, spread(values, columns, shape[1])
     torch.cuda.synchronize()
     start = time.perf_counter()
-    a = nk.BlockedEll(values, columns, (side, side), size)
+    a = nk.BlockedEll(values, columns, shape, size)
     note = f"built in {(time.perf_counter() - start) * 1e3:.1f} ms"
 
     def bsr() -> Any:
         starts = torch.arange(blocks + 1, device="cuda", dtype=torch.int32) * slots
         matrix = torch.sparse_bsr_tensor(
-            starts, columns.ravel(), stored.reshape(-1, size, size), (side, side)
+            starts, columns.ravel(), _as_blocks(values, size).reshape(-1, size, size), shape
         )
         return lambda: matrix @ b
 
     torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
     makers = _in_both_orders("cuSPARSE", partial(cusparse.blocked_ell, values, columns, size, b))
-    peers, refusals = _willing(makers | {"PyTorch BSR": bsr, "dense cuBLAS": lambda: lambda: dense @ b})
+    makers |= {"PyTorch BSR": bsr} if with_bsr else {}
+    peers, refusals = _willing(makers | {"dense cuBLAS": lambda: lambda: dense @ b})
     check = partial(require_close, expected=dense.double() @ b.double(), tolerance=2 * TOLERANCES[kind])
     product = partial(nk.spmm, a, b, precision="tf32" if kind == "tf32" else "ieee")
     return Case(product, peers, check, 2 * values.numel() * cols, note=note + refusals, group=group)
 
 
-def real_matrix(path: Path) -> Case:
-    """In the largest blocks, up to 8, that are at least half full. Of a complex matrix, the real part."""
+def sampled(kind: str, size: int, share: float, depth: int, by_columns: bool) -> Case:
+    """`sddmm` beside the whole dense product, whose blocks are picked out only for the check."""
+    values, columns = random_matrix(kind, size, share, (_SIDE, _SIDE))
+    pattern = nk.BlockedEll(values, columns, (_SIDE, _SIDE), size)
+    x, y = (normal(kind, depth, _SIDE).T if by_columns else normal(kind, _SIDE, depth) for _ in "xy")
+    torch.backends.cuda.matmul.allow_tf32 = kind == "tf32"
+    check = partial(
+        require_close, expected=picked(x.double() @ y.double().T, columns), tolerance=2 * TOLERANCES[kind]
+    )
+    return Case(
+        lambda: nk.sddmm(pattern, x, y).values,
+        {"dense cuBLAS": lambda: x @ y.T},
+        check,
+        2 * values.numel() * depth,
+        group="sddmm",
+        check_peer=lambda whole: check(picked(whole, columns)),
+    )
+
+
+def real_matrix(path: Path, cols: int) -> Case:
+    """In blocks of the size that "auto" takes. Of a complex matrix, the real part."""
     matrix = sp.csr_array(scipy.io.mmread(path, spmatrix=False).real, dtype=np.float64)
-    choices = [nk.BlockedEll.from_scipy(matrix, size) for size in range(1, 9)]
-    a = [a for a in choices if (a.columns >= 0).sum() * a.block_size**2 <= 2 * matrix.nnz][-1]
+    a = nk.BlockedEll.from_scipy(matrix)
     size, (rows, inner) = a.block_size, matrix.shape
     values, columns = (torch.tensor(array, device="cuda") for array in (a.values, a.columns))
-    padded = normal("float64", -(-inner // size) * size, 128)  # cuSPARSE takes only whole blocks
+    padded = normal("float64", -(-inner // size) * size, cols)  # cuSPARSE takes only whole blocks
     a, b = nk.BlockedEll(values, columns, a.shape, size), padded[:inner]
 
     def blocked_ell(row_major: bool) -> Any:
@@ -84,6 +130,8 @@ def real_matrix(path: Path) -> Case:
     arrays = [torch.tensor(array, device="cuda") for array in (matrix.indptr, matrix.indices, matrix.data)]
     for algorithm in cusparse.CSR_ALGORITHMS:
         makers |= _in_both_orders(f"CSR {algorithm}", partial(cusparse.csr, arrays, b, algorithm))
+    for algorithm in cusparse.VECTOR_ALGORITHMS if cols == 1 else ():
+        makers[f"CSR SpMV {algorithm}"] = partial(cusparse.csr_times_vector, arrays, b, algorithm)
     peers, refusals = _willing(makers)
     host = b.cpu().numpy()
     expected, bound = (
@@ -91,10 +139,10 @@ def real_matrix(path: Path) -> Case:
     )
 
     def check(result: Any) -> None:
-        require((abs(result - expected) <= 2**-46 * bound).all())
+        require((abs(result.reshape(rows, cols) - expected) <= 2**-46 * bound).all())
 
-    note = f"block {size}{refusals}"
-    return Case(lambda: a @ b, peers, check, 2 * matrix.nnz * 128, note=note, group="real matrices")
+    given = b[:, 0] if cols == 1 else b
+    return Case(lambda: a @ given, peers, check, 2 * matrix.nnz * cols, note=f"block {size}{refusals}")
 
 
 def spmm(data: Path | None) -> Suite:
@@ -106,5 +154,7 @@ def spmm(data: Path | None) -> Suite:
     for kind, size, share, cols, group in rows:
         name = f"{kind} block {size}, {share:.0%} kept, {cols} columns"
         yield name, partial(random_blocks, kind, size, share, cols, group)
-    for path in sorted((data / "matrices").iterdir()) if data else ():
-        yield f"float64 {path.name.partition('.')[0]}, 128 columns", partial(real_matrix, path)
+    for size in _SIZES[2:]:
+        for depth, by_columns in (128, False), (4096, False), (4096, True):
+            name = f"sddmm float16 block {size}, 10% kept, depth {depth}{' by columns' * by_columns}"
+            yield name, partial(sampled, "float16", size, 0.1, depth, by_columns)

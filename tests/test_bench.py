@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch")
 from torch.nn.functional import scaled_dot_product_attention as sdpa  # noqa: E402
 from torch.utils._pytree import tree_map, tree_map_only  # noqa: E402
 
-from benchmarks import drawn, drawn_attention, draws, report, timing, training  # noqa: E402
+from benchmarks import blocked, drawn, drawn_attention, draws, report, spmm, timing, training  # noqa: E402
 
 aten = torch.ops.aten
 
@@ -127,3 +127,25 @@ def test_rows_in_several_processes(tmp_path, monkeypatch):
     rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
     assert [row["name"] for row in rows] == ["float32 256x256x256", "float32 1024x1024x1024"]
     assert all(row["ratio"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: spmm.random_blocks("float16", 16, 0.5, 24, shape=(32, 64), with_bsr=False),
+        lambda: spmm.sampled("float16", 16, 0.5, 8, True),
+        lambda: blocked.layer(16, 8, True, (64, 32)),
+        lambda: blocked.layer(16, 8, False, (64, 32)),
+    ],
+    ids=["draw", "sddmm", "training", "inference"],
+)
+def test_a_blocked_row_is_timed_only_if_it_is_right(case_of, monkeypatch, make):
+    monkeypatch.setattr(spmm, "_SIDE", 64)
+    monkeypatch.setattr(spmm, "_in_both_orders", lambda *args: {})  # cuSPARSE
+    monkeypatch.setattr(blocked, "_ROUNDS", 1)
+    monkeypatch.setattr(blocked, "_CALLS", {True: 1, False: 1})
+    case = make()
+    assert timing.measure("blocked", "", case, False, 0).ratio > 0
+    wrong = replace(case, ours=lambda: tree_map_only(torch.Tensor, lambda x: 1.25 * x, case.ours()))
+    with pytest.raises(timing.WrongResult):
+        timing.measure("blocked", "", wrong, False, 0)
