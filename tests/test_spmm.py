@@ -3,10 +3,21 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from support import archs, by_route, kernels_of, layouts, multiprocessors, needs_hopper, replacing, rngs
+from support import (
+    ARCHS,
+    archs,
+    by_route,
+    kernels_of,
+    layouts,
+    multiprocessors,
+    needs_hopper,
+    replacing,
+    rngs,
+)
 
 import numba_kernels as nk
 from numba_kernels._spmm import launch, routes
+from numba_kernels._spmm.product import multiply
 from numba_kernels.testing import assert_guards_intact, assert_product, laid_out, random_array, random_blocked
 
 
@@ -171,6 +182,56 @@ def test_a_heavy_row_goes_first(kernel_backend, size, dtype, cols):
         result = a @ np.ones((slots * size, cols), dtype)
     np.testing.assert_array_equal(result.T, [np.repeat((columns >= 0).sum(axis=1) * size, size)] * cols)
     assert len(trace.launches) == 1 + (size == 1)  # there it also gets a larger subwarp
+
+
+@pytest.mark.parametrize(
+    ("route", "dtype", "size"),
+    [
+        *(pytest.param("wgmma", "float16", size, marks=needs_hopper) for size in (16, 48)),
+        pytest.param("wgmma", "bfloat16", 192, marks=[needs_hopper, pytest.mark.slow]),
+        pytest.param("stream", "float16", 8, marks=needs_hopper),
+        ("mma", "float16", 8),
+        ("mma", "float16", 24),
+        ("mma", "float32", 12),
+        ("mma", "float64", 16),
+        ("subwarps", "float32", 8),
+        ("subwarps", "complex64", 11),
+    ],
+)
+def test_the_transpose_is_read_where_it_lies(kernel_backend, route, dtype, size):
+    rng, shape = np.random.default_rng(size), (3 * size - 3, 2 * size - 1)
+    a, by_slot = random_blocked(rng, shape, size, 3, dtype)
+    x = random_array(rng, (shape[0], 24), dtype)
+    options = {"transposed": True, "precision": "tf32" if route == "mma" else "ieee"}
+    with nk.using(arch="sm_90" if "sm_90" in ARCHS else None), nk.trace() as trace, by_route(route):
+        found = multiply(a._pattern, a.values, x, **options)
+    assert kernels_of(trace) == [f"spmm_{route}"]
+    assert_product(
+        found, by_slot.reshape(-1, shape[1]).T, x.repeat(3, 0), tf32=(route, dtype) == ("mma", "float32")
+    )
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+@pytest.mark.parametrize(
+    ("route", "size"),
+    [
+        pytest.param("wgmma", 16, marks=needs_hopper),
+        pytest.param("stream", 8, marks=needs_hopper),
+        *((route, 8) for route in ("mma", "subwarps", "general", "dense")),
+    ],
+)
+def test_every_route_adds_the_bias(kernel_backend, monkeypatch, route, size, by_rows):
+    monkeypatch.setattr(routes, "SCRATCH_BYTES", 1024)  # the dense route takes several panels
+    dense = np.kron([[1, 0], [2, -1], [0, 0]], np.tri(size)).astype(np.float16)
+    b, bias = (
+        np.random.default_rng(0).integers(-2, 3, (2 * size, 8)).astype(np.float16),
+        np.arange(3.0 * size),
+    )
+    with nk.using("cpu"):
+        a = nk.BlockedEll.from_dense(dense, size)
+    with by_route(route):
+        found = multiply(a._pattern, a.values, b.T.copy() if by_rows else b, by_rows=by_rows, bias=bias)
+    np.testing.assert_array_equal(found.T if by_rows else found, dense @ b + bias[:, None])
 
 
 def test_padding_costs_no_arithmetic():

@@ -111,7 +111,7 @@ def test_spmm_gradients(leaf, shape):
 
 
 def test_spmm_gradient_where_the_transpose_would_not_fit(leaf, monkeypatch):
-    a, b = blocked(leaf(6, 9)), leaf(8, 2)
+    a, b = nk.BlockedEll(leaf(18, 27), COLUMNS, (17, 26), 9), leaf(26, 17)  # which would gain from a copy
     expected = with_gradients(partial(nkt.spmm, a), b)
     monkeypatch.setattr("numba_kernels._spmm.conversions.memory_of", lambda device: 1)
     with pytest.raises(MemoryError), torch.no_grad():
@@ -174,7 +174,7 @@ def test_opcheck(leaf, device):
     layer = nkt.BlockSparseLinear(8, 4, 2, 0.5, device=device, dtype=torch.float64)
     with Calls() as calls:
         everything(layer, blocked(leaf(6, 9)), leaf(8, 8), leaf(8, 8)).sum().backward()
-    assert len(calls.found) == 5
+    assert len(calls.found) == 6
     for operator, args in calls.found.items():
         differentiable = "backward" not in operator.name()
         args = [
@@ -246,6 +246,39 @@ def test_a_training_step_in_a_cuda_graph():
     graph.replay()
     assert not torch.equal(dropped, first)
     assert_close(results, step()[1:])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bias"), [(torch.float64, True), (torch.complex128, True), (torch.float64, False)]
+)
+def test_a_layers_gradients(leaf, device, dtype, bias):
+    layer, x = nkt.BlockSparseLinear(7, 5, 2, 0.5, bias, device, dtype), leaf(2, 3, 7, dtype=dtype)
+    names, parameters = zip(*layer.named_parameters(), strict=True)
+
+    def apply(x, *given):
+        return torch.func.functional_call(layer, dict(zip(names, given, strict=True)), x)
+
+    expected = x @ dense_of(layer.to_blocked_ell()).T + (layer.bias if bias else 0)
+    with torch.no_grad():
+        assert_close((layer(x), layer(x[0]), layer(x[0, 0])), (expected, expected[0], expected[0, 0]))
+    assert gradcheck(apply, (x, *parameters), fast_mode=True)
+    assert gradgradcheck(apply, (x, *parameters), fast_mode=True)
+
+
+def test_a_training_step_is_three_kernels(kernel_backend):
+    torch.manual_seed(0)
+    place = {"device": "cuda" if kernel_backend == "cuda" else "cpu", "dtype": torch.bfloat16}
+    layer = nkt.BlockSparseLinear(64, 32, 16, 0.5, **place)
+    x, dy = (torch.randint(-1, 2, (24, width), **place) for width in (64, 32))
+    for parameter in layer.parameters():
+        parameter.data.random_(-2, 3)
+    leaves = x.requires_grad_(), layer.values, layer.bias
+    with nk.using(arch="sm_80"), nk.trace() as trace:
+        found = (y := layer(x)), *torch.autograd.grad(y, leaves, dy)
+    y = x @ dense_of(layer.to_blocked_ell()).T + layer.bias
+    assert_close(found, (y, *torch.autograd.grad(y, leaves, dy)), rtol=0, atol=0)
+    if kernel_backend == "sim":  # on a GPU, the backward pass has a thread of its own, which is not traced
+        assert [one.kernel for one in trace.launches] == ["spmm_mma", "spmm_mma", "sddmm_tiles"]
 
 
 def test_a_layer_trains(device):

@@ -13,16 +13,16 @@ from .operands import Operands, Options
 
 def multiply(call: Call, options: Options, operands: Operands) -> None:
     """Spread as many block rows as the scratch area holds, multiply, and go on to the next."""
-    (values, b, out, index), product, facts = operands, options.product, options.facts
+    (values, b, out, index, bias), product, facts = operands, options.product, options.facts
     size, table = facts.size, facts.table(index)
     height = routes.dense_panel(options, b.shape[1])
     for panel in range(ceil_div(out.shape[0], height)):
         top, bottom = panel * height, minimum((panel + 1) * height, out.shape[0])
         with call.scope():
-            into = out.part(top, bottom)
+            into, added = out.part(top, bottom), bias and bias.part(top, bottom)
             old = call.copy(call.empty(into.shape, into.dtype), into) if product.beta != 0 else into
             a = placed(call, "column", facts, index, values, product.factors, top, bottom - top)
-            matmul(call, Gemm(product, None, a, b, into, None))
+            matmul(call, Gemm(product, None, a, b, into, added))
             matrices = (
                 matrix_of(table.part(top // size, facts.block_rows)),
                 matrix_of(values.part(top, bottom)),
@@ -35,5 +35,5 @@ def multiply(call: Call, options: Options, operands: Operands) -> None:
                 as_int32(size),
                 matrix_of(b),
                 matrix_of(old),
-                output_of(into, product.alpha, product.beta),
+                output_of(into, product.alpha, product.beta, added),
             )

@@ -9,7 +9,6 @@ from .._compiler import ceil_div, static
 from .._runtime import Architecture, Tensor, maximum, minimum
 from ..device._tilings import FmaTiling, MmaTiling
 from .operands import Options
-from .pattern import Facts
 
 SUBWARP_BLOCK = 256  # threads
 
@@ -33,10 +32,9 @@ def _tile_rows(size: int, most: int) -> int:
     )
 
 
-def mma_tiling(
-    dtype: np.dtype, facts: Facts, cols: int, b_k_major: bool, arch: Architecture, sms: int
-) -> MmaTiling:
+def mma_tiling(options: Options, cols: int, b_k_major: bool, arch: Architecture, sms: int) -> MmaTiling:
     """As wide as fills the GPU, since each tile reads its blocks of A anew."""
+    dtype, facts = options.product.factors, options.facts
     rows = _tile_rows(facts.size, 64 if dtype.itemsize == 8 or arch.number < 80 else 128)
     widest = (128 if rows >= 64 else 256) // (2 if dtype.itemsize == 8 else 1)
     width = _power_of_two_above(cols, 64, widest)
@@ -47,7 +45,9 @@ def mma_tiling(
     is_crowded = rows == 16 and facts.block_rows * ceil_div(cols, width) >= 8 * sms
     warp_rows, stages = 2 if rows == 128 else 1, 3 if arch.number >= 80 and not is_crowded else 2
     depth = line_bytes // dtype.itemsize
-    return MmaTiling(dtype, dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, True, b_k_major)
+    return MmaTiling(
+        dtype, dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, not options.transposed, b_k_major
+    )
 
 
 def sddmm_tiling(
@@ -164,8 +164,9 @@ def subwarps(
     rows = ceil_div(size, ceil_div(size, most))
     itemsize = values.dtype.itemsize
     run = max(n for n in range(1, 9) if size % n == 0 and (n == 1 or rows * n * itemsize <= 128))
-    widths = [n // itemsize for n in (16, 8, 4) if run * itemsize % n == 0 and values.has_aligned_rows(n)]
-    a_vector = 1 if options.transposed else max([1, *widths])
+    line = rows if options.transposed else run  # a thread's neighbours in `values`
+    widths = [n // itemsize for n in (16, 8, 4) if line * itemsize % n == 0 and values.has_aligned_rows(n)]
+    a_vector = 1 if options.transposed and size % rows else max([1, *widths])
     # Along the row: a warp's other lanes if there is work for them, and more warps until the GPU is full.
     runs, along = blocks * size / run, 1
     subwarp_count = block_rows * ceil_div(size, rows) * ceil_div(b.shape[1], cols * across)

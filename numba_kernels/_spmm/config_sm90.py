@@ -12,6 +12,7 @@ from ..device._held_output import panel_layout
 from ..device._staged_output import Staging, staging_layout
 from ..device._tiles import Tiles
 from ..layout import Swizzled
+from .pattern import Facts
 from .steps import Grouping
 
 _SHARED_BYTES = 227 * 1024
@@ -63,6 +64,7 @@ def spmm_config(
     cols: int,
     sms: int,
     dtype: np.dtype,
+    transposed: bool,
     b_k_major: bool,
     staged: np.dtype | None,
     turned: bool,
@@ -72,7 +74,7 @@ def spmm_config(
     It is `turned` on the way if it is row-major, since the kernel forms its transpose.
     """
     width = tile_width(groups, cols, sms)
-    a = Swizzled(grouping.height, grouping.depth, dtype)
+    a = Swizzled(grouping.height, grouping.depth, dtype, by_columns=transposed)
     b = Swizzled(grouping.depth, width, dtype, by_columns=b_k_major)
     memory, staging, panels = SharedPlan(), None, 0
     if staged is not None and staged in _dtypes.HALVES:  # two tiles for each warpgroup
@@ -91,13 +93,15 @@ def spmm_config(
     return SpmmConfig(grouping, Roles(2), ring, a_tiles, b_tiles, staging, panels, memory.nbytes)
 
 
-def clusters_of(config: SpmmConfig, groups: int, tiles: int, is_uneven: bool, sms: int) -> int:
+def clusters_of(config: SpmmConfig, facts: Facts, groups: int, tiles: int, sms: int) -> int:
     """Blocks that stay hide one tile's stores behind the next one's loads."""
-    if is_uneven:
+    if facts.heavy_groups:
         return tiles  # only the GPU's own dealing of blocks can balance those
     most = minimum(tiles, sms // config.ring.cluster)
-    # If each stays with one group, that group's values are cached in only one half of the L2 cache.
+    # If each stays with one group, that group's values are cached in only one half of the L2 cache. But
+    # then the fullest group sets the pace.
     fewer = if_less(most, groups, most, most - most % groups) if config.grouping.members == 1 else most
+    fewer = if_less(facts.blocks, facts.longest * facts.block_rows, most, fewer)
     return if_less(ceil_div(tiles, most), ceil_div(tiles, fewer), most, fewer)
 
 
@@ -106,6 +110,7 @@ def clusters_of(config: SpmmConfig, groups: int, tiles: int, is_uneven: bool, sm
 class StreamConfig:
     ring: Ring
     b_tiles: Tiles
+    transposed: bool
     a_offset: int  # each consumer warp has 512 bytes from here
     shared_bytes: int
 
@@ -122,10 +127,10 @@ class StreamConfig:
         return 32 * (self.ring.consumer_warps + 1)
 
 
-def stream_config(dtype: np.dtype, b_k_major: bool) -> StreamConfig:
+def stream_config(dtype: np.dtype, transposed: bool, b_k_major: bool) -> StreamConfig:
     memory = SharedPlan()
     b_tiles = memory.tiles(Swizzled(_STREAM_DEPTH, STREAM_COLS, dtype, by_columns=b_k_major), _STREAM_STAGES)
     a_tiles = memory.tiles(Swizzled(16, 16, dtype), STREAM_WARPS)
     return StreamConfig(
-        memory.ring(_STREAM_STAGES, STREAM_WARPS), b_tiles, a_tiles.byte_offset, memory.nbytes
+        memory.ring(_STREAM_STAGES, STREAM_WARPS), b_tiles, transposed, a_tiles.byte_offset, memory.nbytes
     )

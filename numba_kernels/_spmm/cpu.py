@@ -109,7 +109,8 @@ def spmm(call: Call, options: Options, operands: Operands) -> None:
     left, right = left.conj() if options.conj_a else left, right.conj() if options.conj_b else right
     result = _product(facts, _lists(facts, operands.indices), left, right, options.transposed)
     with np.errstate(all="ignore"):
-        out[...] = product.scaled(result, out)
+        result = product.scaled(result, out)
+        out[...] = result + operands.bias.numpy().astype(result.dtype) if operands.bias else result
 
 
 def _as_blocks(values: Tensor, size: int) -> np.ndarray:

@@ -12,7 +12,6 @@ from ..device._arguments import (
     divisor_of,
     held_output_of,
     matrix_of,
-    output_of,
     staged_output_of,
     tma_tensor_of,
 )
@@ -61,8 +60,12 @@ def strip_scheduler_of(
 
 def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tensor, Tensor, bool]:
     """The values and B as TMA can take them, and whether B is then row-major."""
-    (values, b, _, index), facts, dtype = operands, options.facts, options.product.factors
-    if facts.is_ragged or values.dtype != dtype or not suits_tensor_map(values):
+    (values, b, _, index, _), facts, dtype = operands, options.facts, options.product.factors
+    if options.transposed:  # where the tensor map ends, so does a ragged edge
+        values = values.part(0, facts.shape[1])
+        if values.dtype != dtype or not suits_tensor_map(values):
+            values = _padded_copy(call, values, dtype, 8)
+    elif facts.is_ragged or values.dtype != dtype or not suits_tensor_map(values):
         values = placed(call, "slot", facts, index, values, dtype, 0, values.shape[0])
     b, by_rows = call.in_either_order(b, dtype)
     if not suits_tensor_map(b if by_rows else b.transposed()):  # its lines repeat, or go backwards
@@ -71,29 +74,29 @@ def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tenso
 
 
 def _stream(call: Call, options: Options, operands: Operands) -> None:
-    (_, _, out, index), product, facts = operands, options.product, options.facts
+    index, product, facts = operands.indices, options.product, options.facts
     values, b, by_rows = _for_hopper(call, options, operands)
-    chosen = config_sm90.stream_config(product.factors, not by_rows)
+    chosen = config_sm90.stream_config(product.factors, options.transposed, not by_rows)
     groups = ceil_div(facts.block_rows, chosen.ring.consumer_warps)
     tiles = groups * ceil_div(b.shape[1], chosen.cols)
     counts = divisor_of(groups), as_int32(tiles), as_int32(ceil_div(b.shape[0], chosen.depth))
     factors = matrix_of(values), tma_tensor_of(b, chosen.b_tiles.layout)
-    output = output_of(out.transposed(), product.alpha, product.beta)
+    output = operands.output(product, transposed=True)
     args = chosen, facts.stored_blocks(index, in_order=True), *counts, *factors, output
     call.launch(spmm_stream, args, minimum(tiles, call.multiprocessors), chosen.threads, chosen.shared_bytes)
 
 
 def _wgmma(call: Call, options: Options, operands: Operands) -> None:
-    (_, _, out, index), product, facts = operands, options.product, options.facts
+    (_, _, out, index, _), product, facts = operands, options.product, options.facts
     dtype, grouping, sms = product.factors, grouping_of(facts.size), call.multiprocessors
     values, b, by_rows = _for_hopper(call, options, operands)
     order = facts.section(index, "group_order")
     turned = out.dtype in _dtypes.HALVES and can_stage(out)
     staged = out.dtype if turned or can_stage(out.transposed()) else None
     chosen = config_sm90.spmm_config(
-        grouping, order.size, b.shape[1], sms, dtype, not by_rows, staged, turned
+        grouping, order.size, b.shape[1], sms, dtype, options.transposed, not by_rows, staged, turned
     )
-    output: Any = output_of(out.transposed(), product.alpha, product.beta)
+    output: Any = operands.output(product, transposed=True)
     if chosen.staging:
         output = (held_output_of if chosen.panels else staged_output_of)(output, chosen.staging)
     cluster = chosen.ring.cluster
@@ -101,12 +104,10 @@ def _wgmma(call: Call, options: Options, operands: Operands) -> None:
     steps, starts = facts.section(index, "steps"), facts.section(index, "step_starts")
     tiles = GroupScheduler(chosen, scheduler, steps, starts, as_int64(steps.size + starts.size))
     factors = (
-        tma_tensor_of(values, chosen.a_tiles.layout, cluster),
+        tma_tensor_of(values.transposed() if options.transposed else values, chosen.a_tiles.layout, cluster),
         tma_tensor_of(b, chosen.b_tiles.layout),
     )
-    blocks = cluster * config_sm90.clusters_of(
-        chosen, order.size, scheduler.count.item(), facts.heavy_groups > 0, sms
-    )
+    blocks = cluster * config_sm90.clusters_of(chosen, facts, order.size, scheduler.count.item(), sms)
     args = chosen, tiles, *factors, output
     call.launch(spmm_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes, cluster=cluster)
 
@@ -119,18 +120,18 @@ def _in_chunks_of_blocks(call: Call, dense: Tensor, dtype: np.dtype, size: int) 
 
 
 def _mma(call: Call, options: Options, operands: Operands) -> None:
-    (values, b, out, index), product, facts = operands, options.product, options.facts
+    (values, b, _, index, _), product, facts = operands, options.product, options.facts
     dtype = product.factors
-    if facts.is_ragged or facts.has_gaps:
+    if not options.transposed and (facts.is_ragged or facts.has_gaps):
         values = placed(call, "next", facts, index, values, dtype, 0, values.shape[0])
     values = call.with_aligned_rows(values, dtype)
     b, by_rows = _in_chunks_of_blocks(call, b, dtype, facts.size)
-    tiling = config.mma_tiling(dtype, facts, b.shape[1], not by_rows, call.arch, call.multiprocessors)
+    tiling = config.mma_tiling(options, b.shape[1], not by_rows, call.arch, call.multiprocessors)
     parts = ceil_div(facts.size, tiling.rows)
     scheduler = strip_scheduler_of(
         facts.section(index, "order"), facts.heavy, ceil_div(b.shape[1], tiling.cols), parts
     )
-    matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
+    matrices = matrix_of(values), matrix_of(b), operands.output(product)
     args = tiling, BlockSize(facts.size), facts.stored_blocks(index), scheduler, *matrices
     call.launch(spmm_mma, args, scheduler.count.item() * parts, tiling.threads, tiling.shared_bytes)
 
@@ -143,7 +144,7 @@ def _padded_copy(call: Call, b: Tensor, dtype: np.dtype, multiple: int) -> Tenso
 
 
 def _subwarps(call: Call, options: Options, operands: Operands) -> None:
-    (values, b, out, index), product, facts = operands, options.product, options.facts
+    (values, b, _, index, _), product, facts = operands, options.product, options.facts
     if not config.reads_in_vectors(b):
         b = _padded_copy(call, b, b.dtype, config.vector_of(b))
     order, sms = facts.section(index, "order"), call.multiprocessors
@@ -156,17 +157,17 @@ def _subwarps(call: Call, options: Options, operands: Operands) -> None:
         scheduler = strip_scheduler_of(
             rows, heavy, ceil_div(b.shape[1], subwarps.across * subwarps.cols), subwarps.parts, rows is order
         )
-        matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
+        matrices = matrix_of(values), matrix_of(b), operands.output(product)
         blocks = ceil_div(scheduler.count.item() * subwarps.parts * subwarps.threads, config.SUBWARP_BLOCK)
         args = subwarps, facts.stored_blocks(index), scheduler, *matrices
         call.launch(spmm_subwarps, args, blocks, config.SUBWARP_BLOCK, subwarps.shared_bytes, 2)
 
 
 def _general(call: Call, options: Options, operands: Operands) -> None:
-    (values, b, out, index), product, facts = operands, options.product, options.facts
+    (values, b, out, index, _), product, facts = operands, options.product, options.facts
     general = config.general(options, b.shape[1], out.is_column_major())
     a = matrix_of(facts.table(index)), matrix_of(values), as_int32(facts.size)
-    args = general, *a, matrix_of(b), output_of(out, product.alpha, product.beta)
+    args = general, *a, matrix_of(b), operands.output(product)
     call.launch(
         spmm_general, args, facts.block_rows * ceil_div(b.shape[1], general.cols), general.rows * general.cols
     )

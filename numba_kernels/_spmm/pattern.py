@@ -59,7 +59,8 @@ class Facts(NamedTuple):
 class Listing:
     """Blocks row by row, in the one int32 array that kernels read: the index.
 
-    `entries` are each block's row, slot and column. `table` is a Blocked-ELL matrix's `columns`, from 0.
+    `entries` are each block's row, slot and column. `table` is a Blocked-ELL matrix's `columns`, from 0,
+    and None for the listing of its transpose.
     """
 
     def __init__(
@@ -71,8 +72,8 @@ class Listing:
         arrays, heavy_groups = {"starts": starts, "slots": slot, "columns": block_col, "order": order}, 0
         if table is not None:
             arrays["table"] = table
-        if table is not None and size % 16 == 0:
-            steps, heavy_groups = list_steps(block_row, slot, block_col, len(table), size)
+        if size % 16 == 0:
+            steps, heavy_groups = list_steps(self.entries, len(starts) - 1, size, table is None)
             arrays |= steps
         keys = block_row << 32 | block_col
         if not (is_sorted := bool((keys[1:] >= keys[:-1]).all())):

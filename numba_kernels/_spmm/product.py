@@ -3,8 +3,11 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from .._dtypes import FLOAT8
-from .._runtime import Fixed, Result, as_flag, check_lengths, check_product, open_call, prepared, view
+from .._runtime import Fixed, Result, Tensor, as_flag, check_lengths, check_product, open_call, prepared, view
+from .._runtime.products import rank
 from . import cpu, launch
 from .operands import Operands, Options
 from .pattern import Pattern, opened
@@ -29,10 +32,14 @@ def product_with(
     out_dtype: Any = None,
     precision: str = "ieee",
     by_rows: bool = False,
+    bias: Any = None,
     *,
     stream: Any = None,
 ) -> Any:
-    """With `by_rows`, `b` and the result hold their vectors in their rows: both are transposed."""
+    """With `by_rows`, `b` and the result hold their vectors in their rows: both are transposed.
+
+    `bias` is a vector that is added to each of the result's.
+    """
     if not (isinstance(trans_b, str) and trans_b in ("N", "T", "C")):
         raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
     stored, dense, target = view("a.values", values), view("b", b), None if out is None else view("out", out)
@@ -45,9 +52,10 @@ def product_with(
     if dense.dtype in FLOAT8:
         raise TypeError(f"b is {dense.dtype}; expected a wider type, since spmm has no float8")
     product = check_product(stored.dtype, dense.dtype, shape, alpha, beta, target, out_dtype, precision)
+    added = None if bias is None else _checked_bias(bias, facts.shape[0], product.result)
     conjugates = as_flag(conj_a) and stored.dtype.kind == "c", trans_b == "C" and dense.dtype.kind == "c"
     options = Options(product, facts, *conjugates, transposed)
-    with open_call(stream, dense, stored, target, index) as call:
+    with open_call(stream, dense, stored, target, added, index) as call:
         result = Result(call, shape, product.result, out, target, keep_old=product.beta != 0)
         if math.prod(shape):
             dense, into = call.input(dense), result.tensor
@@ -57,9 +65,19 @@ def product_with(
                 dense, into = dense.transposed(), into.transposed()
             elif trans_b != "N":
                 dense = dense.transposed()
-            operands = Operands(call.input(stored), dense, into, call.input(index))
+            added = added and call.input(added).with_axis(1).broadcast_to(into.shape)
+            operands = Operands(call.input(stored), dense, into, call.input(index), added)
             (cpu if call.backend == "cpu" else launch).spmm(call, options, operands)
         return result.deliver()
+
+
+def _checked_bias(bias: Any, rows: int, result: np.dtype) -> Tensor:
+    added = view("bias", bias)
+    if added.shape != (rows,):
+        raise ValueError(f"bias has shape {added.shape}; expected ({rows},)")
+    if added.dtype in FLOAT8 or rank(added.dtype) > rank(result):
+        raise TypeError(f"bias is {added.dtype}; expected a type that can be added to {result}")
+    return added
 
 
 def _shape_by_rows(a: tuple[int, int], x: tuple[int, ...]) -> tuple[int, ...]:

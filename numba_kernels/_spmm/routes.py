@@ -24,10 +24,10 @@ _DENSE = {2: 850e3, 4: 400e3, 8: 52e3}  # operations, by the size of an element
 def route_of(options: Options, b: Tensor, arch: Architecture, sms: int) -> str:
     """One of "wgmma", "stream", "mma", "dense", "subwarps" and "general"."""
     product, facts, cols = options.product, options.facts, b.shape[1]
-    if options.transposed or not facts.blocks:
+    if not facts.blocks or (options.transposed and facts.size * product.factors.itemsize % 16):
         return "subwarps"
     is_small = facts.blocks * facts.size**2 * cols < _WORTH_A_COPY
-    plain = "general" if is_small and not reads_in_vectors(b) else "subwarps"
+    plain = "general" if is_small and not options.transposed and not reads_in_vectors(b) else "subwarps"
     narrow = product.factors in _dtypes.HALVES
     if not has_mma(product.factors, product.tf32, arch):
         return plain
@@ -42,9 +42,15 @@ def route_of(options: Options, b: Tensor, arch: Architecture, sms: int) -> str:
         times["wgmma"] = _grouped(facts, cols, sms)
     if arch.has_wgmma and narrow and facts.size == 8:
         times["stream"] = _streaming(facts, cols, sms)
-    if dense_panel(options, cols) and not facts.has_repeats and product.result.kind != "c":
+    can_spread = not options.transposed and product.result.kind != "c" and dense_panel(options, cols)
+    if can_spread and not facts.has_repeats:
         times["dense"] = _dense(options, cols, arch)  # where repeats would be rounded when added up
     return list(times)[cheapest(list(times.values()))]
+
+
+def gains_from_transposing(size: int, itemsize: int, cols: int) -> bool:
+    """Tensor cores take a transposed block where it lies only if its rows are whole chunks of 16 bytes."""
+    return size * itemsize % 16 != 0 and (itemsize == 2 or size > 8) and cols > _FEW_COLUMNS
 
 
 def _dense_rate(dtype: np.dtype, arch: Architecture) -> float:

@@ -41,10 +41,13 @@ def grouping_of(size: int) -> Grouping:
 
 
 def list_steps(
-    block_row: np.ndarray, slot: np.ndarray, block_col: np.ndarray, block_rows: int, size: int
+    entries: tuple[np.ndarray, ...], block_rows: int, size: int, transposed: bool
 ) -> tuple[dict[str, np.ndarray], int]:
-    """The steps, where each group's start, and an order of the groups; and how many of those are heavy."""
-    grouping = grouping_of(size)
+    """The steps, where each group's start, and an order of the groups; and how many of those are heavy.
+
+    In a `transposed` listing, a piece's rows are columns of `values`.
+    """
+    (block_row, slot, block_col), grouping = entries, grouping_of(size)
     down, members = size // grouping.height, grouping.members
     piece_row, k, left = (
         np.ravel(array)
@@ -56,6 +59,8 @@ def list_steps(
             ),
         )
     )
+    if transposed:
+        left = left - left % size + piece_row % down * grouping.height
     # A repeated block needs a step of its own: number the repeats.
     order = np.lexsort((k, piece_row))
     piece_row, k, left = piece_row[order], k[order], left[order]

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from .._compiler import ceil_div
 from .._dtypes import integer
 from .._spmm import BlockedEll
-from .operands import checked_operands
-from .patterns import checked_pattern, pattern_of
-from .spmm import product
+from .._spmm.product import product_with
+from .operands import checked_operands, gradient_for, product_type, refuse_tangents
+from .operators import needs_only_values, register
+from .patterns import SCHEMA, checked_pattern, pattern_of
+from .spmm import product, sampled
 
 
 class BlockSparseLinear(nn.Module):
@@ -73,14 +75,17 @@ class BlockSparseLinear(nn.Module):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, values = checked_operands(x=x, values=self.values)
-        if x.shape[-1:] != (self.in_features,):
-            raise ValueError(f"x has shape {tuple(x.shape)}; expected a last axis of {self.in_features}")
-        y = product(
-            values, x.reshape(-1, self.in_features).mT, False, True, 1, None, "ieee", *self._described()
-        )
-        y = y.mT.reshape(*x.shape[:-1], self.out_features)
-        return y if self.bias is None else y + self.bias.to(y.dtype)
+        values, bias = self.values, self.bias
+        if not (is_plain := needs_only_values(x, values, bias)):
+            if bias is None:
+                x, values = checked_operands(x=x, values=values)
+            else:
+                x, values, bias = checked_operands(x=x, values=values, bias=bias)
+        if (shape := x.shape)[-1:] != (self.in_features,):
+            raise ValueError(f"x has shape {tuple(shape)}; expected a last axis of {self.in_features}")
+        tokens = x if len(shape) == 2 else x.reshape(-1, self.in_features)
+        y = (_affine if is_plain else _linear)(tokens, values, bias, *self._described())
+        return y if len(shape) == 2 else y.view(*shape[:-1], self.out_features)
 
     def to_blocked_ell(self) -> BlockedEll:
         """The weight. It shares this layer's `values`."""
@@ -111,3 +116,38 @@ class BlockSparseLinear(nn.Module):
             if self.values.shape != shape:
                 self.values.data, self.values.grad = self.values.new_empty(shape), None
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _affine(x: Tensor, values: Tensor, bias: Tensor | None, *described: Any) -> Tensor:
+    """x @ weight.T + bias, in one kernel."""
+    return product_with(pattern_of(*described).beside(values), values, x, by_rows=True, bias=bias)
+
+
+def _fake_affine(
+    x: Tensor, values: Tensor, bias: Any, columns: Any, handle: int, rows: int, cols: int, size: int
+) -> Tensor:
+    return x.new_empty((x.shape[0], rows), dtype=product_type(values, x, None))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, values, bias, *ctx.described = inputs
+    ctx.save_for_backward(x, values)
+    ctx.bias_type = None if bias is None else bias.dtype
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad=grad)
+    (x, values), dx, dvalues, dbias = ctx.saved_tensors, None, None, None
+    if ctx.needs_input_grad[0]:
+        dx = product(values.conj(), grad.mT, True, True, 1, None, "ieee", *ctx.described)
+        dx = gradient_for(x.shape, x.dtype, dx.mT)
+    if ctx.needs_input_grad[1]:
+        dvalues = sampled(grad.mT, x.conj().mT, values.shape[1], *ctx.described)
+        dvalues = gradient_for(values.shape, values.dtype, dvalues)
+    if ctx.needs_input_grad[2]:
+        dbias = gradient_for(grad.shape[1:], ctx.bias_type, grad)
+    return dx, dvalues, dbias, *[None] * 5
+
+
+_AFFINE = f"(Tensor x, Tensor values, Tensor? bias, {SCHEMA}) -> Tensor"
+_linear = register("block_sparse_linear", _AFFINE, _affine, _fake_affine, _remember, _backward)

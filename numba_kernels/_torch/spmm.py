@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import _spmm
 from .._spmm import BlockedEll
 from .._spmm.product import multiply, product_with
+from .._spmm.routes import gains_from_transposing
 from .operands import checked_operands, gradient_for, product_type, refuse_tangents
 from .operators import needs_only_values, register
 from .patterns import SCHEMA, pattern_of
@@ -49,7 +50,7 @@ def _multiply(*inputs: Any) -> Tensor:
     """alpha * a @ b, or with `transposed` alpha * a.T @ b. `by_columns` is the order of the result."""
     values, b, transposed, _, alpha, _, precision, *described = inputs
     pattern = pattern_of(*described)
-    if transposed:
+    if transposed and gains_from_transposing(pattern.facts.size, values.itemsize, b.shape[1]):
         with suppress(MemoryError):  # the copy has the fast kernels, but its padding may not fit
             turned = BlockedEll._of(pattern, values).T
             pattern, values, transposed = turned._pattern, turned.values, False
@@ -91,7 +92,7 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     dvalues = db = None
     if ctx.needs_input_grad[0]:
         sides = (b.conj(), grad) if transposed else (grad, b.conj())
-        dvalues = _sampled(*sides, values.shape[1], *ctx.described)
+        dvalues = sampled(*sides, values.shape[1], *ctx.described)
         dvalues = gradient_for(values.shape, values.dtype, dvalues if alpha == 1 else alpha * dvalues)
     if ctx.needs_input_grad[1]:
         db = product(values.conj(), grad, not transposed, by_columns, alpha, None, precision, *ctx.described)
@@ -113,4 +114,4 @@ _PRODUCT = (
 )
 _SAMPLED = f"(Tensor x, Tensor y, SymInt width, {SCHEMA}) -> Tensor"
 product = register("spmm", _PRODUCT, _multiply, _empty_product, _remember, _product_backward)
-_sampled = register("sddmm", _SAMPLED, _sample, _fake_sample, _remember, _sampled_backward)
+sampled = register("sddmm", _SAMPLED, _sample, _fake_sample, _remember, _sampled_backward)

@@ -86,7 +86,10 @@ def _load(
     for member in static_range(grouping.members):
         if present >> member & 1:
             piece = a_tiles.at(stage * grouping.members + member)
-            values.load(piece, tile.row + member * grouping.height, lefts[member], full)
+            if piece.layout.by_columns:  # `values` is the transpose of the stored ones, whose rows are B's
+                values.load(piece, lefts[member], k, full)
+            else:
+                values.load(piece, tile.row + member * grouping.height, lefts[member], full)
 
 
 @device_function

@@ -50,10 +50,11 @@ def spmm_stream(
         (strip, group), done = groups.divmod(turn * cuda.gridDim.x + cuda.blockIdx.x), turn * slices
         if warp < ring.consumer_warps:
             block_row, first, last = group * ring.consumer_warps + warp, 0, 0
-            if block_row * 8 < values.rows:
+            if block_row * 8 < out.matrix.cols:
                 first, last = blocks.starts[block_row], blocks.starts[block_row + 1]
             acc = register_array((config.cols // 16, 1, 4), np.float32)
-            _mainloop(acc, config, shared, blocks, first, last, values.window(block_row * 8, 0), done, slices)
+            mine = values if config.transposed else values.window(block_row * 8, 0)
+            _mainloop(acc, config, shared, blocks, first, last, mine, done, slices)
             out.store_tiles(acc, strip * config.cols, block_row * 8)
         elif ptx.elect_sync():
             for step in rolled_range(slices):
@@ -78,17 +79,17 @@ def _mainloop(
     b_tiles = config.b_tiles.over(shared)
     staged = ptx.shared_pointer(shared, values.data.dtype, config.a_offset) + cuda.threadIdx.x * 8
     step, top = done, 0  # `top` is the slice's first row
-    k_ahead = _fetch_four(staged, blocks, first, last, values) if first < last else 0
+    k_ahead = _fetch_four(config, staged, blocks, first, last, values) if first < last else 0
     ring.wait(step)
     entry = first
     while entry < last:
         ptx.cp_async_wait(0)
         cuda.syncwarp()
-        ptx.ldmatrix(four, staged, False)
+        ptx.ldmatrix(four, staged, config.transposed)
         cuda.syncwarp()
         k_mine = k_ahead
         if entry + 4 < last:
-            k_ahead = _fetch_four(staged, blocks, entry + 4, last, values)
+            k_ahead = _fetch_four(config, staged, blocks, entry + 4, last, values)
         for i in static_range(4):
             if entry + i < last:
                 k = ptx.shuffle(k_mine, 8 * i)
@@ -103,11 +104,15 @@ def _mainloop(
 
 
 @device_function
-def _fetch_four(staged: Any, blocks: StoredBlocks, first: Any, last: Any, values: Matrix) -> Any:
+def _fetch_four(
+    config: StreamConfig, staged: Any, blocks: StoredBlocks, first: Any, last: Any, values: Matrix
+) -> Any:
     """Each lane starts to copy one row of one block. Gives the first row of B that its block multiplies."""
     lane = cuda.threadIdx.x % 32
     entry = min(first + lane // 8, last - 1)
-    ptx.cp_async(staged, values.data + (lane % 8 * values.row_stride + blocks.slots[entry] * 8), 16)
+    row = blocks.columns[entry] * 8 + lane % 8 if config.transposed else lane % 8
+    nbytes = 0 if config.transposed and row >= values.rows else 16
+    ptx.cp_async(staged, values.data + (row * values.row_stride + blocks.slots[entry] * 8), nbytes)
     ptx.cp_async_commit()
     return blocks.columns[entry] * 8
 

@@ -73,9 +73,16 @@ def _multiply(acc: RegisterArray, config: SubwarpConfig, block: Matrix, row: Any
     """acc += block[row:, :run] @ b[:run]"""
     left = register_array((config.rows, config.run), config.dtype)
     right = register_array((config.run, config.cols), config.dtype)
-    for i in static_range(config.rows):
-        line = block.window(row + i if config.size % config.rows == 0 else min(row + i, config.size - 1), 0)
-        _read(left[i].reshape(-1, config.a_vector), config, line, config.conj_a)
+    if config.transposed and config.a_vector > 1:  # the neighbours in memory are those of a column
+        column = register_array(config.rows, config.dtype)
+        for k in static_range(config.run):
+            _read(column.reshape(-1, config.a_vector), config, block.window(row, k), config.conj_a)
+            for i in static_range(config.rows):
+                left[i, k] = column[i]
+    else:
+        for i in static_range(config.rows):
+            top = row + i if config.size % config.rows == 0 else min(row + i, config.size - 1)
+            _read(left[i].reshape(-1, config.a_vector), config, block.window(top, 0), config.conj_a)
     for k in static_range(config.run):
         line = b.window(min(k, b.rows - 1) if config.ragged else k, 0)
         _read(right[k].reshape(1, -1), config, line, config.conj_b)
