@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 from hypothesis import given
 from hypothesis import strategies as st
-from support import archs, bfloat16, layouts, rngs
+from support import archs, bfloat16, kernels_of, layouts, needs_hopper, rngs
 
 import numba_kernels as nk
 from numba_kernels.testing import (
@@ -18,6 +18,7 @@ from numba_kernels.testing import (
     blocked_matrices,
     laid_out,
     random_array,
+    random_blocked,
     random_sparse,
 )
 from numba_kernels.testing._bounds import wide
@@ -70,18 +71,87 @@ def test_one_full_column_refuses_the_transpose_but_not_rmatvec():
 @given(data=st.data(), rng=rngs, arch=archs)
 def test_sddmm(backend, dtype, data, rng, arch):
     pattern, _ = draw_blocked(data, backend, "float32")
-    size, depth = (
-        pattern.block_size,
-        data.draw(st.sampled_from([9, 0, 40] if backend == "sim" else [9, 0, 64, 200])),
-    )
+    on_simulator = (
+        [9, 0, 40] if dtype in ("float16", "bfloat16") else [9, 0, 3]
+    )  # multiply-adds are slow there
+    depth = data.draw(st.sampled_from(on_simulator if backend == "sim" else [9, 0, 64, 200]))
     x, y = (random_array(rng, (length, depth), dtype) for length in pattern.shape)
     with nk.using(arch=arch):
         result = nk.sddmm(pattern, *(laid_out(factor, data.draw(layouts)) for factor in (x, y)))
     assert result.columns is pattern.columns and result.dtype == ("int32" if dtype == "int8" else dtype)
-    x, y = (np.concatenate([factor, np.zeros((2 * size, depth), dtype)]) for factor in (x, y))
-    for (row, slot), col in np.ndenumerate(pattern.columns - pattern.index_base):
+    assert_sampled(result, x, y)
+
+
+def assert_sampled(result, x, y, tf32=False):
+    size = result.block_size
+    x, y = (np.concatenate([factor, np.zeros((2 * size, x.shape[1]), x.dtype)]) for factor in (x, y))
+    for (row, slot), col in np.ndenumerate(result.columns - result.index_base):
         block = result.values[row * size :][:size, slot * size :][:, :size]
-        assert_product(block, x[row * size :][:size], y[col * size if col >= 0 else -size :][:size].T)
+        assert_product(
+            block, x[row * size :][:size], y[col * size if col >= 0 else -size :][:size].T, tf32=tf32
+        )
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("size", "parts", "orders", "dtype", "out_dtype"),
+    [
+        (16, 1, "FF", "float16", None),
+        (32, 3, "FF", "bfloat16", None),
+        (48, 1, "CF", "float16", "float32"),
+        (32, 1, "CC", "float32", None),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (16, 4, "FC", "bfloat16", None),
+                (96, 2, "FF", "float16", None),
+                (128, 2, "FF", "float16", None),
+            ]
+        ),
+        *(
+            pytest.param(size, parts, orders, "float16", None, marks=pytest.mark.gpu)
+            for size, parts in [(16, 2), (32, 4), (64, 3), (80, 3), (128, 1), (192, 2), (256, 2)]
+            for orders in ("CC", "FF")
+        ),
+    ],
+)
+def test_sddmm_on_hopper(kernel_backend, monkeypatch, size, parts, orders, dtype, out_dtype):
+    monkeypatch.setattr("numba_kernels._spmm.config_sm90.cheapest", lambda costs: parts - 1)
+    rng, (rows, slots, depth) = (
+        np.random.default_rng(size),
+        (2, 3, 72) if kernel_backend == "sim" else (70, 21, 1096),
+    )
+    pattern, _ = random_blocked(rng, (rows * size - 8, (slots + 1) * size - 8), size, slots, "float32", 1)
+    x, y = (
+        np.asarray(random_array(rng, (n, depth), dtype), order=o)
+        for n, o in zip(pattern.shape, orders, strict=True)
+    )
+    with nk.using(arch="sm_90"), nk.trace() as trace:
+        result = nk.sddmm(pattern, x, y, out_dtype=out_dtype, precision="tf32")
+    assert kernels_of(trace) == ["sddmm_wgmma"]
+    assert_sampled(result, x, y, dtype == "float32")
+
+
+@pytest.mark.parametrize(("orders", "arch"), [("CF", "sm_80"), ("FC", "sm_80"), ("CF", "sm_75")])
+def test_sddmm_in_tf32(backend, orders, arch):
+    pattern = nk.BlockedEll(np.ones((12, 12)), [[0]], (12, 12), 12)
+    x, y = (
+        np.full((12, 20), value, np.float32, order)
+        for value, order in zip((1 + 2**-13, 1), orders, strict=True)
+    )
+    with nk.using(arch=arch):
+        assert (nk.sddmm(pattern, x, y, precision="tf32").values == 20).all()
+        assert (nk.sddmm(pattern, x, y).values == 20 + 20 * 2**-13).all()
+
+
+@pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_90", marks=needs_hopper)])
+def test_an_infinity_stays_out_of_sddmms_padding(kernel_backend, arch):
+    pattern = nk.BlockedEll(np.ones((16, 48)), [[1, -1, 0]], (13, 19), 16)
+    with nk.using(arch=arch):
+        values = nk.sddmm(pattern, *(np.full((rows, 16), np.inf, np.float16) for rows in (13, 19))).values
+    expected = np.zeros((16, 48))
+    expected[:13, :3] = expected[:13, 32:] = np.inf
+    np.testing.assert_array_equal(values, expected)
 
 
 def test_sddmm_is_the_gradient_and_leaves_padding_zero(backend):
@@ -96,6 +166,7 @@ def test_sddmm_is_the_gradient_and_leaves_padding_zero(backend):
     [
         ({"pattern": sp.eye_array(4)}, TypeError, "pattern is a dia_array"),
         ({"x": np.ones((3, 2))}, ValueError, r"expected \(4, n\) and \(4, n\)"),
+        ({"precision": "fast"}, ValueError, "precision is 'fast'"),
         ({"y": np.ones((4, 3))}, ValueError, "x has shape"),
         ({"x": np.ones((4, 2), bool), "y": np.ones((4, 2), bool)}, TypeError, "x is bool and y is bool"),
     ],

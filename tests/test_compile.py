@@ -11,6 +11,7 @@ import numba_kernels as nk
 from numba_kernels._compiler import build, flatten, frozen_kernel
 from numba_kernels._runtime import ARCHITECTURES, Call
 from numba_kernels._spmm import routes
+from numba_kernels._spmm.product import multiply
 
 
 @pytest.fixture
@@ -80,9 +81,19 @@ def spmm(dtype, size, cols=512, order="C", route=None, **options):
     return call
 
 
-def sddmm(dtype, size, order="C"):
+def sddmm(dtype, size, order="C", **options):
     x = np.empty((2 * size, 64), dtype, order)
-    return lambda: nk.sddmm(nk.BlockedEll.from_scipy(sp.eye_array(2 * size), size), x, x)
+    return lambda: nk.sddmm(nk.BlockedEll.from_dense(np.eye(2 * size), size), x, x, **options)
+
+
+def sparse_layer(size):
+    """The three products of a training step."""
+    slots = round(307 / size)
+    columns = np.random.default_rng(0).random((12288 // size, 3072 // size)).argsort()[:, :slots]
+    a = nk.BlockedEll(np.empty((12288, slots * size), bfloat16), columns, (12288, 3072), size)
+    x, dy = np.empty((6144, 3072), bfloat16), np.empty((6144, 12288), bfloat16)
+    multiply(a._pattern, a.values, x, by_rows=True, bias=dy[0])
+    return dy @ a, nk.sddmm(a, dy.T, x.T)
 
 
 TENSOR_CORES = {
@@ -91,7 +102,7 @@ TENSOR_CORES = {
     "attention_few_queries": attention(np.float16, 1, 128),
     "attention_backward_mma": attention_backward(np.float16, 128),
     "spmm_mma": spmm(np.float16, 24),
-    "sddmm_tiles": sddmm(np.float16, 64),
+    "sddmm_tiles": sddmm(np.float16, 72),
 }
 ON_HOPPER = ("gemm_mma", "attention_mma", "attention_backward_mma")
 PLAIN = {
@@ -176,6 +187,8 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_75", spmm(np.float16, 128, 8), "ld.global.v4"),
         ("sm_90", spmm(np.complex128, 8), "fma.rn.f64"),
         ("sm_75", sddmm(np.float32, 32, "F"), "fma.rn.f32"),
+        ("sm_86", sddmm(np.float32, 32, "F", precision="tf32"), "m16n8k8.row.col.f32.tf32"),
+        ("sm_80", sddmm(bfloat16, 32), "st.global.v4"),
         ("sm_100", spmm(np.float16, 16), "m16n8k16.row.col.f32.f16"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -223,6 +236,14 @@ def test_hopper_products(compiled, call, instruction):
 )
 def test_hopper_attention(compiled, call, kernel, instruction):
     assert instruction in compiled("sm_90", call)[kernel]
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("size", [32, pytest.param(128, marks=pytest.mark.slow)])
+def test_a_sparse_layer_on_hopper(compiled, size):
+    found = compiled("sm_90", lambda: sparse_layer(size))
+    assert list(found) == ["spmm_wgmma", "sddmm_wgmma"]
+    assert all(f"m64n{size}k16" in ptx and ".f64" not in ptx for ptx in found.values())
 
 
 def test_a_branch_on_the_thread_is_not_taken_for_a_constant(compiled):

@@ -62,6 +62,11 @@ def sddmm():
     return nk.sddmm(nk.BlockedEll.from_dense(np.eye(16), 16), numbers(16, 8), numbers(16, 8)).T.values
 
 
+def deep_sddmm(dtype=np.float16):
+    x = numbers(16, 16, dtype=dtype)
+    return nk.sddmm(nk.BlockedEll.from_dense(np.eye(16), 16), x, x, precision="tf32").values
+
+
 def scaled_diagonal():
     return (2 * nk.BlockedEll.from_dense(numbers(4, 4), 2)).diagonal()
 
@@ -115,6 +120,8 @@ CASES = {
     "spmm_general": ("sm_80", spmm("general", 3, np.float32)),
     "place_blocks mend_columns": ("sm_80", spmm("dense", 4)),
     "sddmm_tiles transpose_blocks": ("sm_80", sddmm),
+    "sddmm_wgmma": ("sm_90", deep_sddmm),
+    "round_to_tf32": ("sm_75", lambda: deep_sddmm(np.float32)),
     "scale_values read_diagonal": ("sm_80", scaled_diagonal),
     "masked_merge masked_merge_hubs masked_search masked_hash transposed_keys gather_kept": ("sm_80", masked),
     "count_ends degree_keys invert oriented_keys both_ways add_to_ends finish_vertices finish_edges "

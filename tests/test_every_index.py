@@ -225,8 +225,22 @@ def test_spmm_over_rows_and_strips(launched, rng, route, arch, dtype, size, bloc
 def test_sddmm_over_rows_and_strips(launched, rng, dtype, size, blocks, depth):
     dense, pattern = blocks_of(rng, size, *blocks, dtype)
     x, y = (whole_numbers(rng, (length, depth), dtype) for length in dense.shape)
-    np.testing.assert_array_equal(nk.sddmm(pattern, x, y).to_scipy().toarray(), (x @ y.T) * (dense != 0))
+    with nk.using(arch="sm_80"):
+        np.testing.assert_array_equal(nk.sddmm(pattern, x, y).to_scipy().toarray(), (x @ y.T) * (dense != 0))
     assert "sddmm_tiles" in launched()
+
+
+@needs_hopper
+def test_hopper_sddmm_over_rows_and_strips(launched, rng, monkeypatch):
+    monkeypatch.setattr("numba_kernels._spmm.config_sm90.cheapest", lambda costs: 1)  # two parts
+    dense, _ = blocks_of(rng, 16, 3, 24, np.float16)
+    dense[16:32, 64:] = 0  # so that a tile is only padding
+    with nk.using("cpu"):
+        pattern = nk.BlockedEll.from_dense(dense, 16)
+    x, y = (whole_numbers(rng, (length, 200), np.float16) for length in dense.shape)
+    with nk.using(arch="sm_90"):
+        np.testing.assert_array_equal(nk.sddmm(pattern, x, y).to_scipy().toarray(), (x @ y.T) * (dense != 0))
+    assert "sddmm_wgmma" in launched() and pattern.values.shape[1] > 256
 
 
 def test_masked_tables_over_several_owners(launched, rng):

@@ -229,7 +229,7 @@ def masked():
 
 
 def sddmm():
-    nk.sddmm(nk.BlockedEll.from_dense(np.eye(16), 16), ones(16, 8), ones(16, 8))
+    nk.sddmm(nk.BlockedEll.from_dense(np.eye(16), 16), ones(16, 16), ones(16, 16))
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,8 @@ def sddmm():
         ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "bar_sync"),
         ("spmm_stream", "sm_90", spmm("stream", 8, 2), "cp_async_wait"),
         ("spmm_subwarps", "sm_80", spmm("subwarps", 1, 200, 1, np.float32), 0),
-        ("sddmm_tiles", "sm_80", sddmm, "cp_async_wait"),
+        *(("sddmm_tiles", "sm_80", sddmm, cut) for cut in ("cp_async_wait", -2, -1)),
+        ("sddmm_wgmma", "sm_90", sddmm, "mbarrier_wait"),
         *(("masked_hash", "sm_80", masked, barrier) for barrier in (0, 1)),
         ("deal_digits", "sm_80", lambda: nk.triangle_count(sp.csr_array(ones(17, 17, dtype=float))), 1),
     ],

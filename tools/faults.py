@@ -129,9 +129,16 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     ],
     "_spmm/kernels/entries.py": [("total += convert", "total = convert"), ("corner[1] + i", "i")],
     "_spmm/kernels/general.py": [("n = strip * config.cols + ", "n = ")],
-    "_spmm/kernels/sddmm.py": [
+    "_spmm/kernels/sddmm_sm80.py": [
         ("self.y.window(k).fetch", "self.y.fetch"),
         ("blocks.slots + first", "blocks.slots"),
+        ("row >= rows or i >= inside", "row >= rows"),
+    ],
+    "_spmm/kernels/sddmm_sm90.py": [
+        ("ring.release(last - 1)", "pass"),
+        ("(left + 64 * part) // config.piece_rows", "left // config.piece_rows"),
+        ("down * config.rows, strip * config.cols", "down * config.rows, 0"),
+        ("_clear_padding(acc, stored, scheduler.x_rows - tile.row)", "pass"),
     ],
     "_spgemm/kernels/hash_table.py": [
         (

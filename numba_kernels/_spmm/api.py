@@ -4,7 +4,7 @@ from typing import Any
 
 from .._dtypes import FLOAT8
 from .._runtime import Fixed, Result, check_lengths, check_product, device_of, open_call, prepared, view
-from . import cpu, launch
+from . import cpu, launch_sddmm
 from .container import BlockedEll
 from .pattern import opened
 from .product import product_with
@@ -47,7 +47,9 @@ def spmm(
     )
 
 
-def sddmm(pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, stream: Any = None) -> BlockedEll:
+def sddmm(
+    pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, precision: str = "ieee", stream: Any = None
+) -> BlockedEll:
     """`x @ y.T` at the blocks of `pattern` only, as a `BlockedEll` with the same `columns`.
 
     For `c = a @ b`, the gradient of `a.values` is `sddmm(a, dc, b).values`. Padding, and whatever lies past
@@ -59,7 +61,7 @@ def sddmm(pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, stream:
         Its values are not read.
     x, y : matrices with as many rows as `pattern` has rows and columns, or two such vectors
         The new values are of `x`'s library. The types are `spmm`'s.
-    out_dtype, stream
+    out_dtype, precision, stream
         As for `matmul`.
     """
     _require_blocked("pattern", pattern)
@@ -67,12 +69,14 @@ def sddmm(pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, stream:
     # The pattern's values are not read, but have a say in where the result goes if x and y are on the host.
     first = x if device_of("x", x) is not None else y if device_of("y", y) is not None else stored
     listing, place = blocks.beside(first, stream), stored if first is stored else None
-    values = _sampled(listing, x, y, place, stored.shape[1], out_dtype, stream=stream)
+    values = _sampled(listing, x, y, place, stored.shape[1], out_dtype, precision, stream=stream)
     return BlockedEll._of(blocks, values)
 
 
 @prepared
-def _sampled(listing: Fixed, x: Any, y: Any, place: Any, width: int, out_dtype: Any, *, stream: Any) -> Any:
+def _sampled(
+    listing: Fixed, x: Any, y: Any, place: Any, width: int, out_dtype: Any, precision: str, *, stream: Any
+) -> Any:
     """The result's values, which have `width` columns."""
     left, right, (facts, index) = view("x", x), view("y", y), opened(listing)
     check_lengths(x=left.shape, y=right.shape)
@@ -86,13 +90,13 @@ def _sampled(listing: Fixed, x: Any, y: Any, place: Any, width: int, out_dtype: 
         if tensor.dtype in FLOAT8:
             raise TypeError(f"{name} is {tensor.dtype}; expected a wider type, since sddmm has no float8")
     shape = facts.block_rows * facts.size, width
-    product = check_product(left.dtype, right.dtype, shape, 1, 0, None, out_dtype, "ieee", "xy")
+    product = check_product(left.dtype, right.dtype, shape, 1, 0, None, out_dtype, precision, "xy")
     stored = None if place is None else view("pattern.values", place, detached=True)
     with open_call(stream, left, right, stored, index) as call:
         result = Result(call, shape, product.result)
         if result.tensor.size:
             factors = [call.input(t) if depth else call.input(t).with_axis(1) for t in (left, right)]
-            run = cpu.sddmm if call.backend == "cpu" else launch.sddmm
+            run = cpu.sddmm if call.backend == "cpu" else launch_sddmm.sddmm
             run(call, product, facts, factors[0], factors[1], result.tensor, call.input(index))
         return result.deliver()
 

@@ -1,5 +1,6 @@
 """Tiles and subwarps, from the pattern's facts, the shape and the architecture."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from .. import _dtypes
 from .._compiler import ceil_div, static
 from .._runtime import Architecture, Tensor, maximum, minimum
 from ..device._tilings import FmaTiling, MmaTiling
+from ..layout import Padded
 from .operands import Options
 
 SUBWARP_BLOCK = 256  # threads
@@ -51,10 +53,10 @@ def mma_tiling(options: Options, cols: int, b_k_major: bool, arch: Architecture,
 
 
 def sddmm_tiling(
-    dtype: np.dtype, size: int, x_k_major: bool, y_k_major: bool, arch: Architecture
+    dtype: np.dtype, tf32: bool, size: int, x_k_major: bool, y_k_major: bool, arch: Architecture
 ) -> MmaTiling | FmaTiling:
     stages, orders = 3 if arch.number >= 80 else 2, (x_k_major, y_k_major)
-    if not has_mma(dtype, False, arch):
+    if not has_mma(dtype, tf32, arch):
         rows, depth = (32, 16) if dtype.itemsize == 4 else (16, 8)
         return FmaTiling(dtype, dtype, rows, 64, depth, 1, 4, stages, *orders)
     wide = dtype.itemsize == 2 and arch.number >= 80
@@ -71,6 +73,22 @@ def sddmm_tiling(
         stages,
         *orders,
     )
+
+
+@static
+@dataclass(frozen=True)
+class Stores:
+    """A tile of sums waits in shared memory, and a thread stores `vector` neighbours of it at once."""
+
+    layout: Padded
+    vector: int
+
+
+def sddmm_stores(tiling: MmaTiling | FmaTiling, size: int, result: np.dtype) -> Stores:
+    dtype = result if result.itemsize == 2 and tiling.sum_type == _dtypes.float32 else tiling.sum_type
+    padding = 16 // dtype.itemsize * (1 if dtype.itemsize == 2 else 2)  # so that pairs meet no bank twice
+    vector = math.gcd(size, 16 // max(dtype.itemsize, result.itemsize))
+    return Stores(Padded(tiling.rows, tiling.cols, dtype, padding), vector)
 
 
 @static

@@ -1,19 +1,20 @@
-"""The tiles and the shared memory of the two Hopper kernels."""
+"""The tiles and the shared memory of the Hopper kernels."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
-from .._runtime import if_less, minimum
+from .._runtime import cheapest, if_less, maximum, minimum
 from ..device import Ring, Roles, SharedPlan
 from ..device._held_output import panel_layout
 from ..device._staged_output import Staging, staging_layout
 from ..device._tiles import Tiles
 from ..layout import Swizzled
 from .pattern import Facts
-from .steps import Grouping
+from .steps import Grouping, grouping_of
 
 _SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 16
@@ -34,6 +35,7 @@ class SpmmConfig:
     staging: Staging | None
     panels: int  # in a warpgroup's share of a tile, if that is a `HeldOutput`'s; else 0
     shared_bytes: int
+    adds_bias: bool = False
 
     @property
     def cols(self) -> int:
@@ -134,3 +136,74 @@ def stream_config(dtype: np.dtype, transposed: bool, b_k_major: bool) -> StreamC
     return StreamConfig(
         memory.ring(_STREAM_STAGES, STREAM_WARPS), b_tiles, transposed, a_tiles.byte_offset, memory.nbytes
     )
+
+
+@static
+@dataclass(frozen=True)
+class SddmmConfig:
+    size: int
+    parts: int  # of 64 columns of the values, for each consumer warpgroup
+    roles: Roles
+    ring: Ring
+    x_tiles: Tiles
+    y_tiles: Tiles  # a tile is one piece
+    staging: Staging | None
+    shared_bytes: int
+
+    @property
+    def rows(self) -> int:
+        return int(self.x_tiles.layout.rows)
+
+    @property
+    def cols(self) -> int:
+        return 128 * self.parts
+
+    @property
+    def depth(self) -> int:
+        return int(self.x_tiles.layout.cols)
+
+    @property
+    def piece_rows(self) -> int:
+        return int(self.y_tiles.layout.rows)
+
+    @property
+    def pieces(self) -> int:
+        return self.cols // self.piece_rows
+
+
+def _sddmm_with(
+    parts: int, size: int, dtype: np.dtype, by_rows: tuple[bool, bool], staged: np.dtype | None
+) -> SddmmConfig:
+    grouping, depth, memory, staging = grouping_of(size), 128 // dtype.itemsize, SharedPlan(), None
+    x = Swizzled(grouping.height, depth, dtype, by_columns=not by_rows[0])
+    y = Swizzled(grouping.depth, depth, dtype, by_columns=not by_rows[1])
+    if staged is not None:  # two tiles for each warpgroup
+        staging = Staging(memory.tiles(panel_layout(x.rows, staged, True), 2 * 2), 2, passing=True)
+    pieces = 128 * parts // y.rows
+    stages = min((_SHARED_BYTES - 2048 - memory.nbytes) // (x.nbytes + pieces * y.nbytes), 8)
+    tiles = memory.tiles(x, stages), memory.tiles(y, stages * pieces)
+    ring = memory.ring(stages, 8, producers=math.gcd(pieces, 4))
+    return SddmmConfig(size, parts, Roles(2), ring, *tiles, staging, memory.nbytes)
+
+
+def sddmm_config(
+    size: int,
+    shape: tuple[int, ...],
+    depth: int,
+    dtype: np.dtype,
+    by_rows: tuple[bool, bool],
+    staged: np.dtype | None,
+    sms: int,
+) -> SddmmConfig:
+    """For values of that `shape`. Wider tiles read x less often, but fill the GPU less evenly."""
+
+    def nanoseconds(config: SddmmConfig) -> float:
+        rows, cols = config.rows, config.cols
+        loading = 128 * (minimum(cols, shape[1]) + rows) / 55
+        multiplying = 128 * cols * (rows + 16) / 5500
+        tile = ceil_div(depth, config.depth) * maximum(loading, multiplying) + 500 + rows * cols / 16
+        return ceil_div(shape[0] // rows * ceil_div(shape[1], cols), sms) * tile
+
+    widths = (_sddmm_with(parts, size, dtype, by_rows, staged) for parts in (1, 2, 3, 4))
+    fitting = [config for config in widths if config.parts * config.rows <= 256 and config.ring.stages >= 3]
+    return fitting[cheapest([nanoseconds(config) for config in fitting])]

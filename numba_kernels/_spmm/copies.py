@@ -35,3 +35,10 @@ def transpose(call: Call, by_columns: Facts, values: Tensor, target: Tensor, ind
     args = matrix_of(target), matrix_of(values), blocks, divisor_of(by_columns.size), shape
     tiles = ceil_div(target.shape[0], TILE) * ceil_div(target.shape[1], TILE)
     call.launch(transpose_blocks, args, tiles, 4 * TILE, TILE * (TILE + 1) * target.dtype.itemsize, 8)
+
+
+def in_chunks_of_blocks(call: Call, dense: Tensor, dtype: np.dtype, size: int) -> tuple[Tensor, bool]:
+    """`Call.in_either_order`, but by columns only if no 16 bytes of one would span two blocks."""
+    if size * dtype.itemsize % 16:
+        return call.with_aligned_rows(dense, dtype), True
+    return call.in_either_order(dense, dtype)

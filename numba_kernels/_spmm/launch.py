@@ -1,12 +1,13 @@
 """From a product to its launches: copies where a kernel needs them, and then the kernel."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div
-from .._runtime import Call, Product, Tensor, as_int32, as_int64, maximum, minimum, suits_tensor_map
+from .._runtime import Call, Tensor, as_int32, as_int64, maximum, minimum, suits_tensor_map
 from ..device._arguments import (
     can_stage,
     divisor_of,
@@ -17,16 +18,14 @@ from ..device._arguments import (
 )
 from . import as_dense, config, config_sm90, routes
 from .config import BlockSize
-from .copies import placed
+from .copies import in_chunks_of_blocks, placed
 from .kernels.general import spmm_general
 from .kernels.scheduler import GroupScheduler, StripScheduler
-from .kernels.sddmm import sddmm_tiles
 from .kernels.spmm_sm80 import spmm_mma
 from .kernels.spmm_sm90 import spmm_wgmma
 from .kernels.stream_sm90 import spmm_stream
 from .kernels.subwarps import spmm_subwarps
 from .operands import Operands, Options
-from .pattern import Facts
 from .steps import grouping_of
 
 
@@ -96,6 +95,9 @@ def _wgmma(call: Call, options: Options, operands: Operands) -> None:
     chosen = config_sm90.spmm_config(
         grouping, order.size, b.shape[1], sms, dtype, options.transposed, not by_rows, staged, turned
     )
+    bias = operands.bias if product.alpha == 1 and product.alpha.dtype == _dtypes.float32 else None
+    if bias:
+        chosen, operands = replace(chosen, adds_bias=True), operands._replace(bias=None)
     output: Any = operands.output(product, transposed=True)
     if chosen.staging:
         output = (held_output_of if chosen.panels else staged_output_of)(output, chosen.staging)
@@ -108,15 +110,8 @@ def _wgmma(call: Call, options: Options, operands: Operands) -> None:
         tma_tensor_of(b, chosen.b_tiles.layout),
     )
     blocks = cluster * config_sm90.clusters_of(chosen, facts, order.size, scheduler.count.item(), sms)
-    args = chosen, tiles, *factors, output
+    args = chosen, tiles, *factors, matrix_of(bias or out), output
     call.launch(spmm_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes, cluster=cluster)
-
-
-def _in_chunks_of_blocks(call: Call, dense: Tensor, dtype: np.dtype, size: int) -> tuple[Tensor, bool]:
-    """`Call.in_either_order`, but by columns only if no 16 bytes of one would span two blocks."""
-    if size * dtype.itemsize % 16:
-        return call.with_aligned_rows(dense, dtype), True
-    return call.in_either_order(dense, dtype)
 
 
 def _mma(call: Call, options: Options, operands: Operands) -> None:
@@ -125,7 +120,7 @@ def _mma(call: Call, options: Options, operands: Operands) -> None:
     if not options.transposed and (facts.is_ragged or facts.has_gaps):
         values = placed(call, "next", facts, index, values, dtype, 0, values.shape[0])
     values = call.with_aligned_rows(values, dtype)
-    b, by_rows = _in_chunks_of_blocks(call, b, dtype, facts.size)
+    b, by_rows = in_chunks_of_blocks(call, b, dtype, facts.size)
     tiling = config.mma_tiling(options, b.shape[1], not by_rows, call.arch, call.multiprocessors)
     parts = ceil_div(facts.size, tiling.rows)
     scheduler = strip_scheduler_of(
@@ -171,25 +166,3 @@ def _general(call: Call, options: Options, operands: Operands) -> None:
     call.launch(
         spmm_general, args, facts.block_rows * ceil_div(b.shape[1], general.cols), general.rows * general.cols
     )
-
-
-def sddmm(
-    call: Call, product: Product, facts: Facts, x: Tensor, y: Tensor, values: Tensor, index: Tensor
-) -> None:
-    if values.size != facts.blocks * facts.size**2 or facts.is_ragged or facts.shape[0] % facts.size:
-        call.clear(values)
-    dtype = product.factors if config.has_mma(product.factors, False, call.arch) else product.accumulator
-    (x, x_by_rows), (y, y_by_rows) = (
-        _in_chunks_of_blocks(call, factor, dtype, facts.size) for factor in (x, y)
-    )
-    tiling = config.sddmm_tiling(dtype, facts.size, x_by_rows, y_by_rows, call.arch)
-    strips = ceil_div(facts.longest * facts.size, tiling.cols)
-    args = (
-        tiling,
-        BlockSize(facts.size),
-        facts.stored_blocks(index),
-        as_int32(strips),
-        *map(matrix_of, (x, y, values)),
-    )
-    blocks = facts.block_rows * ceil_div(facts.size, tiling.rows) * strips
-    call.launch(sddmm_tiles, args, blocks, tiling.threads, tiling.shared_bytes)

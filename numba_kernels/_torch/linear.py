@@ -142,7 +142,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dx = product(values.conj(), grad.mT, True, True, 1, None, "ieee", *ctx.described)
         dx = gradient_for(x.shape, x.dtype, dx.mT)
     if ctx.needs_input_grad[1]:
-        dvalues = sampled(grad.mT, x.conj().mT, values.shape[1], *ctx.described)
+        dvalues = sampled(grad.mT, x.conj().mT, values.shape[1], "ieee", *ctx.described)
         dvalues = gradient_for(values.shape, values.dtype, dvalues)
     if ctx.needs_input_grad[2]:
         dbias = gradient_for(grad.shape[1:], ctx.bias_type, grad)

@@ -65,15 +65,23 @@ def _empty_product(*inputs: Any) -> Tensor:
     return b.new_empty_strided(shape, strides, dtype=product_type(values, b, out_dtype))
 
 
-def _sample(x: Tensor, y: Tensor, width: int, *described: Any) -> Tensor:
+def _sample(x: Tensor, y: Tensor, width: int, precision: str, *described: Any) -> Tensor:
     """The values, `width` to a row, of x @ y.T at the pattern's blocks."""
     pattern = pattern_of(*described)
     unread = x.new_empty(()).expand(pattern.facts.block_rows * pattern.facts.size, width)
-    return _spmm.sddmm(BlockedEll._of(pattern, unread), x, y).values
+    return _spmm.sddmm(BlockedEll._of(pattern, unread), x, y, precision=precision).values
 
 
 def _fake_sample(
-    x: Tensor, y: Tensor, width: int, columns: Any, handle: int, rows: int, cols: int, size: int
+    x: Tensor,
+    y: Tensor,
+    width: int,
+    precision: str,
+    columns: Any,
+    handle: int,
+    rows: int,
+    cols: int,
+    size: int,
 ) -> Tensor:
     return x.new_empty(((rows + size - 1) // size * size, width), dtype=product_type(x, y, None))
 
@@ -92,7 +100,7 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     dvalues = db = None
     if ctx.needs_input_grad[0]:
         sides = (b.conj(), grad) if transposed else (grad, b.conj())
-        dvalues = sampled(*sides, values.shape[1], *ctx.described)
+        dvalues = sampled(*sides, values.shape[1], precision, *ctx.described)
         dvalues = gradient_for(values.shape, values.dtype, dvalues if alpha == 1 else alpha * dvalues)
     if ctx.needs_input_grad[1]:
         db = product(values.conj(), grad, not transposed, by_columns, alpha, None, precision, *ctx.described)
@@ -102,16 +110,16 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def _sampled_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     refuse_tangents(grad=grad)
-    x, y = ctx.saved_tensors
-    dx = product(grad, y.conj(), False, False, 1, None, "ieee", *ctx.described)
-    dy = product(grad, x.conj(), True, False, 1, None, "ieee", *ctx.described)
-    return gradient_for(x.shape, x.dtype, dx), gradient_for(y.shape, y.dtype, dy), *[None] * 6
+    (x, y), (_, precision) = ctx.saved_tensors, ctx.options
+    dx = product(grad, y.conj(), False, False, 1, None, precision, *ctx.described)
+    dy = product(grad, x.conj(), True, False, 1, None, precision, *ctx.described)
+    return gradient_for(x.shape, x.dtype, dx), gradient_for(y.shape, y.dtype, dy), *[None] * 7
 
 
 _PRODUCT = (
     "(Tensor values, Tensor b, bool transposed, bool by_columns, Scalar alpha, ScalarType? out_dtype, "
     f"str precision, {SCHEMA}) -> Tensor"
 )
-_SAMPLED = f"(Tensor x, Tensor y, SymInt width, {SCHEMA}) -> Tensor"
+_SAMPLED = f"(Tensor x, Tensor y, SymInt width, str precision, {SCHEMA}) -> Tensor"
 product = register("spmm", _PRODUCT, _multiply, _empty_product, _remember, _product_backward)
 sampled = register("sddmm", _SAMPLED, _sample, _fake_sample, _remember, _sampled_backward)

@@ -6,7 +6,7 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels._spmm.kernels.blocks import StoredBlocks
-from numba_kernels.device import Divisor, Matrix, Output, convert
+from numba_kernels.device import Divisor, Matrix, Output, convert, nearest_tf32
 
 
 @cuda.jit
@@ -30,3 +30,11 @@ def scale_values(values: Matrix, out: Output) -> None:
     row, col = cuda.grid(1) // values.cols, cuda.grid(1) % values.cols
     if row < values.rows:
         out.store(np.int32(row), np.int32(col), values.pointer(row, col)[0])
+
+
+@cuda.jit
+def round_to_tf32(values: Matrix, out: Matrix) -> None:
+    """For a GPU whose tensor cores have no such type."""
+    row, col = cuda.grid(1) // values.cols, cuda.grid(1) % values.cols
+    if row < values.rows:
+        out.pointer(row, col)[0] = nearest_tf32(convert(values.pointer(row, col)[0], np.float32))

@@ -11,8 +11,10 @@ from numba_kernels._spmm.kernels.epilogue import DeferredEpilogue
 from numba_kernels._spmm.kernels.scheduler import GroupScheduler, GroupTile
 from numba_kernels._spmm.steps import LEFTS, PRESENT, K
 from numba_kernels.device import (
+    Matrix,
     RegisterArray,
     TmaTensor,
+    convert,
     device_function,
     register_array,
     rolled_range,
@@ -24,7 +26,7 @@ from numba_kernels.device import (
 
 @cuda.jit
 def spmm_wgmma(
-    config: SpmmConfig, scheduler: GroupScheduler, values: TmaTensor, b: TmaTensor, out: Any
+    config: SpmmConfig, scheduler: GroupScheduler, values: TmaTensor, b: TmaTensor, bias: Matrix, out: Any
 ) -> None:
     """out = alpha * a @ b + beta * out, formed transposed: `out` is the transpose of the result.
 
@@ -55,6 +57,8 @@ def spmm_wgmma(
             tile = scheduler.at(index)
             _mainloop(acc, config, shared, tile, left, done, epilogue)
             done += tile.count
+            if config.adds_bias:
+                _add_bias(acc, bias, tile.row)
             epilogue.take(acc, tile.col + left, tile.row)
         epilogue.finish()
     else:
@@ -90,6 +94,18 @@ def _load(
                 values.load(piece, lefts[member], k, full)
             else:
                 values.load(piece, tile.row + member * grouping.height, lefts[member], full)
+
+
+@device_function
+def _add_bias(acc: RegisterArray, bias: Matrix, row: Any) -> None:
+    """Each element of the column `bias` is used up at once. In the epilogue, they would spill registers."""
+    sums, mine = acc.reshape(len(acc), -1, 2, 2), row + cuda.threadIdx.x % 4 * 2
+    for j in static_range(sums.shape[1]):
+        for side in static_range(2):
+            value = convert(bias.nearest(mine + 8 * j + side, 0), np.float32)
+            for part in static_range(len(acc)):
+                for half in static_range(2):
+                    sums[part, j, half, side] += value
 
 
 @device_function
