@@ -103,7 +103,7 @@ def _store_into_slots(
             if row >= rows or inside < stores.vector:
                 for i in static_range(stores.vector):
                     if row >= rows or i >= inside:
-                        vector[i] = 0
+                        vector[i] = convert(0, sums.dtype)
             ptx.store_vector(values.pointer(row, left), vector)
 
 
