@@ -83,7 +83,8 @@ def spmm(dtype, size, cols=512, order="C", route=None, **options):
 
 def sddmm(dtype, size, order="C", **options):
     x = np.empty((2 * size, 64), dtype, order)
-    return lambda: nk.sddmm(nk.BlockedEll.from_dense(np.eye(2 * size), size), x, x, **options)
+    pattern = nk.BlockedEll(np.empty((2 * size, size)), [[0], [1]], (2 * size, 2 * size), size)
+    return lambda: nk.sddmm(pattern, x, x, **options)
 
 
 def sparse_layer(size):
