@@ -182,6 +182,7 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_90", spmm(np.float16, 16, route="wgmma"), "m64n16k16"),
         ("sm_90", spmm(bfloat16, 8, route="stream"), "m16n8k8.row.col.f32.bf16"),
         ("sm_90", spmm(np.float16, 8, order="F", route="stream"), "m16n8k8"),
+        ("sm_90", spmm(bfloat16, 16, route="stream"), "m16n8k16.row.col.f32.bf16"),
         ("sm_90", spmm(bfloat16, 128, route="wgmma"), "m64n128k16"),
         ("sm_90", spmm(np.float32, 32, precision="tf32"), "m16n8k8.row.col.f32.tf32"),
         ("sm_80", spmm(np.float64, 64), "m8n8k4.row.col.f64"),
@@ -239,8 +240,9 @@ def test_hopper_attention(compiled, call, kernel, instruction):
     assert instruction in compiled("sm_90", call)[kernel]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("size", [32, pytest.param(128, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [32, 128])
 def test_a_sparse_layer_on_hopper(compiled, size):
     found = compiled("sm_90", lambda: sparse_layer(size))
     assert list(found) == ["spmm_wgmma", "sddmm_wgmma"]

@@ -201,6 +201,9 @@ def blocks_of(rng, size, block_rows, block_cols, dtype, kept=0.7):
     [
         pytest.param("wgmma", "sm_90", np.float16, 64, (5, 9), 264, marks=needs_hopper),
         pytest.param("stream", "sm_90", np.float16, 8, (34, 90), 136, marks=needs_hopper),
+        pytest.param(
+            "stream", "sm_90", np.float16, 16, (20, 54), 136, marks=[needs_hopper, pytest.mark.slow]
+        ),
         ("mma", "sm_80", np.float16, 72, (2, 4), 136),
         ("mma", "sm_80", np.float16, 136, (2, 1), 8),
         ("subwarps", "sm_80", np.float32, 11, (3, 3), 136),
@@ -210,7 +213,8 @@ def blocks_of(rng, size, block_rows, block_cols, dtype, kept=0.7):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_spmm_over_rows_and_strips(launched, rng, route, arch, dtype, size, blocks, cols):
+def test_spmm_over_rows_and_strips(launched, rng, monkeypatch, route, arch, dtype, size, blocks, cols):
+    monkeypatch.setattr("numba_kernels._spmm.config_sm90.tile_width", lambda *args: 256)
     dense, a = blocks_of(rng, size, *blocks, dtype, 0.08 if route == "stream" else 0.7)
     b = whole_numbers(rng, (dense.shape[1], cols), dtype)
     with nk.using(arch=arch), by_route(route):

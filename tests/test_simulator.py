@@ -246,7 +246,7 @@ def sddmm():
         ("spmm_mma", "sm_80", spmm("mma", 8, 2), 0),
         ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "mbarrier_wait"),
         ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "bar_sync"),
-        ("spmm_stream", "sm_90", spmm("stream", 8, 2), "cp_async_wait"),
+        *(("spmm_stream", "sm_90", spmm("stream", size, 2), "cp_async_wait") for size in (8, 16)),
         ("spmm_subwarps", "sm_80", spmm("subwarps", 1, 200, 1, np.float32), 0),
         *(("sddmm_tiles", "sm_80", sddmm, cut) for cut in ("cp_async_wait", -2, -1)),
         ("sddmm_wgmma", "sm_90", sddmm, "mbarrier_wait"),

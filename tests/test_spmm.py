@@ -16,6 +16,7 @@ from support import (
 )
 
 import numba_kernels as nk
+from numba_kernels._runtime import Call
 from numba_kernels._spmm import launch, routes
 from numba_kernels._spmm.product import multiply
 from numba_kernels.testing import assert_guards_intact, assert_product, laid_out, random_array, random_blocked
@@ -111,7 +112,7 @@ def test_hopper(kernel_backend, kind, data, rng):
 @pytest.mark.parametrize("kind", ["float16", "bfloat16 bfloat16 float32"])
 @given(data=st.data(), rng=rngs)
 def test_streaming(kernel_backend, kind, data, rng):
-    size, small = 8, kernel_backend == "sim"
+    size, small = data.draw(st.sampled_from([8, 16])), kernel_backend == "sim"
     cols = st.sampled_from([24, 17] if small else [24, 17, 128, 264, 1000])
     with nk.using(arch="sm_90"):
         check_random_product(
@@ -124,7 +125,8 @@ def test_streaming(kernel_backend, kind, data, rng):
     ("route", "size", "order"),
     [("wgmma", 16, "C"), ("wgmma", 64, "F"), ("wgmma", 128, "C"), ("stream", 8, "C")],
 )
-def test_a_hopper_block_forms_several_wide_tiles(kernel_backend, route, size, order):
+def test_a_hopper_block_forms_several_wide_tiles(kernel_backend, monkeypatch, route, size, order):
+    monkeypatch.setattr("numba_kernels._spmm.config_sm90.tile_width", lambda *args: 256)
     rng = np.random.default_rng(0)
     a, by_slot = random_blocked(rng, (384, 256), size, 2, np.float16)
     b, out = random_array(rng, (256, 320), np.float16), np.full((384, 320), np.nan, np.float16, order)
@@ -189,7 +191,7 @@ def test_a_heavy_row_goes_first(kernel_backend, size, dtype, cols):
     [
         *(pytest.param("wgmma", "float16", size, marks=needs_hopper) for size in (16, 48)),
         pytest.param("wgmma", "bfloat16", 192, marks=[needs_hopper, pytest.mark.slow]),
-        pytest.param("stream", "float16", 8, marks=needs_hopper),
+        *(pytest.param("stream", "float16", size, marks=needs_hopper) for size in (8, 16)),
         ("mma", "float16", 8),
         ("mma", "float16", 24),
         ("mma", "float32", 12),
@@ -205,7 +207,7 @@ def test_the_transpose_is_read_where_it_lies(kernel_backend, route, dtype, size)
     options = {"transposed": True, "precision": "tf32" if route == "mma" else "ieee"}
     with nk.using(arch="sm_90" if "sm_90" in ARCHS else None), nk.trace() as trace, by_route(route):
         found = multiply(a._pattern, a.values, x, **options)
-    assert kernels_of(trace) == [f"spmm_{route}"]
+    assert set(kernels_of(trace)) - {"sum_parts"} == {f"spmm_{route}"}
     assert_product(
         found, by_slot.reshape(-1, shape[1]).T, x.repeat(3, 0), tf32=(route, dtype) == ("mma", "float32")
     )
@@ -232,6 +234,50 @@ def test_every_route_adds_the_bias(kernel_backend, monkeypatch, route, size, by_
     with by_route(route):
         found = multiply(a._pattern, a.values, b.T.copy() if by_rows else b, by_rows=by_rows, bias=bias)
     np.testing.assert_array_equal(found.T if by_rows else found, dense @ b + bias[:, None])
+
+
+@pytest.mark.parametrize(
+    ("route", "size", "dtype", "order", "transposed"),
+    [
+        pytest.param("wgmma", 32, "float16", "C", False, marks=needs_hopper),
+        pytest.param("wgmma", 16, "bfloat16", "F", True, marks=needs_hopper),
+        pytest.param("stream", 8, "float16", "F", False, marks=needs_hopper),
+        pytest.param("stream", 16, "float16", "C", True, marks=needs_hopper),
+        ("mma", 24, "float16", "F", True),
+        ("mma", 16, "float64", "C", False),
+    ],
+)
+def test_split_k(kernel_backend, monkeypatch, route, size, dtype, order, transposed):
+    """One block row is full, and the other has too few blocks for all three splits."""
+    monkeypatch.setattr(routes, "splits_of", lambda *args: 3)
+    rng, inner = (
+        np.random.default_rng(size),
+        72 if dtype == "float64" else 400 if kernel_backend == "sim" else 4000,
+    )
+    dense = rng.choice([-1, 1], (2 * size - 1, inner)).astype(dtype)
+    dense[size:, : inner - 8] = 0
+    b, old, bias = (
+        rng.integers(-1, 2, shape).astype(dtype) for shape in ((inner, 19), (len(dense), 19), len(dense))
+    )
+    with nk.using("cpu"):
+        a, out = nk.BlockedEll.from_dense(dense.T if transposed else dense, size), old.copy(order)
+    with nk.using(arch="sm_90" if "sm_90" in ARCHS else None), nk.trace() as trace, by_route(route):
+        multiply(a._pattern, a.values, b, transposed=transposed, alpha=2, beta=-1, out=out, bias=bias)
+    assert kernels_of(trace)[-2:] == [f"spmm_{route}", "sum_parts"]
+    expected = 2 * dense.astype(float) @ b.astype(float) - old + bias[:, None]
+    np.testing.assert_array_equal(out, expected.astype(dtype))
+
+
+@pytest.mark.parametrize(("rows", "is_split"), [(1024, True), (65536, False)])
+@pytest.mark.parametrize("size", [16, 128])
+def test_only_a_thin_grid_is_split(monkeypatch, size, rows, is_split):
+    columns = np.arange(2048 // size) + np.zeros((rows // size, 1), int)
+    a = nk.BlockedEll(np.empty((rows, 2048), np.float16), 4 * columns, (rows, 8192), size)
+    monkeypatch.setattr(Call, "launch", lambda call, kernel, *args, **named: taken.append(kernel.__name__))
+    taken = []
+    with nk.using("sim", "sm_90"), multiprocessors(132):
+        a @ np.empty((8192, 32), np.float16)
+    assert ("sum_parts" in taken) == is_split
 
 
 def test_padding_costs_no_arithmetic():
@@ -266,6 +312,8 @@ def test_the_dense_route_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, mo
         (4, 0.002, 4096, "subwarps"),
         (8, 0.1, 4096, "stream"),
         (8, 0.01, 4096, "mma"),
+        (16, 0.1, 4096, "stream"),
+        (32, 0.1, 16, "mma"),
         (32, 0.1, 128, "mma"),
         (32, 0.01, 4096, "wgmma"),
         (128, 0.5, 4096, "wgmma"),

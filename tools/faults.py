@@ -111,16 +111,22 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "device/_fragments.py": [("ptx.capability() == 89", "False")],
     "_spmm/kernels/spmm_sm90.py": [
         ("ring.release(done + step)", "pass"),
+        ("mine + 8 * j + side", "mine + 8 * j"),
         (
             "b.load(b_tiles.at(stage), k, tile.col, full)",
             "b.load(b_tiles.at(stage), k, 0, full)",
         ),
     ],
     "_spmm/kernels/stream_sm90.py": [
-        ("    ring.release(step)", "    pass"),
+        ("self.state[1] += self.config.depth", "self.state[1] += 2 * self.config.depth"),
+        ("stage + 1 if stage + 1 < stages else 0", "stage + 1 if stage + 1 < stages else 1"),
+        ("start * config.depth))", "np.int32(0)))"),
+        ("done += stop - start", "done += 0"),
         ("group * ring.consumer_warps + warp", "warp"),
     ],
+    "_spmm/kernels/scheduler.py": [("split * each + min(split, extra)", "split * each")],
     "_spmm/kernels/spmm_sm80.py": [
+        ("self.slots[place // size] * size", "place // size * size"),
         ("b.window(0, col)", "b"),
         (".cut(size, count).window(row, 0)", ".cut(size, count)"),
     ],

@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
-from .._runtime import Architecture, Tensor, maximum, minimum
+from .._runtime import Architecture, Tensor, if_less, maximum, minimum
 from ..device._tilings import FmaTiling, MmaTiling
 from ..layout import Padded
 from .operands import Options
@@ -34,14 +34,20 @@ def _tile_rows(size: int, most: int) -> int:
     )
 
 
-def mma_tiling(options: Options, cols: int, b_k_major: bool, arch: Architecture, sms: int) -> MmaTiling:
+def mma_tile(options: Options, cols: int, arch: Architecture, sms: int) -> tuple[int, int]:
     """As wide as fills the GPU, since each tile reads its blocks of A anew."""
     dtype, facts = options.product.factors, options.facts
-    rows = _tile_rows(facts.size, 64 if dtype.itemsize == 8 or arch.number < 80 else 128)
+    rows, width = _tile_rows(facts.size, 64 if dtype.itemsize == 8 or arch.number < 80 else 128), 64
     widest = (128 if rows >= 64 else 256) // (2 if dtype.itemsize == 8 else 1)
-    width = _power_of_two_above(cols, 64, widest)
-    while width > 64 and facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, width) < sms:
-        width //= 2
+    for wider in (n for n in (128, 256) if n <= widest):
+        tiles = facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, wider)
+        width = if_less(wider // 2, cols, if_less(tiles, sms, width, wider), width)
+    return rows, width
+
+
+def mma_tiling(options: Options, cols: int, b_k_major: bool, arch: Architecture, sms: int) -> MmaTiling:
+    dtype, facts = options.product.factors, options.facts
+    rows, width = map(int, mma_tile(options, cols, arch, sms))
     line_bytes = 128 if dtype.itemsize == 8 or (arch.shared_bytes > 128 * 1024 and width <= 128) else 64
     # Flat tiles gain more from further blocks beside them than from a longer ring.
     is_crowded = rows == 16 and facts.block_rows * ceil_div(cols, width) >= 8 * sms

@@ -19,9 +19,10 @@ from .steps import Grouping, grouping_of
 _SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 16
 
-STREAM_WARPS = 27  # consumers: as many as the registers allow
+STREAM_WARPS = {8: 27, 16: 19}  # consumers, by the block size: as many as the registers allow
 STREAM_COLS = 128
-_STREAM_DEPTH, _STREAM_STAGES = 96, 8
+STREAM_DEPTH, _STREAM_STAGES = 96, 8
+_STREAM_A_STAGES = {8: 1, 16: 3}  # of 512 bytes, for each consumer warp
 
 
 @static
@@ -56,13 +57,26 @@ class SpmmConfig:
         return self.panels > 0 and self.grouping.height > 16
 
 
-def tile_width(groups: int, cols: int, sms: int) -> int:
-    return 256 if cols > 128 and groups * ceil_div(cols, 256) > sms // 2 else 128
+def grouped_time(facts: Facts, cols: int, width: int, splits: int, sms: int) -> float:
+    """Of `spmm_wgmma`, in nanoseconds."""
+    grouping = grouping_of(facts.size)
+    groups, piece = ceil_div(facts.shape[0], grouping.rows), grouping.height * grouping.depth
+    pieces = facts.blocks * facts.size**2 / piece / facts.steps  # in a step
+    loading = 2 * (grouping.depth * width + pieces * piece) / 72
+    multiplying = 2 * pieces * piece * width / (5500 * grouping.height / (grouping.height + 16))
+    tile = facts.steps / groups * maximum(250 + 30 * pieces, loading, multiplying) / splits + 2500
+    return 1000 + ceil_div(groups * ceil_div(cols, width) * splits, sms) * tile
+
+
+def tile_width(facts: Facts, cols: int, sms: int) -> int:
+    """256, unless that leaves half of the GPU idle, or pads the columns or the last wave by much."""
+    tiles = ceil_div(facts.shape[0], grouping_of(facts.size).rows) * ceil_div(cols, 256)
+    narrow, wide = (grouped_time(facts, cols, width, 1, sms) for width in (128, 256))
+    return if_less(128, cols, if_less(sms // 2, tiles, if_less(1.1 * narrow, wide, 128, 256), 128), 128)
 
 
 def spmm_config(
-    grouping: Grouping,
-    groups: int,
+    facts: Facts,
     cols: int,
     sms: int,
     dtype: np.dtype,
@@ -75,7 +89,7 @@ def spmm_config(
 
     It is `turned` on the way if it is row-major, since the kernel forms its transpose.
     """
-    width = tile_width(groups, cols, sms)
+    grouping, width = grouping_of(facts.size), int(tile_width(facts, cols, sms))
     a = Swizzled(grouping.height, grouping.depth, dtype, by_columns=transposed)
     b = Swizzled(grouping.depth, width, dtype, by_columns=b_k_major)
     memory, staging, panels = SharedPlan(), None, 0
@@ -110,11 +124,17 @@ def clusters_of(config: SpmmConfig, facts: Facts, groups: int, tiles: int, sms: 
 @static
 @dataclass(frozen=True)
 class StreamConfig:
-    ring: Ring
-    b_tiles: Tiles
+    size: int
     transposed: bool
-    a_offset: int  # each consumer warp has 512 bytes from here
+    is_split: bool
+    ring: Ring
+    a_tiles: Tiles
+    b_tiles: Tiles
     shared_bytes: int
+
+    @property
+    def a_stages(self) -> int:
+        return self.a_tiles.count // self.ring.consumer_warps
 
     @property
     def cols(self) -> int:
@@ -129,13 +149,14 @@ class StreamConfig:
         return 32 * (self.ring.consumer_warps + 1)
 
 
-def stream_config(dtype: np.dtype, transposed: bool, b_k_major: bool) -> StreamConfig:
-    memory = SharedPlan()
-    b_tiles = memory.tiles(Swizzled(_STREAM_DEPTH, STREAM_COLS, dtype, by_columns=b_k_major), _STREAM_STAGES)
-    a_tiles = memory.tiles(Swizzled(16, 16, dtype), STREAM_WARPS)
-    return StreamConfig(
-        memory.ring(_STREAM_STAGES, STREAM_WARPS), b_tiles, transposed, a_tiles.byte_offset, memory.nbytes
-    )
+def stream_config(
+    size: int, dtype: np.dtype, transposed: bool, b_k_major: bool, is_split: bool
+) -> StreamConfig:
+    memory, warps = SharedPlan(), STREAM_WARPS[size]
+    b_tiles = memory.tiles(Swizzled(STREAM_DEPTH, STREAM_COLS, dtype, by_columns=b_k_major), _STREAM_STAGES)
+    a_tiles = memory.tiles(Swizzled(16, 16, dtype), warps * _STREAM_A_STAGES[size])
+    ring = memory.ring(_STREAM_STAGES, warps)
+    return StreamConfig(size, transposed, is_split, ring, a_tiles, b_tiles, memory.nbytes)
 
 
 @static

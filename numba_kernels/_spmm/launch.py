@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div
+from .._gemm.kernels.split_k import sum_parts
 from .._runtime import Call, Tensor, as_int32, as_int64, maximum, minimum, suits_tensor_map
 from ..device._arguments import (
     can_stage,
@@ -20,25 +21,41 @@ from . import as_dense, config, config_sm90, routes
 from .config import BlockSize
 from .copies import in_chunks_of_blocks, placed
 from .kernels.general import spmm_general
-from .kernels.scheduler import GroupScheduler, StripScheduler
+from .kernels.scheduler import GroupScheduler, Splits, StripScheduler
 from .kernels.spmm_sm80 import spmm_mma
 from .kernels.spmm_sm90 import spmm_wgmma
 from .kernels.stream_sm90 import spmm_stream
 from .kernels.subwarps import spmm_subwarps
 from .operands import Operands, Options
-from .steps import grouping_of
 
 
 def spmm(call: Call, options: Options, operands: Operands) -> None:
-    by_name = {
-        "wgmma": _wgmma,
-        "stream": _stream,
-        "mma": _mma,
-        "subwarps": _subwarps,
-        "general": _general,
-        "dense": as_dense.multiply,
-    }
-    by_name[routes.route_of(options, operands.b, call.arch, call.multiprocessors)](call, options, operands)
+    route = routes.route_of(options, operands.b, call.arch, call.multiprocessors)
+    if route in ("subwarps", "general", "dense"):
+        {"subwarps": _subwarps, "general": _general, "dense": as_dense.multiply}[route](
+            call, options, operands
+        )
+        return
+    launch = {"wgmma": _wgmma, "stream": _stream, "mma": _mma}[route]
+    splits = routes.splits_of(route, options, operands.b.shape[1], call.arch, call.multiprocessors)
+    if splits == 1:
+        launch(call, options, operands, 1)
+    else:
+        _with_split_k(call, options, operands, splits, launch)
+
+
+def _with_split_k(call: Call, options: Options, operands: Operands, splits: int, launch: Any) -> None:
+    """The splits' sums lie in the result's order, so that adding them up reads and writes along lines."""
+    product, turned = options.product, operands.out.is_column_major()
+    dtype, (lines, length) = product.accumulator, operands.out.shape[:: -1 if turned else 1]
+    run = 16 // dtype.itemsize  # what a thread reads at a time
+    runs = ceil_div(length, run)
+    parts = call.empty((splits, lines, runs * run), dtype)
+    sums = parts.part(0, length, axis=2)
+    bare = options._replace(product=replace(product, result=dtype, alpha=dtype.type(1), beta=dtype.type(0)))
+    launch(call, bare, operands._replace(out=sums.transposed() if turned else sums, bias=None), splits)
+    counts = as_int32(splits), as_int32(lines * runs), divisor_of(runs), divisor_of(lines)
+    call.each(sum_parts, lines * runs, parts, *counts, operands.output(product, turned), overlaps=True)
 
 
 def strip_scheduler_of(
@@ -72,28 +89,35 @@ def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tenso
     return values, b, by_rows
 
 
-def _stream(call: Call, options: Options, operands: Operands) -> None:
-    index, product, facts = operands.indices, options.product, options.facts
+def _stream(call: Call, options: Options, operands: Operands, splits: int) -> None:
+    product, facts = options.product, options.facts
     values, b, by_rows = _for_hopper(call, options, operands)
-    chosen = config_sm90.stream_config(product.factors, options.transposed, not by_rows)
+    chosen = config_sm90.stream_config(
+        facts.size, product.factors, options.transposed, not by_rows, bool(splits > 1)
+    )
     groups = ceil_div(facts.block_rows, chosen.ring.consumer_warps)
-    tiles = groups * ceil_div(b.shape[1], chosen.cols)
-    counts = divisor_of(groups), as_int32(tiles), as_int32(ceil_div(b.shape[0], chosen.depth))
+    tiles = groups * ceil_div(b.shape[1], chosen.cols) * splits
+    counts = map(as_int32, (tiles, facts.block_rows, ceil_div(b.shape[0], chosen.depth)))
+    work = (
+        facts.stored_blocks(operands.indices, in_order=True),
+        divisor_of(groups),
+        Splits(divisor_of(splits)),
+        *counts,
+    )
     factors = matrix_of(values), tma_tensor_of(b, chosen.b_tiles.layout)
-    output = operands.output(product, transposed=True)
-    args = chosen, facts.stored_blocks(index, in_order=True), *counts, *factors, output
+    args = chosen, *work, *factors, operands.output(product, transposed=facts.size == 8)
     call.launch(spmm_stream, args, minimum(tiles, call.multiprocessors), chosen.threads, chosen.shared_bytes)
 
 
-def _wgmma(call: Call, options: Options, operands: Operands) -> None:
+def _wgmma(call: Call, options: Options, operands: Operands, splits: int) -> None:
     (_, _, out, index, _), product, facts = operands, options.product, options.facts
-    dtype, grouping, sms = product.factors, grouping_of(facts.size), call.multiprocessors
+    dtype, sms = product.factors, call.multiprocessors
     values, b, by_rows = _for_hopper(call, options, operands)
     order = facts.section(index, "group_order")
     turned = out.dtype in _dtypes.HALVES and can_stage(out)
     staged = out.dtype if turned or can_stage(out.transposed()) else None
     chosen = config_sm90.spmm_config(
-        grouping, order.size, b.shape[1], sms, dtype, options.transposed, not by_rows, staged, turned
+        facts, b.shape[1], sms, dtype, options.transposed, not by_rows, staged, turned
     )
     bias = operands.bias if product.alpha == 1 and product.alpha.dtype == _dtypes.float32 else None
     if bias:
@@ -104,17 +128,21 @@ def _wgmma(call: Call, options: Options, operands: Operands) -> None:
     cluster = chosen.ring.cluster
     scheduler = strip_scheduler_of(order, facts.heavy_groups, ceil_div(b.shape[1], chosen.cols * cluster))
     steps, starts = facts.section(index, "steps"), facts.section(index, "step_starts")
-    tiles = GroupScheduler(chosen, scheduler, steps, starts, as_int64(steps.size + starts.size))
+    tiles = GroupScheduler(
+        chosen, scheduler, Splits(divisor_of(splits)), steps, starts, as_int64(steps.size + starts.size)
+    )
     factors = (
         tma_tensor_of(values.transposed() if options.transposed else values, chosen.a_tiles.layout, cluster),
         tma_tensor_of(b, chosen.b_tiles.layout),
     )
-    blocks = cluster * config_sm90.clusters_of(chosen, facts, order.size, scheduler.count.item(), sms)
+    blocks = cluster * config_sm90.clusters_of(
+        chosen, facts, order.size, scheduler.count.item() * splits, sms
+    )
     args = chosen, tiles, *factors, matrix_of(bias or out), output
     call.launch(spmm_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes, cluster=cluster)
 
 
-def _mma(call: Call, options: Options, operands: Operands) -> None:
+def _mma(call: Call, options: Options, operands: Operands, splits: int) -> None:
     (values, b, _, index, _), product, facts = operands, options.product, options.facts
     dtype = product.factors
     if not options.transposed and (facts.is_ragged or facts.has_gaps):
@@ -127,8 +155,15 @@ def _mma(call: Call, options: Options, operands: Operands) -> None:
         facts.section(index, "order"), facts.heavy, ceil_div(b.shape[1], tiling.cols), parts
     )
     matrices = matrix_of(values), matrix_of(b), operands.output(product)
-    args = tiling, BlockSize(facts.size), facts.stored_blocks(index), scheduler, *matrices
-    call.launch(spmm_mma, args, scheduler.count.item() * parts, tiling.threads, tiling.shared_bytes)
+    args = (
+        tiling,
+        BlockSize(facts.size),
+        facts.stored_blocks(index),
+        scheduler,
+        Splits(divisor_of(splits)),
+        *matrices,
+    )
+    call.launch(spmm_mma, args, scheduler.count.item() * parts * splits, tiling.threads, tiling.shared_bytes)
 
 
 def _padded_copy(call: Call, b: Tensor, dtype: np.dtype, multiple: int) -> Tensor:

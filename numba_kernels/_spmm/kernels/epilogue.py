@@ -15,7 +15,7 @@ class DeferredEpilogue:
     """Holds a warpgroup's share of the last tile, and stores it during the steps of the next.
 
     All blocks finish their tiles together, and a burst of stores would hold up the next loads. Only a 16-bit
-    result leaves room in the registers to wait; any other is stored at once.
+    result leaves room in the registers to wait; any other is stored at once, as are the sums of a split.
     """
 
     config: SpmmConfig
@@ -23,13 +23,13 @@ class DeferredEpilogue:
     held: RegisterArray  # the accumulators, rounded
     state: RegisterArray  # three zeros at the start
 
-    def take(self, acc: RegisterArray, row: Any, col: Any) -> None:
+    def take(self, acc: RegisterArray, row: Any, col: Any, split: Any) -> None:
         """Take over a finished tile, in which acc[part] has the 64 rows from `row + 64 * part`."""
         held, state = self.held, self.state
         if self.config.panels == 0:
             top = row + cuda.threadIdx.x // 32 % 4 * 16
             for part in static_range(len(acc)):
-                self.out.store_tiles(acc[part].reshape(1, -1, 4), top + 64 * part, col)
+                self.out.member(0, split).store_tiles(acc[part].reshape(1, -1, 4), top + 64 * part, col)
             return
         if self.config.spreads_stores:
             for _ in rolled_range(state[_UNSENT]):  # if there were fewer steps than panels

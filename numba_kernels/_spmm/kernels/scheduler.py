@@ -34,6 +34,25 @@ class StripScheduler:
 
 
 @struct
+class Splits:
+    """Split-K: where tiles are too few to fill the GPU, `count` blocks share each one's steps.
+
+    Each stores its sums in its own member of the output, and another kernel adds those up.
+    """
+
+    count: Divisor
+
+    def at(self, index: Any) -> tuple[Any, Any]:
+        """The tile and the split that have this number."""
+        return self.count.divmod(index)
+
+    def share(self, split: Any, steps: Any) -> tuple[Any, Any]:
+        """A split's first step, and one past its last."""
+        each, extra = self.count.divmod(steps)
+        return split * each + min(split, extra), (split + 1) * each + min(split + 1, extra)
+
+
+@struct
 class GroupTile:
     """The corner of a tile of the result, and its `count` steps."""
 
@@ -41,6 +60,7 @@ class GroupTile:
     col: Any
     steps: Any
     count: Any
+    split: Any
 
 
 @struct
@@ -49,18 +69,22 @@ class GroupScheduler:
 
     config: SpmmConfig
     scheduler: StripScheduler
+    splits: Splits
     steps: Any
     starts: Any
     length: Any  # of those two, which lie one after the other
 
     def mine(self) -> Any:
         cluster = self.config.ring.cluster
-        return range(cuda.blockIdx.x // cluster, self.scheduler.count, cuda.gridDim.x // cluster)
+        count = self.scheduler.count * self.splits.count.value
+        return range(cuda.blockIdx.x // cluster, count, cuda.gridDim.x // cluster)
 
     def at(self, index: Any) -> GroupTile:
         """The blocks of a cluster take neighbouring strips, and share their loads of A."""
         config, cluster, fields = self.config, self.config.ring.cluster, self.config.grouping.fields
-        group, strip = self.scheduler.at(index)
+        tile, split = self.splits.at(index)
+        group, strip = self.scheduler.at(tile)
         row, col = group * config.grouping.rows, (strip * cluster + cuda.blockIdx.x % cluster) * config.cols
-        start, stop = self.starts[group], self.starts[group + 1]
-        return GroupTile(row, col, self.steps + np.int64(start) * fields, stop - start)
+        start = self.starts[group]
+        first, last = self.splits.share(split, self.starts[group + 1] - start)
+        return GroupTile(row, col, self.steps + np.int64(start + first) * fields, last - first, split)

@@ -8,7 +8,7 @@ from numba import cuda
 from numba_kernels._spmm.config import BlockSize
 from numba_kernels._spmm.kernels.blocks import StoredBlocks
 from numba_kernels._spmm.kernels.gather import Gathered
-from numba_kernels._spmm.kernels.scheduler import StripScheduler
+from numba_kernels._spmm.kernels.scheduler import Splits, StripScheduler
 from numba_kernels.device import (
     Matrix,
     MmaTiling,
@@ -31,12 +31,13 @@ class _AlongBlocks:
     values: Matrix
     slots: Any
     b: Gathered
+    first_step: Any
     steps: Any
     whole_steps: Any
 
     def fetch(self, a_tile: SharedTile, b_tile: SharedTile, step: Any, whole: bool) -> None:
         tiling = self.tiling
-        k, fills_tile = step * tiling.depth, self.b.block.size % tiling.rows == 0
+        k, fills_tile = (self.first_step + step) * tiling.depth, self.b.block.size % tiling.rows == 0
         if tiling.a_k_major:
             a_tile.fetch(self.values.window(0, k), tiling.threads, whole and fills_tile)
         else:
@@ -64,6 +65,7 @@ def spmm_mma(
     block: BlockSize,
     blocks: StoredBlocks,
     scheduler: StripScheduler,
+    splits: Splits,
     values: Matrix,
     b: Matrix,
     out: Output,
@@ -78,8 +80,9 @@ def spmm_mma(
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
     size = block.size
     parts = ceil_div(size, tiling.rows)
-    block_row, strip = scheduler.at(cuda.blockIdx.x // parts)
-    top, row, col = block_row * size, cuda.blockIdx.x % parts * tiling.rows, strip * tiling.cols
+    tile, split = splits.at(cuda.blockIdx.x)
+    block_row, strip = scheduler.at(tile // parts)
+    top, row, col = block_row * size, tile % parts * tiling.rows, strip * tiling.cols
     first = blocks.starts[block_row]
     count = (blocks.starts[block_row + 1] - first) * size
     if tiling.a_k_major:
@@ -87,10 +90,10 @@ def spmm_mma(
     else:
         values = values.cut(values.rows, size).window(0, row)
     gathered = Gathered(block, b.window(0, col), blocks.columns + first, count)
-    steps = ceil_div(count, tiling.depth)
+    start, stop = splits.share(split, ceil_div(count, tiling.depth))
     is_whole = b.rows % size == 0 and b.cols - col >= tiling.cols
-    whole_steps = count // tiling.depth if is_whole else 0
+    whole_steps = min(count // tiling.depth, stop) - start if is_whole else 0
     acc = register_array(tiling.accumulators, tiling.sum_type)
-    operands = _AlongBlocks(tiling, values, blocks.slots + first, gathered, steps, whole_steps)
+    operands = _AlongBlocks(tiling, values, blocks.slots + first, gathered, start, stop - start, whole_steps)
     multistage_mainloop(acc, tiling, shared, operands)
-    tiling.store(out.window(top, 0).cut(size, b.cols).window(row, col), acc)
+    tiling.store(out.member(0, split).window(top, 0).cut(size, b.cols).window(row, col), acc)

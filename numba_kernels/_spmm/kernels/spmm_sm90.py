@@ -59,7 +59,7 @@ def spmm_wgmma(
             done += tile.count
             if config.adds_bias:
                 _add_bias(acc, bias, tile.row)
-            epilogue.take(acc, tile.col + left, tile.row)
+            epilogue.take(acc, tile.col + left, tile.row, tile.split)
         epilogue.finish()
     else:
         roles.become_producer()
