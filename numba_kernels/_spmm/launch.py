@@ -7,7 +7,8 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div
-from .._gemm.kernels.split_k import sum_parts
+from .._gemm.operands import Gemm
+from .._gemm.split_k import add_parts, empty_parts
 from .._runtime import Call, Tensor, as_int32, as_int64, maximum, minimum, suits_tensor_map
 from ..device._arguments import (
     can_stage,
@@ -46,16 +47,18 @@ def spmm(call: Call, options: Options, operands: Operands) -> None:
 
 def _with_split_k(call: Call, options: Options, operands: Operands, splits: int, launch: Any) -> None:
     """The splits' sums lie in the result's order, so that adding them up reads and writes along lines."""
-    product, turned = options.product, operands.out.is_column_major()
-    dtype, (lines, length) = product.accumulator, operands.out.shape[:: -1 if turned else 1]
-    run = 16 // dtype.itemsize  # what a thread reads at a time
-    runs = ceil_div(length, run)
-    parts = call.empty((splits, lines, runs * run), dtype)
-    sums = parts.part(0, length, axis=2)
+    product, dtype, turned = options.product, options.product.accumulator, operands.out.is_column_major()
+    out, bias = (
+        operands.out.with_axis(0).with_axis(0),
+        operands.bias and operands.bias.with_axis(0).with_axis(0),
+    )
+    whole = Gemm(product, None, operands.values, operands.b, out, bias)
+    whole = whole.transposed() if turned else whole
+    parts = empty_parts(call, whole, splits)
+    sums = parts.permuted(1, 0, 3, 2) if turned else parts.permuted(1, 0, 2, 3)  # the splits are its members
     bare = options._replace(product=replace(product, result=dtype, alpha=dtype.type(1), beta=dtype.type(0)))
-    launch(call, bare, operands._replace(out=sums.transposed() if turned else sums, bias=None), splits)
-    counts = as_int32(splits), as_int32(lines * runs), divisor_of(runs), divisor_of(lines)
-    call.each(sum_parts, lines * runs, parts, *counts, operands.output(product, turned), overlaps=True)
+    launch(call, bare, operands._replace(out=sums, bias=None), splits)
+    add_parts(call, whole, parts)
 
 
 def strip_scheduler_of(
