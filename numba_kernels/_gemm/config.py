@@ -79,10 +79,10 @@ def _candidates(route: Route, arch: Architecture) -> list[tuple[int, ...]]:
         return [(128, 64, 8, 2, 2), (64, 64, 8, 2, 2), (64, 32, 8, 2, 2), (32, 32, 8, 2, 2)]
     if size == 8:
         return [(128, 64, 16, 2, 2), (64, 64, 16, 2, 2), (64, 32, 16, 2, 2), (32, 32, 16, 2, 2)]
-    # Lines of 128 bytes need the fewest barriers.
-    depth = (128 if arch.number >= 80 else 64) // size
-    # On sm_75 the copies need registers too, and on sm_89 so do float8 products before they are added.
-    wide = 64 if arch.number < 80 or (arch.number == 89 and route.a_type in _dtypes.FLOAT8) else 128
+    # Lines of 128 bytes need the fewest barriers. But on sm_75 the copies need registers too, and on sm_89
+    # so do float8 products before they are added.
+    is_tight = arch.number < 80 or (arch.number == 89 and route.a_type in _dtypes.FLOAT8)
+    wide, depth = (64, 64 // size) if is_tight else (128, 128 // size)
     return [(128, wide, depth, 2, 2), (64, 64, 128 // size, 2, 2), (16, 128, 128 // size, 1, 4)]
 
 
@@ -99,11 +99,11 @@ class Costs(NamedTuple):
 
 
 COSTS = {  # by the kernel and the bytes of a sum
-    "fma 4": Costs(5000, 0.0045, 0.05, 0.05, 400, 3000, 0.0012),
-    "fma 8": Costs(5000, 0.018, 0.1, 0.1, 400, 3000, 0.0024),
-    "mma 4": Costs(5000, 0.0005, 0.016, 0.05, 400, 3000, 0.0012),
-    "mma 8": Costs(5000, 0.004, 0.05, 0.1, 400, 3000, 0.0024),
-    "mma 16": Costs(5000, 0.018, 0.1, 0.2, 400, 3000, 0.0048),
+    "fma 4": Costs(5290, 0.00647, 0.0391, 0.406, 318, 1380, 0.000206),
+    "fma 8": Costs(4900, 0.0256, 0.00191, 0.863, 316, 441, 0.00178),
+    "mma 4": Costs(2810, 0.000246, 0.032, 0.221, 490, 2330, 0.000541),
+    "mma 8": Costs(4850, 0.00492, 0.0442, 0.425, 302, 1180, 0.00239),
+    "mma 16": Costs(2350, 0.0226, 0.0467, 1.9, 429, 469, 0.0175),
 }
 
 
