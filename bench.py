@@ -17,28 +17,16 @@ from pathlib import Path
 import numba_kernels as nk
 from benchmarks import report, running
 
-SUITES = (
-    "gemm",
-    "products",
-    "attention",
-    "drawn",
-    "spmm",
-    "masked",
-    "files",
-    "calls",
-    "models",
-    "startup",
-    "simulator",
-)
+SUITES: tuple[str, ...] = ("gemm", "products", "attention", "drawn", "spmm", "blocked", "masked")
+SUITES += ("files", "calls", "models", "startup", "simulator")
 _ANYWHERE = ("files", "startup", "simulator")  # the same with and without a GPU
 
 
 def _jobs(options: argparse.Namespace, on_gpu: bool) -> Iterator[running.Job]:
     for suite in options.suites or SUITES:
         module = importlib.import_module(f"benchmarks.{suite if on_gpu or suite in _ANYWHERE else 'cpu'}")
-        rows = getattr(module, suite)(
-            *((options.seed, options.draws) if suite in ("drawn", "products") else (options.data,))
-        )
+        drawing = (options.seed, options.draws) if suite in ("drawn", "products", "blocked") else ()
+        rows = getattr(module, suite)(*drawing, *(() if suite in ("drawn", "products") else (options.data,)))
         yield from (running.Job(suite, name, make) for name, make in rows if re.search(options.only, name))
 
 

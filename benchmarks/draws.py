@@ -12,6 +12,19 @@ WIDTHS = 384, 768, 896, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096, 4864, 51
 _HEADS = (8, 8), (12, 12), (16, 16), (32, 32), (14, 2), (16, 2), (16, 4), (28, 4), (32, 8), (64, 8), (48, 1)
 
 
+class Blocked(NamedTuple):
+    """A float16 Blocked-ELL matrix times a dense one."""
+
+    size: int
+    rows: int
+    inner: int
+    share: float  # of each block row's blocks that is kept
+    cols: int
+
+    def __str__(self) -> str:
+        return f"block {self.size}, {self.rows}x{self.inner}, {self.share:.1%} kept, {self.cols} columns"
+
+
 class Attention(NamedTuple):
     family: str
     dtype: str
@@ -151,3 +164,12 @@ def documents(seed: int, tokens: int) -> list[int]:
     while left := tokens - sum(lengths):
         lengths.append(min(left, between(rng, 256, 4096)))
     return lengths
+
+
+def blocked(seed: int, each: int) -> Iterator[Blocked]:
+    """`each` problems for each of four block sizes."""
+    rng = random.Random(seed)
+    for _ in range(each):
+        for size in 16, 32, 64, 128:
+            rows, inner = (rng.choice([width for width in WIDTHS if width >= 2048]) for _ in range(2))
+            yield Blocked(size, rows, inner, between(rng, 15, 500) / 1000, between(rng, 16, 8192, 8))

@@ -201,6 +201,9 @@ def blocks_of(rng, size, block_rows, block_cols, dtype, kept=0.7):
     [
         pytest.param("wgmma", "sm_90", np.float16, 64, (5, 9), 264, marks=needs_hopper),
         pytest.param("stream", "sm_90", np.float16, 8, (34, 90), 136, marks=needs_hopper),
+        pytest.param(
+            "stream", "sm_90", np.float16, 16, (20, 54), 136, marks=[needs_hopper, pytest.mark.slow]
+        ),
         ("mma", "sm_80", np.float16, 72, (2, 4), 136),
         ("mma", "sm_80", np.float16, 136, (2, 1), 8),
         ("subwarps", "sm_80", np.float32, 11, (3, 3), 136),
@@ -210,7 +213,8 @@ def blocks_of(rng, size, block_rows, block_cols, dtype, kept=0.7):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_spmm_over_rows_and_strips(launched, rng, route, arch, dtype, size, blocks, cols):
+def test_spmm_over_rows_and_strips(launched, rng, monkeypatch, route, arch, dtype, size, blocks, cols):
+    monkeypatch.setattr("numba_kernels._spmm.config_sm90.tile_width", lambda *args: 256)
     dense, a = blocks_of(rng, size, *blocks, dtype, 0.08 if route == "stream" else 0.7)
     b = whole_numbers(rng, (dense.shape[1], cols), dtype)
     with nk.using(arch=arch), by_route(route):
@@ -225,8 +229,22 @@ def test_spmm_over_rows_and_strips(launched, rng, route, arch, dtype, size, bloc
 def test_sddmm_over_rows_and_strips(launched, rng, dtype, size, blocks, depth):
     dense, pattern = blocks_of(rng, size, *blocks, dtype)
     x, y = (whole_numbers(rng, (length, depth), dtype) for length in dense.shape)
-    np.testing.assert_array_equal(nk.sddmm(pattern, x, y).to_scipy().toarray(), (x @ y.T) * (dense != 0))
+    with nk.using(arch="sm_80"):
+        np.testing.assert_array_equal(nk.sddmm(pattern, x, y).to_scipy().toarray(), (x @ y.T) * (dense != 0))
     assert "sddmm_tiles" in launched()
+
+
+@needs_hopper
+def test_hopper_sddmm_over_rows_and_strips(launched, rng, monkeypatch):
+    monkeypatch.setattr("numba_kernels._spmm.config_sm90.cheapest", lambda costs: 1)  # two parts
+    dense, _ = blocks_of(rng, 16, 3, 24, np.float16)
+    dense[16:32, 64:] = 0  # so that a tile is only padding
+    with nk.using("cpu"):
+        pattern = nk.BlockedEll.from_dense(dense, 16)
+    x, y = (whole_numbers(rng, (length, 200), np.float16) for length in dense.shape)
+    with nk.using(arch="sm_90"):
+        np.testing.assert_array_equal(nk.sddmm(pattern, x, y).to_scipy().toarray(), (x @ y.T) * (dense != 0))
+    assert "sddmm_wgmma" in launched() and pattern.values.shape[1] > 256
 
 
 def test_masked_tables_over_several_owners(launched, rng):

@@ -132,26 +132,40 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "device/_fragments.py": [("ptx.capability() == 89", "False")],
     "_spmm/kernels/spmm_sm90.py": [
         ("ring.release(done + step)", "pass"),
+        ("mine + 8 * j + side", "mine + 8 * j"),
         (
             "b.load(b_tiles.at(stage), k, tile.col, full)",
             "b.load(b_tiles.at(stage), k, 0, full)",
         ),
     ],
     "_spmm/kernels/stream_sm90.py": [
-        ("    ring.release(step)", "    pass"),
+        ("self.state[1] += self.config.depth", "self.state[1] += 2 * self.config.depth"),
+        ("stage + 1 if stage + 1 < stages else 0", "stage + 1 if stage + 1 < stages else 1"),
+        ("start * config.depth))", "np.int32(0)))"),
+        ("done += stop - start", "done += 0"),
         ("group * ring.consumer_warps + warp", "warp"),
     ],
+    "_spmm/kernels/scheduler.py": [("split * each + min(split, extra)", "split * each")],
     "_spmm/kernels/spmm_sm80.py": [
+        ("self.slots[place // size] * size", "place // size * size"),
         ("b.window(0, col)", "b"),
         (".cut(size, count).window(row, 0)", ".cut(size, count)"),
     ],
     "_spmm/kernels/subwarps.py": [
         ("(strip * config.across + thread % config.across)", "(thread % config.across)")
     ],
+    "_spmm/kernels/entries.py": [("total += convert", "total = convert"), ("corner[1] + i", "i")],
     "_spmm/kernels/general.py": [("n = strip * config.cols + ", "n = ")],
-    "_spmm/kernels/sddmm.py": [
+    "_spmm/kernels/sddmm_sm80.py": [
         ("self.y.window(k).fetch", "self.y.fetch"),
         ("blocks.slots + first", "blocks.slots"),
+        ("row >= rows or i >= inside", "row >= rows"),
+    ],
+    "_spmm/kernels/sddmm_sm90.py": [
+        ("ring.release(last - 1)", "pass"),
+        ("(left + 64 * part) // config.piece_rows", "left // config.piece_rows"),
+        ("down * config.rows, strip * config.cols", "down * config.rows, 0"),
+        ("_clear_padding(acc, stored, scheduler.x_rows - tile.row)", "pass"),
     ],
     "_spgemm/kernels/hash_table.py": [
         (

@@ -82,18 +82,20 @@ def _product(arrays: Arrays, pattern: Pattern, transposed: bool, options: Option
     return mappable(call, together, arrays)
 
 
-def _sample(pattern: Pattern, x: Any, y: Any, out: Any, stream: Any) -> None:
-    sampled_values(pattern.beside(out, stream), x, y, None, out.tensor.shape[1], None, out=out, stream=stream)
+def _sample(pattern: Pattern, x: Any, y: Any, out: Any, precision: str, stream: Any) -> None:
+    sampled_values(
+        pattern.beside(out, stream), x, y, None, out.tensor.shape[1], None, precision, out=out, stream=stream
+    )
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _sampled(arrays: Arrays, pattern: Pattern) -> Any:
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _sampled(arrays: Arrays, pattern: Pattern, precision: str) -> Any:
     """The values of x @ y.T at the pattern's blocks."""
 
     def call(arrays: Arrays) -> Any:
         rows, width = (pattern.facts.size * length for length in pattern.columns.shape)
         results = _result((rows, width), arrays["x"], arrays["y"], 1, None, "ieee")
-        return call_back(_sample, arrays, results, (("pattern", pattern),))["out"]
+        return call_back(_sample, arrays, results, (("pattern", pattern), ("precision", precision)))["out"]
 
     return mappable(call, lambda size, stacked: None, arrays)
 
@@ -109,7 +111,8 @@ def _product_backward(pattern: Pattern, transposed: bool, options: Options, save
     if "values" in wanted:
         x, y = (arrays["b"], grad) if transposed else (grad, arrays["b"])
         found["values"] = gradient_for(
-            arrays["values"], jnp.multiply(named["alpha"], _sampled({"x": x, "y": y}, pattern))
+            arrays["values"],
+            jnp.multiply(named["alpha"], _sampled({"x": x, "y": y}, pattern, named["precision"])),
         )
     if "b" in wanted:
         plain = tuple((named | {"out_dtype": None}).items())
@@ -117,8 +120,8 @@ def _product_backward(pattern: Pattern, transposed: bool, options: Options, save
     return (found,)
 
 
-def _sampled_backward(pattern: Pattern, saved: Any, grad: Any) -> Any:
-    (arrays, wanted), plain = saved, as_options(alpha=1, out_dtype=None, precision="ieee")
+def _sampled_backward(pattern: Pattern, precision: str, saved: Any, grad: Any) -> Any:
+    (arrays, wanted), plain = saved, as_options(alpha=1, out_dtype=None, precision=precision)
     found = dict.fromkeys(arrays)
     for name in wanted:
         factors = {"values": or_zeros(grad), "b": arrays["x" if name == "y" else "y"]}

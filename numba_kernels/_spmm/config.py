@@ -1,15 +1,16 @@
 """Tiles and subwarps, from the pattern's facts, the shape and the architecture."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
-from .._runtime import Architecture, Tensor, maximum, minimum
+from .._runtime import Architecture, Tensor, if_less, maximum, minimum
 from ..device._tilings import FmaTiling, MmaTiling
+from ..layout import Padded
 from .operands import Options
-from .pattern import Facts
 
 SUBWARP_BLOCK = 256  # threads
 
@@ -33,28 +34,35 @@ def _tile_rows(size: int, most: int) -> int:
     )
 
 
-def mma_tiling(
-    dtype: np.dtype, facts: Facts, cols: int, b_k_major: bool, arch: Architecture, sms: int
-) -> MmaTiling:
+def mma_tile(options: Options, cols: int, arch: Architecture, sms: int) -> tuple[int, int]:
     """As wide as fills the GPU, since each tile reads its blocks of A anew."""
-    rows = _tile_rows(facts.size, 64 if dtype.itemsize == 8 or arch.number < 80 else 128)
+    dtype, facts = options.product.factors, options.facts
+    rows, width = _tile_rows(facts.size, 64 if dtype.itemsize == 8 or arch.number < 80 else 128), 64
     widest = (128 if rows >= 64 else 256) // (2 if dtype.itemsize == 8 else 1)
-    width = _power_of_two_above(cols, 64, widest)
-    while width > 64 and facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, width) < sms:
-        width //= 2
+    for wider in (n for n in (128, 256) if n <= widest):
+        tiles = facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, wider)
+        width = if_less(wider // 2, cols, if_less(tiles, sms, width, wider), width)
+    return rows, width
+
+
+def mma_tiling(options: Options, cols: int, b_k_major: bool, arch: Architecture, sms: int) -> MmaTiling:
+    dtype, facts = options.product.factors, options.facts
+    rows, width = map(int, mma_tile(options, cols, arch, sms))
     line_bytes = 128 if dtype.itemsize == 8 or (arch.shared_bytes > 128 * 1024 and width <= 128) else 64
     # Flat tiles gain more from further blocks beside them than from a longer ring.
     is_crowded = rows == 16 and facts.block_rows * ceil_div(cols, width) >= 8 * sms
     warp_rows, stages = 2 if rows == 128 else 1, 3 if arch.number >= 80 and not is_crowded else 2
     depth = line_bytes // dtype.itemsize
-    return MmaTiling(dtype, dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, True, b_k_major)
+    return MmaTiling(
+        dtype, dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, not options.transposed, b_k_major
+    )
 
 
 def sddmm_tiling(
-    dtype: np.dtype, size: int, x_k_major: bool, y_k_major: bool, arch: Architecture
+    dtype: np.dtype, tf32: bool, size: int, x_k_major: bool, y_k_major: bool, arch: Architecture
 ) -> MmaTiling | FmaTiling:
     stages, orders = 3 if arch.number >= 80 else 2, (x_k_major, y_k_major)
-    if not has_mma(dtype, False, arch):
+    if not has_mma(dtype, tf32, arch):
         rows, depth = (32, 16) if dtype.itemsize == 4 else (16, 8)
         return FmaTiling(dtype, dtype, rows, 64, depth, 1, 4, stages, *orders)
     wide = dtype.itemsize == 2 and arch.number >= 80
@@ -71,6 +79,22 @@ def sddmm_tiling(
         stages,
         *orders,
     )
+
+
+@static
+@dataclass(frozen=True)
+class Stores:
+    """A tile of sums waits in shared memory, and a thread stores `vector` neighbours of it at once."""
+
+    layout: Padded
+    vector: int
+
+
+def sddmm_stores(tiling: MmaTiling | FmaTiling, size: int, result: np.dtype) -> Stores:
+    dtype = result if result.itemsize == 2 and tiling.sum_type == _dtypes.float32 else tiling.sum_type
+    padding = 16 // dtype.itemsize * (1 if dtype.itemsize == 2 else 2)  # so that pairs meet no bank twice
+    vector = math.gcd(size, 16 // max(dtype.itemsize, result.itemsize))
+    return Stores(Padded(tiling.rows, tiling.cols, dtype, padding), vector)
 
 
 @static
@@ -164,8 +188,9 @@ def subwarps(
     rows = ceil_div(size, ceil_div(size, most))
     itemsize = values.dtype.itemsize
     run = max(n for n in range(1, 9) if size % n == 0 and (n == 1 or rows * n * itemsize <= 128))
-    widths = [n // itemsize for n in (16, 8, 4) if run * itemsize % n == 0 and values.has_aligned_rows(n)]
-    a_vector = 1 if options.transposed else max([1, *widths])
+    line = rows if options.transposed else run  # a thread's neighbours in `values`
+    widths = [n // itemsize for n in (16, 8, 4) if line * itemsize % n == 0 and values.has_aligned_rows(n)]
+    a_vector = 1 if options.transposed and size % rows else max([1, *widths])
     # Along the row: a warp's other lanes if there is work for them, and more warps until the GPU is full.
     runs, along = blocks * size / run, 1
     subwarp_count = block_rows * ceil_div(size, rows) * ceil_div(b.shape[1], cols * across)

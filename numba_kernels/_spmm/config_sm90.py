@@ -1,25 +1,28 @@
-"""The tiles and the shared memory of the two Hopper kernels."""
+"""The tiles and the shared memory of the Hopper kernels."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
-from .._runtime import if_less, minimum
+from .._runtime import cheapest, if_less, maximum, minimum
 from ..device import Ring, Roles, SharedPlan
 from ..device._held_output import panel_layout
 from ..device._staged_output import Staging, staging_layout
 from ..device._tiles import Tiles
 from ..layout import Swizzled
-from .steps import Grouping
+from .pattern import Facts
+from .steps import Grouping, grouping_of
 
 _SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 16
 
-STREAM_WARPS = 27  # consumers: as many as the registers allow
+STREAM_WARPS = {8: 27, 16: 19}  # consumers, by the block size: as many as the registers allow
 STREAM_COLS = 128
-_STREAM_DEPTH, _STREAM_STAGES = 96, 8
+STREAM_DEPTH, _STREAM_STAGES = 96, 8
+_STREAM_A_STAGES = {8: 1, 16: 3}  # of 512 bytes, for each consumer warp
 
 
 @static
@@ -33,6 +36,7 @@ class SpmmConfig:
     staging: Staging | None
     panels: int  # in a warpgroup's share of a tile, if that is a `HeldOutput`'s; else 0
     shared_bytes: int
+    adds_bias: bool = False
 
     @property
     def cols(self) -> int:
@@ -53,16 +57,30 @@ class SpmmConfig:
         return self.panels > 0 and self.grouping.height > 16
 
 
-def tile_width(groups: int, cols: int, sms: int) -> int:
-    return 256 if cols > 128 and groups * ceil_div(cols, 256) > sms // 2 else 128
+def grouped_time(facts: Facts, cols: int, width: int, splits: int, sms: int) -> float:
+    """Of `spmm_wgmma`, in nanoseconds."""
+    grouping = grouping_of(facts.size)
+    groups, piece = ceil_div(facts.shape[0], grouping.rows), grouping.height * grouping.depth
+    pieces = facts.blocks * facts.size**2 / piece / facts.steps  # in a step
+    loading = 2 * (grouping.depth * width + pieces * piece) / 72
+    multiplying = 2 * pieces * piece * width / (5500 * grouping.height / (grouping.height + 16))
+    tile = facts.steps / groups * maximum(250 + 30 * pieces, loading, multiplying) / splits + 2500
+    return 1000 + ceil_div(groups * ceil_div(cols, width) * splits, sms) * tile
+
+
+def tile_width(facts: Facts, cols: int, sms: int) -> int:
+    """256, unless that leaves half of the GPU idle, or pads the columns or the last wave by much."""
+    tiles = ceil_div(facts.shape[0], grouping_of(facts.size).rows) * ceil_div(cols, 256)
+    narrow, wide = (grouped_time(facts, cols, width, 1, sms) for width in (128, 256))
+    return if_less(128, cols, if_less(sms // 2, tiles, if_less(1.1 * narrow, wide, 128, 256), 128), 128)
 
 
 def spmm_config(
-    grouping: Grouping,
-    groups: int,
+    facts: Facts,
     cols: int,
     sms: int,
     dtype: np.dtype,
+    transposed: bool,
     b_k_major: bool,
     staged: np.dtype | None,
     turned: bool,
@@ -71,8 +89,8 @@ def spmm_config(
 
     It is `turned` on the way if it is row-major, since the kernel forms its transpose.
     """
-    width = tile_width(groups, cols, sms)
-    a = Swizzled(grouping.height, grouping.depth, dtype)
+    grouping, width = grouping_of(facts.size), int(tile_width(facts, cols, sms))
+    a = Swizzled(grouping.height, grouping.depth, dtype, by_columns=transposed)
     b = Swizzled(grouping.depth, width, dtype, by_columns=b_k_major)
     memory, staging, panels = SharedPlan(), None, 0
     if staged is not None and staged in _dtypes.HALVES:  # two tiles for each warpgroup
@@ -91,23 +109,32 @@ def spmm_config(
     return SpmmConfig(grouping, Roles(2), ring, a_tiles, b_tiles, staging, panels, memory.nbytes)
 
 
-def clusters_of(config: SpmmConfig, groups: int, tiles: int, is_uneven: bool, sms: int) -> int:
+def clusters_of(config: SpmmConfig, facts: Facts, groups: int, tiles: int, sms: int) -> int:
     """Blocks that stay hide one tile's stores behind the next one's loads."""
-    if is_uneven:
+    if facts.heavy_groups:
         return tiles  # only the GPU's own dealing of blocks can balance those
     most = minimum(tiles, sms // config.ring.cluster)
-    # If each stays with one group, that group's values are cached in only one half of the L2 cache.
+    # If each stays with one group, that group's values are cached in only one half of the L2 cache. But
+    # then the fullest group sets the pace.
     fewer = if_less(most, groups, most, most - most % groups) if config.grouping.members == 1 else most
+    fewer = if_less(facts.blocks, facts.longest * facts.block_rows, most, fewer)
     return if_less(ceil_div(tiles, most), ceil_div(tiles, fewer), most, fewer)
 
 
 @static
 @dataclass(frozen=True)
 class StreamConfig:
+    size: int
+    transposed: bool
+    is_split: bool
     ring: Ring
+    a_tiles: Tiles
     b_tiles: Tiles
-    a_offset: int  # each consumer warp has 512 bytes from here
     shared_bytes: int
+
+    @property
+    def a_stages(self) -> int:
+        return self.a_tiles.count // self.ring.consumer_warps
 
     @property
     def cols(self) -> int:
@@ -122,10 +149,82 @@ class StreamConfig:
         return 32 * (self.ring.consumer_warps + 1)
 
 
-def stream_config(dtype: np.dtype, b_k_major: bool) -> StreamConfig:
-    memory = SharedPlan()
-    b_tiles = memory.tiles(Swizzled(_STREAM_DEPTH, STREAM_COLS, dtype, by_columns=b_k_major), _STREAM_STAGES)
-    a_tiles = memory.tiles(Swizzled(16, 16, dtype), STREAM_WARPS)
-    return StreamConfig(
-        memory.ring(_STREAM_STAGES, STREAM_WARPS), b_tiles, a_tiles.byte_offset, memory.nbytes
-    )
+def stream_config(
+    size: int, dtype: np.dtype, transposed: bool, b_k_major: bool, is_split: bool
+) -> StreamConfig:
+    memory, warps = SharedPlan(), STREAM_WARPS[size]
+    b_tiles = memory.tiles(Swizzled(STREAM_DEPTH, STREAM_COLS, dtype, by_columns=b_k_major), _STREAM_STAGES)
+    a_tiles = memory.tiles(Swizzled(16, 16, dtype), warps * _STREAM_A_STAGES[size])
+    ring = memory.ring(_STREAM_STAGES, warps)
+    return StreamConfig(size, transposed, is_split, ring, a_tiles, b_tiles, memory.nbytes)
+
+
+@static
+@dataclass(frozen=True)
+class SddmmConfig:
+    size: int
+    parts: int  # of 64 columns of the values, for each consumer warpgroup
+    roles: Roles
+    ring: Ring
+    x_tiles: Tiles
+    y_tiles: Tiles  # a tile is one piece
+    staging: Staging | None
+    shared_bytes: int
+
+    @property
+    def rows(self) -> int:
+        return int(self.x_tiles.layout.rows)
+
+    @property
+    def cols(self) -> int:
+        return 128 * self.parts
+
+    @property
+    def depth(self) -> int:
+        return int(self.x_tiles.layout.cols)
+
+    @property
+    def piece_rows(self) -> int:
+        return int(self.y_tiles.layout.rows)
+
+    @property
+    def pieces(self) -> int:
+        return self.cols // self.piece_rows
+
+
+def _sddmm_with(
+    parts: int, size: int, dtype: np.dtype, by_rows: tuple[bool, bool], staged: np.dtype | None
+) -> SddmmConfig:
+    grouping, depth, memory, staging = grouping_of(size), 128 // dtype.itemsize, SharedPlan(), None
+    x = Swizzled(grouping.height, depth, dtype, by_columns=not by_rows[0])
+    y = Swizzled(grouping.depth, depth, dtype, by_columns=not by_rows[1])
+    if staged is not None:  # two tiles for each warpgroup
+        staging = Staging(memory.tiles(panel_layout(x.rows, staged, True), 2 * 2), 2, passing=True)
+    pieces = 128 * parts // y.rows
+    stages = min((_SHARED_BYTES - 2048 - memory.nbytes) // (x.nbytes + pieces * y.nbytes), 8)
+    tiles = memory.tiles(x, stages), memory.tiles(y, stages * pieces)
+    ring = memory.ring(stages, 8, producers=math.gcd(pieces, 4))
+    return SddmmConfig(size, parts, Roles(2), ring, *tiles, staging, memory.nbytes)
+
+
+def sddmm_config(
+    size: int,
+    shape: tuple[int, ...],
+    depth: int,
+    dtype: np.dtype,
+    by_rows: tuple[bool, bool],
+    staged: np.dtype | None,
+    sms: int,
+) -> SddmmConfig:
+    """For values of that `shape`. Wider tiles read x less often, but fill the GPU less evenly."""
+
+    def nanoseconds(config: SddmmConfig) -> float:
+        rows, cols = config.rows, config.cols
+        loading = 128 * (minimum(cols, shape[1]) + rows) / 55
+        multiplying = 128 * cols * (rows + 16) / 5500
+        tile = ceil_div(depth, config.depth) * maximum(loading, multiplying) + 500 + rows * cols / 16
+        return ceil_div(shape[0] // rows * ceil_div(shape[1], cols), sms) * tile
+
+    widths = (_sddmm_with(parts, size, dtype, by_rows, staged) for parts in (1, 2, 3, 4))
+    fitting = [config for config in widths if config.parts * config.rows <= 256 and config.ring.stages >= 3]
+    return fitting[cheapest([nanoseconds(config) for config in fitting])]

@@ -1,46 +1,64 @@
 """From a product to its launches: copies where a kernel needs them, and then the kernel."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div
-from .._runtime import Call, Product, Tensor, as_int32, as_int64, maximum, minimum, suits_tensor_map
+from .._gemm.operands import Gemm
+from .._gemm.split_k import add_parts, empty_parts
+from .._runtime import Call, Tensor, as_int32, as_int64, maximum, minimum, suits_tensor_map
 from ..device._arguments import (
     can_stage,
     divisor_of,
     held_output_of,
     matrix_of,
-    output_of,
     staged_output_of,
     tma_tensor_of,
 )
 from . import as_dense, config, config_sm90, routes
 from .config import BlockSize
-from .copies import placed
+from .copies import in_chunks_of_blocks, placed
 from .kernels.general import spmm_general
-from .kernels.scheduler import GroupScheduler, StripScheduler
-from .kernels.sddmm import sddmm_tiles
+from .kernels.scheduler import GroupScheduler, Splits, StripScheduler
 from .kernels.spmm_sm80 import spmm_mma
 from .kernels.spmm_sm90 import spmm_wgmma
 from .kernels.stream_sm90 import spmm_stream
 from .kernels.subwarps import spmm_subwarps
 from .operands import Operands, Options
-from .pattern import Facts
-from .steps import grouping_of
 
 
 def spmm(call: Call, options: Options, operands: Operands) -> None:
-    by_name = {
-        "wgmma": _wgmma,
-        "stream": _stream,
-        "mma": _mma,
-        "subwarps": _subwarps,
-        "general": _general,
-        "dense": as_dense.multiply,
-    }
-    by_name[routes.route_of(options, operands.b, call.arch, call.multiprocessors)](call, options, operands)
+    route = routes.route_of(options, operands.b, call.arch, call.multiprocessors)
+    if route in ("subwarps", "general", "dense"):
+        {"subwarps": _subwarps, "general": _general, "dense": as_dense.multiply}[route](
+            call, options, operands
+        )
+        return
+    launch = {"wgmma": _wgmma, "stream": _stream, "mma": _mma}[route]
+    splits = routes.splits_of(route, options, operands.b.shape[1], call.arch, call.multiprocessors)
+    if splits == 1:
+        launch(call, options, operands, 1)
+    else:
+        _with_split_k(call, options, operands, splits, launch)
+
+
+def _with_split_k(call: Call, options: Options, operands: Operands, splits: int, launch: Any) -> None:
+    """The splits' sums lie in the result's order, so that adding them up reads and writes along lines."""
+    product, dtype, turned = options.product, options.product.accumulator, operands.out.is_column_major()
+    out, bias = (
+        operands.out.with_axis(0).with_axis(0),
+        operands.bias and operands.bias.with_axis(0).with_axis(0),
+    )
+    whole = Gemm(product, None, operands.values, operands.b, out, bias)
+    whole = whole.transposed() if turned else whole
+    parts = empty_parts(call, whole, splits)
+    sums = parts.permuted(1, 0, 3, 2) if turned else parts.permuted(1, 0, 2, 3)  # the splits are its members
+    bare = options._replace(product=replace(product, result=dtype, alpha=dtype.type(1), beta=dtype.type(0)))
+    launch(call, bare, operands._replace(out=sums, bias=None), splits)
+    add_parts(call, whole, parts)
 
 
 def strip_scheduler_of(
@@ -61,8 +79,12 @@ def strip_scheduler_of(
 
 def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tensor, Tensor, bool]:
     """The values and B as TMA can take them, and whether B is then row-major."""
-    (values, b, _, index), facts, dtype = operands, options.facts, options.product.factors
-    if facts.is_ragged or values.dtype != dtype or not suits_tensor_map(values):
+    (values, b, _, index, _), facts, dtype = operands, options.facts, options.product.factors
+    if options.transposed:  # where the tensor map ends, so does a ragged edge
+        values = values.part(0, facts.shape[1])
+        if values.dtype != dtype or not suits_tensor_map(values):
+            values = _padded_copy(call, values, dtype, 8)
+    elif facts.is_ragged or values.dtype != dtype or not suits_tensor_map(values):
         values = placed(call, "slot", facts, index, values, dtype, 0, values.shape[0])
     b, by_rows = call.in_either_order(b, dtype)
     if not suits_tensor_map(b if by_rows else b.transposed()):  # its lines repeat, or go backwards
@@ -70,69 +92,81 @@ def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tenso
     return values, b, by_rows
 
 
-def _stream(call: Call, options: Options, operands: Operands) -> None:
-    (_, _, out, index), product, facts = operands, options.product, options.facts
+def _stream(call: Call, options: Options, operands: Operands, splits: int) -> None:
+    product, facts = options.product, options.facts
     values, b, by_rows = _for_hopper(call, options, operands)
-    chosen = config_sm90.stream_config(product.factors, not by_rows)
+    chosen = config_sm90.stream_config(
+        facts.size, product.factors, options.transposed, not by_rows, bool(splits > 1)
+    )
     groups = ceil_div(facts.block_rows, chosen.ring.consumer_warps)
-    tiles = groups * ceil_div(b.shape[1], chosen.cols)
-    counts = divisor_of(groups), as_int32(tiles), as_int32(ceil_div(b.shape[0], chosen.depth))
+    tiles = groups * ceil_div(b.shape[1], chosen.cols) * splits
+    counts = map(as_int32, (tiles, facts.block_rows, ceil_div(b.shape[0], chosen.depth)))
+    work = (
+        facts.stored_blocks(operands.indices, in_order=True),
+        divisor_of(groups),
+        Splits(divisor_of(splits)),
+        *counts,
+    )
     factors = matrix_of(values), tma_tensor_of(b, chosen.b_tiles.layout)
-    output = output_of(out.transposed(), product.alpha, product.beta)
-    args = chosen, facts.stored_blocks(index, in_order=True), *counts, *factors, output
+    args = chosen, *work, *factors, operands.output(product, transposed=facts.size == 8)
     call.launch(spmm_stream, args, minimum(tiles, call.multiprocessors), chosen.threads, chosen.shared_bytes)
 
 
-def _wgmma(call: Call, options: Options, operands: Operands) -> None:
-    (_, _, out, index), product, facts = operands, options.product, options.facts
-    dtype, grouping, sms = product.factors, grouping_of(facts.size), call.multiprocessors
+def _wgmma(call: Call, options: Options, operands: Operands, splits: int) -> None:
+    (_, _, out, index, _), product, facts = operands, options.product, options.facts
+    dtype, sms = product.factors, call.multiprocessors
     values, b, by_rows = _for_hopper(call, options, operands)
     order = facts.section(index, "group_order")
     turned = out.dtype in _dtypes.HALVES and can_stage(out)
     staged = out.dtype if turned or can_stage(out.transposed()) else None
     chosen = config_sm90.spmm_config(
-        grouping, order.size, b.shape[1], sms, dtype, not by_rows, staged, turned
+        facts, b.shape[1], sms, dtype, options.transposed, not by_rows, staged, turned
     )
-    output: Any = output_of(out.transposed(), product.alpha, product.beta)
+    bias = operands.bias if product.alpha == 1 and product.alpha.dtype == _dtypes.float32 else None
+    if bias:
+        chosen, operands = replace(chosen, adds_bias=True), operands._replace(bias=None)
+    output: Any = operands.output(product, transposed=True)
     if chosen.staging:
         output = (held_output_of if chosen.panels else staged_output_of)(output, chosen.staging)
     cluster = chosen.ring.cluster
     scheduler = strip_scheduler_of(order, facts.heavy_groups, ceil_div(b.shape[1], chosen.cols * cluster))
     steps, starts = facts.section(index, "steps"), facts.section(index, "step_starts")
-    tiles = GroupScheduler(chosen, scheduler, steps, starts, as_int64(steps.size + starts.size))
+    tiles = GroupScheduler(
+        chosen, scheduler, Splits(divisor_of(splits)), steps, starts, as_int64(steps.size + starts.size)
+    )
     factors = (
-        tma_tensor_of(values, chosen.a_tiles.layout, cluster),
+        tma_tensor_of(values.transposed() if options.transposed else values, chosen.a_tiles.layout, cluster),
         tma_tensor_of(b, chosen.b_tiles.layout),
     )
     blocks = cluster * config_sm90.clusters_of(
-        chosen, order.size, scheduler.count.item(), facts.heavy_groups > 0, sms
+        chosen, facts, order.size, scheduler.count.item() * splits, sms
     )
-    args = chosen, tiles, *factors, output
+    args = chosen, tiles, *factors, matrix_of(bias or out), output
     call.launch(spmm_wgmma, args, blocks, chosen.roles.threads, chosen.shared_bytes, cluster=cluster)
 
 
-def _in_chunks_of_blocks(call: Call, dense: Tensor, dtype: np.dtype, size: int) -> tuple[Tensor, bool]:
-    """`Call.in_either_order`, but by columns only if no 16 bytes of one would span two blocks."""
-    if size * dtype.itemsize % 16:
-        return call.with_aligned_rows(dense, dtype), True
-    return call.in_either_order(dense, dtype)
-
-
-def _mma(call: Call, options: Options, operands: Operands) -> None:
-    (values, b, out, index), product, facts = operands, options.product, options.facts
+def _mma(call: Call, options: Options, operands: Operands, splits: int) -> None:
+    (values, b, _, index, _), product, facts = operands, options.product, options.facts
     dtype = product.factors
-    if facts.is_ragged or facts.has_gaps:
+    if not options.transposed and (facts.is_ragged or facts.has_gaps):
         values = placed(call, "next", facts, index, values, dtype, 0, values.shape[0])
     values = call.with_aligned_rows(values, dtype)
-    b, by_rows = _in_chunks_of_blocks(call, b, dtype, facts.size)
-    tiling = config.mma_tiling(dtype, facts, b.shape[1], not by_rows, call.arch, call.multiprocessors)
+    b, by_rows = in_chunks_of_blocks(call, b, dtype, facts.size)
+    tiling = config.mma_tiling(options, b.shape[1], not by_rows, call.arch, call.multiprocessors)
     parts = ceil_div(facts.size, tiling.rows)
     scheduler = strip_scheduler_of(
         facts.section(index, "order"), facts.heavy, ceil_div(b.shape[1], tiling.cols), parts
     )
-    matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
-    args = tiling, BlockSize(facts.size), facts.stored_blocks(index), scheduler, *matrices
-    call.launch(spmm_mma, args, scheduler.count.item() * parts, tiling.threads, tiling.shared_bytes)
+    matrices = matrix_of(values), matrix_of(b), operands.output(product)
+    args = (
+        tiling,
+        BlockSize(facts.size),
+        facts.stored_blocks(index),
+        scheduler,
+        Splits(divisor_of(splits)),
+        *matrices,
+    )
+    call.launch(spmm_mma, args, scheduler.count.item() * parts * splits, tiling.threads, tiling.shared_bytes)
 
 
 def _padded_copy(call: Call, b: Tensor, dtype: np.dtype, multiple: int) -> Tensor:
@@ -143,7 +177,7 @@ def _padded_copy(call: Call, b: Tensor, dtype: np.dtype, multiple: int) -> Tenso
 
 
 def _subwarps(call: Call, options: Options, operands: Operands) -> None:
-    (values, b, out, index), product, facts = operands, options.product, options.facts
+    (values, b, _, index, _), product, facts = operands, options.product, options.facts
     if not config.reads_in_vectors(b):
         b = _padded_copy(call, b, b.dtype, config.vector_of(b))
     order, sms = facts.section(index, "order"), call.multiprocessors
@@ -156,39 +190,17 @@ def _subwarps(call: Call, options: Options, operands: Operands) -> None:
         scheduler = strip_scheduler_of(
             rows, heavy, ceil_div(b.shape[1], subwarps.across * subwarps.cols), subwarps.parts, rows is order
         )
-        matrices = matrix_of(values), matrix_of(b), output_of(out, product.alpha, product.beta)
+        matrices = matrix_of(values), matrix_of(b), operands.output(product)
         blocks = ceil_div(scheduler.count.item() * subwarps.parts * subwarps.threads, config.SUBWARP_BLOCK)
         args = subwarps, facts.stored_blocks(index), scheduler, *matrices
         call.launch(spmm_subwarps, args, blocks, config.SUBWARP_BLOCK, subwarps.shared_bytes, 2)
 
 
 def _general(call: Call, options: Options, operands: Operands) -> None:
-    (values, b, out, index), product, facts = operands, options.product, options.facts
+    (values, b, out, index, _), product, facts = operands, options.product, options.facts
     general = config.general(options, b.shape[1], out.is_column_major())
     a = matrix_of(facts.table(index)), matrix_of(values), as_int32(facts.size)
-    args = general, *a, matrix_of(b), output_of(out, product.alpha, product.beta)
+    args = general, *a, matrix_of(b), operands.output(product)
     call.launch(
         spmm_general, args, facts.block_rows * ceil_div(b.shape[1], general.cols), general.rows * general.cols
     )
-
-
-def sddmm(
-    call: Call, product: Product, facts: Facts, x: Tensor, y: Tensor, values: Tensor, index: Tensor
-) -> None:
-    if values.size != facts.blocks * facts.size**2 or facts.is_ragged or facts.shape[0] % facts.size:
-        call.clear(values)
-    dtype = product.factors if config.has_mma(product.factors, False, call.arch) else product.accumulator
-    (x, x_by_rows), (y, y_by_rows) = (
-        _in_chunks_of_blocks(call, factor, dtype, facts.size) for factor in (x, y)
-    )
-    tiling = config.sddmm_tiling(dtype, facts.size, x_by_rows, y_by_rows, call.arch)
-    strips = ceil_div(facts.longest * facts.size, tiling.cols)
-    args = (
-        tiling,
-        BlockSize(facts.size),
-        facts.stored_blocks(index),
-        as_int32(strips),
-        *map(matrix_of, (x, y, values)),
-    )
-    blocks = facts.block_rows * ceil_div(facts.size, tiling.rows) * strips
-    call.launch(sddmm_tiles, args, blocks, tiling.threads, tiling.shared_bytes)

@@ -10,6 +10,7 @@ from .. import _spmm
 from .._compiler import ceil_div
 from .._spmm import BlockedEll
 from .._spmm.product import multiply, product_with
+from .._spmm.routes import gains_from_transposing
 from .operands import checked_operands, gradient_for, product_type
 from .operators import needs_only_values, register
 from .patterns import SCHEMA, pattern_of
@@ -52,7 +53,7 @@ def _multiply(*inputs: Any) -> Tensor:
     """alpha * a @ b, or with `transposed` alpha * a.T @ b. `by_columns` is the order of the result."""
     values, b, transposed, _, alpha, _, precision, *described = inputs
     pattern = pattern_of(*described)
-    if transposed:
+    if transposed and gains_from_transposing(pattern.facts.size, values.itemsize, b.shape[1]):
         with suppress(MemoryError):  # the copy has the fast kernels, but its padding may not fit
             turned = BlockedEll._of(pattern, values).T
             pattern, values, transposed = turned._pattern, turned.values, False
@@ -67,15 +68,23 @@ def _empty_product(*inputs: Any) -> Tensor:
     return b.new_empty_strided(shape, strides, dtype=product_type(values, b, out_dtype))
 
 
-def _sample(x: Tensor, y: Tensor, width: int, *described: Any) -> Tensor:
+def _sample(x: Tensor, y: Tensor, width: int, precision: str, *described: Any) -> Tensor:
     """The values, `width` to a row, of x @ y.T at the pattern's blocks."""
     pattern = pattern_of(*described)
     unread = x.new_empty(()).expand(pattern.facts.block_rows * pattern.facts.size, width)
-    return _spmm.sddmm(BlockedEll._of(pattern, unread), x, y).values
+    return _spmm.sddmm(BlockedEll._of(pattern, unread), x, y, precision=precision).values
 
 
 def _fake_sample(
-    x: Tensor, y: Tensor, width: int, columns: Any, handle: int, rows: int, cols: int, size: int
+    x: Tensor,
+    y: Tensor,
+    width: int,
+    precision: str,
+    columns: Any,
+    handle: int,
+    rows: int,
+    cols: int,
+    size: int,
 ) -> Tensor:
     return x.new_empty(((rows + size - 1) // size * size, width), dtype=product_type(x, y, None))
 
@@ -93,7 +102,7 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     dvalues = db = None
     if ctx.needs_input_grad[0]:
         sides = (b.conj(), grad) if transposed else (grad, b.conj())
-        dvalues = _sampled(*sides, values.shape[1], *ctx.described)
+        dvalues = sampled(*sides, values.shape[1], precision, *ctx.described)
         dvalues = gradient_for(values.shape, values.dtype, dvalues if alpha == 1 else alpha * dvalues)
     if ctx.needs_input_grad[1]:
         db = product(values.conj(), grad, not transposed, by_columns, alpha, None, precision, *ctx.described)
@@ -102,10 +111,10 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _sampled_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, y = ctx.saved_tensors
-    dx = product(grad, y.conj(), False, False, 1, None, "ieee", *ctx.described)
-    dy = product(grad, x.conj(), True, False, 1, None, "ieee", *ctx.described)
-    return gradient_for(x.shape, x.dtype, dx), gradient_for(y.shape, y.dtype, dy), *[None] * 6
+    (x, y), (_, precision) = ctx.saved_tensors, ctx.options
+    dx = product(grad, y.conj(), False, False, 1, None, precision, *ctx.described)
+    dy = product(grad, x.conj(), True, False, 1, None, precision, *ctx.described)
+    return gradient_for(x.shape, x.dtype, dx), gradient_for(y.shape, y.dtype, dy), *[None] * 7
 
 
 def _product_tangent(inputs: Any, tangents: Any) -> Tensor:
@@ -113,7 +122,7 @@ def _product_tangent(inputs: Any, tangents: Any) -> Tensor:
 
 
 def _sampled_tangent(inputs: Any, tangents: Any) -> Tensor:
-    return bilinear(lambda x, y: _sampled(x, y, *inputs[2:]), *inputs[:2], *tangents[:2])
+    return bilinear(lambda x, y: sampled(x, y, *inputs[2:]), *inputs[:2], *tangents[:2])
 
 
 def _side_by_side(size: int, mapped: Any, inputs: Any) -> Tensor | None:
@@ -128,7 +137,7 @@ _PRODUCT = (
     "(Tensor values, Tensor b, bool transposed, bool by_columns, Scalar alpha, ScalarType? out_dtype, "
     f"str precision, {SCHEMA}) -> Tensor"
 )
-_SAMPLED = f"(Tensor x, Tensor y, SymInt width, {SCHEMA}) -> Tensor"
+_SAMPLED = f"(Tensor x, Tensor y, SymInt width, str precision, {SCHEMA}) -> Tensor"
 product: Any = register(
     "spmm",
     _PRODUCT,
@@ -141,8 +150,8 @@ product: Any = register(
     batched=_side_by_side,
     axes=lambda *inputs: Axes(("", ".n"), (".n",)),
 )
-_sampled: Any = register(
-    "sddmm",
+sampled: Any = register(
+    "sampled",
     _SAMPLED,
     _sample,
     _fake_sample,
@@ -153,3 +162,12 @@ _sampled: Any = register(
     ),
     tangent=_sampled_tangent,
 )
+
+
+def _as_first_released(x: Tensor, y: Tensor, width: int, *described: Any) -> Tensor:
+    """Programs that were exported with `numba_kernels::sddmm` still name it."""
+    return torch.ops.numba_kernels.sampled(x, y, width, "ieee", *described)
+
+
+torch.library.define("numba_kernels::sddmm", f"(Tensor x, Tensor y, SymInt width, {SCHEMA}) -> Tensor")
+torch.library.impl("numba_kernels::sddmm", "CompositeImplicitAutograd", _as_first_released)
