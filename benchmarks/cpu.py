@@ -11,7 +11,7 @@ import scipy.special
 
 import numba_kernels as nk
 
-from . import graphs, suitesparse
+from . import csr_inputs, graphs, suitesparse
 from .timing import Case, Suite, require, require_close
 
 
@@ -91,6 +91,33 @@ def masked(data: Path | None) -> Suite:
         yield f"triangle_count R-MAT {scale}", partial(count, partial(graphs.rmat, scale))
     for name, build in graphs.files(data):
         yield f"triangle_count {name}", partial(count, build)
+
+
+def csr(data: Path | None) -> Suite:
+    """Ours has a `Csr`, which like SciPy's own matrix is not checked in each call."""
+
+    def times_dense(build: Callable[[], sp.csr_array], cols: int) -> Case:
+        a = build()
+        b = csr_inputs.whole_numbers(a.shape[1], *[cols] * (cols > 1))
+        ours, expected = partial(nk.spmm, nk.Csr(a), b), a @ b
+        check = lambda result: require(np.array_equal(result, expected))  # noqa: E731
+        return Case(ours, {"SciPy": lambda: a @ b}, check, group="spmm", floors=(1.0, 0.5))
+
+    def sampled(build: Callable[[], sp.csr_array], width: int) -> Case:
+        a = build()
+        (rows, cols), (x, y) = a.tocoo().coords, csr_inputs.whole_numbers(2, a.shape[0], width)
+        peers = {"NumPy": lambda: np.einsum("ij,ij->i", x[rows], y[cols])}
+        expected = peers["NumPy"]()
+
+        def check(result: Any) -> None:
+            require(np.array_equal(result.data if isinstance(result, nk.Csr) else result, expected))
+
+        return Case(partial(nk.sddmm, nk.Csr(a), x, y), peers, check, group="sddmm", floors=(1.0, 0.5))
+
+    for name, build in csr_inputs.mesh_and_files(32, data):
+        for cols in (1, 16, 128):
+            yield f"spmm {name}, {cols} columns", partial(times_dense, build, cols)
+        yield f"sddmm {name}, width 32", partial(sampled, build, 32)
 
 
 def calls(data: Path | None) -> Suite:

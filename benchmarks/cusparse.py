@@ -83,3 +83,36 @@ def _product(
         return out
 
     return product
+
+
+def _csr_of(arrays: list[Any], cols: int) -> c_void_p:
+    lengths = map(c_int64, (len(arrays[0]) - 1, cols, len(arrays[1])))
+    pointers = (c_void_p(array.data_ptr()) for array in arrays)
+    return _create("Csr", *lengths, *pointers, _INDEX_32, _INDEX_32, 0, _TYPES[arrays[2].dtype])
+
+
+def _preprocessed(name: str, args: tuple[Any, ...], out: Any, operands: Any) -> Callable[[], Any]:
+    _call(f"{name}_bufferSize", *args, byref(nbytes := c_size_t()))
+    scratch = torch.empty(nbytes.value + 16, dtype=torch.uint8, device="cuda")
+    _call(f"{name}_preprocess", *args, c_void_p(scratch.data_ptr()))
+
+    def product(in_use: Any = operands) -> Any:
+        _call(name, *args, c_void_p(scratch.data_ptr()))
+        return out
+
+    return product
+
+
+def csr_vector(arrays: list[Any], x: Any, algorithm: int) -> Callable[[], Any]:
+    """A float32 matrix times a vector, by algorithm 1 or 2."""
+    out, one, zero = x.new_empty(len(arrays[0]) - 1), byref(ctypes.c_float(1)), byref(ctypes.c_float(0))
+    source, target = (_create("DnVec", c_int64(len(v)), c_void_p(v.data_ptr()), 0) for v in (x, out))
+    args = _handle(), 0, one, _csr_of(arrays, len(x)), source, zero, target, 0, c_int(algorithm + 1)
+    return _preprocessed("SpMV", args, out, (arrays, x))
+
+
+def sampled(arrays: list[Any], x: Any, y: Any) -> Callable[[], Any]:
+    """The values of x @ y.T at a matrix's entries, in float32."""
+    out, one, zero = torch.zeros_like(arrays[2]), byref(ctypes.c_float(1)), byref(ctypes.c_float(0))
+    args = _handle(), 0, 1, one, _dense(x), _dense(y), zero, _csr_of([*arrays[:2], out], len(y)), 0, 0
+    return _preprocessed("SDDMM", args, out, (arrays, x, y))

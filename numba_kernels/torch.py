@@ -12,7 +12,7 @@ from ._torch.drop_in import scaled_dot_product_attention
 from ._torch.hugging_face import register_with_transformers
 from ._torch.linear import BlockSparseLinear
 from ._torch.matmul import matmul
-from ._torch.spmm import spmm
+from ._torch.spmm import sddmm, spmm
 
 __all__ = [
     "BlockSparseLinear",
@@ -22,5 +22,6 @@ __all__ = [
     "matmul",
     "register_with_transformers",
     "scaled_dot_product_attention",
+    "sddmm",
     "spmm",
 ]

@@ -18,7 +18,7 @@ LAYERS = [
     ["_runtime"],
     ["device"],
     ["_sparse", "originals"],
-    ["_gemm", "_attention", "_spgemm"],
+    ["_gemm", "_attention", "_spgemm", "_csrmm"],
     ["_spmm", "_graph"],
     ["testing", "_torch"],
     ["__init__", "torch"],

@@ -132,6 +132,13 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("self.y.window(k).fetch", "self.y.fetch"),
         ("blocks.slots + first", "blocks.slots"),
     ],
+    "_csrmm/kernels/tiles.py": [
+        ("lane + distance < 32 and with_heads", "lane + distance < 16 and with_heads"),
+        ("tile + 1, stop)", "tile + 1, min(stop, tile + 2))"),
+        ("tile * tiles.size + start", "tile * tiles.size"),
+    ],
+    "_csrmm/kernels/rows.py": [("other * config.lanes + member", "other * config.lanes")],
+    "_csrmm/kernels/sddmm.py": [("i == 0 or rows[i] != rows[max(i - 1, 0)]", "i == 0")],
     "_spgemm/kernels/hash_table.py": [
         (
             "ptx.store_vector(table.slots + slot, zeros)",

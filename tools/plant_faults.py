@@ -22,6 +22,7 @@ _TESTS = {
     "_gemm": ("gemm", "hopper_gemm matmul"),
     "device": ("gemm", "hopper_gemm matmul device user_kernels"),
     "_spmm": ("spmm or sddmm", "spmm blocked_ell"),
+    "_csrmm": ("masked_tables", "csr_products"),
     "_spgemm": ("masked_tables", "masked"),
     "_sparse": ("masked_tables", "csr graphs masked"),
     "_graph": ("truss", "graphs"),

@@ -15,7 +15,8 @@ from .._compiler import UserFunction, native
 from .._runtime import Call, using
 from .._sparse.csr import deliver_rows, source_of
 from .._sparse.rows import rows_of_scipy
-from .._sparse.semiring import Semiring, element, resolve
+from .._sparse.semiring import Semiring, compiled, element
+from .._sparse.sources import check_storable
 from .._spgemm.api import check_empty, check_shapes
 from .._spgemm.config import config_of
 from . import blocks
@@ -47,6 +48,7 @@ def masked_spgemm(
     select: str | Callable[[Any], Any] | None = None,
     init: Any = None,
     empty: str = "init",
+    out_dtype: Any = None,
     chunks: int | None = None,
 ) -> Any:
     """`nk.masked_spgemm` on the current Dask client.
@@ -55,7 +57,7 @@ def masked_spgemm(
     ----------
     a, b, mask : sparse matrices, `Csr`, or dask arrays of SciPy sparse chunks
         If any is a dask array, the result is a lazy one of `csr_array` chunks.
-    semiring, transpose_b, select, init, empty
+    semiring, transpose_b, select, init, empty, out_dtype
         As for `nk.masked_spgemm`. A semiring that may not be reordered is not cut along k.
     chunks : int, optional
         The side of a block. By default the dask arrays' own chunks, or else blocks of a few million entries.
@@ -66,7 +68,8 @@ def masked_spgemm(
     pattern = left if mask is a else right if mask is b else sparse(graph, "mask", mask)
     shapes: Any = left.shape, right.shape, pattern.shape
     check_shapes(shapes[0], shapes[1], shapes[2], transpose_b)
-    rules = _rules_of(semiring, select, init, empty, np.promote_types(left.dtype, right.dtype), pattern.dtype)
+    factors = np.promote_types(left.dtype, right.dtype)
+    rules = _rules_of(semiring, select, init, empty, out_dtype, factors, pattern.dtype)
 
     rows = choose(pattern.shape[0], chunks, pattern.wish(0), left.wish(0))
     cols = choose(pattern.shape[1], chunks, pattern.wish(1), right.wish(0 if transpose_b else 1))
@@ -101,12 +104,14 @@ def masked_spgemm(
         return deliver_rows(call, rows_of_scipy(whole), whole.shape, like)
 
 
-def _rules_of(semiring: Any, select: Any, init: Any, empty: Any, factors: np.dtype, mask: np.dtype) -> _Rules:
+def _rules_of(
+    semiring: Any, select: Any, init: Any, empty: Any, out_dtype: Any, factors: np.dtype, mask: np.dtype
+) -> _Rules:
     check_empty(empty)
-    ring, dtype = resolve(semiring, factors)
-    identity = element("identity", ring.identity, dtype)
-    init = identity if init is None else element("init", init, dtype)
-    config = config_of(ring, dtype, select, mask, empty == "drop", True)
+    ring, identity, dtype = compiled(semiring, factors, out_dtype)
+    check_storable(dtype)
+    init = identity if init is None else element("init", init, ring.dtype)
+    config = config_of(ring, select, mask, empty == "drop")
     # The originals could be pickled by name, and would then read the worker's globals.
     if isinstance(semiring, Semiring):
         semiring = replace(semiring, add=config.add.function, multiply=config.multiply.function)
@@ -118,7 +123,7 @@ def _masked_block(rules: _Rules, left: Any, right: Any, mask: Any) -> scipy.spar
     if not (left.nnz and right.nnz and mask.nnz):
         return _finish_masked(rules, mask, None)
     options: Any = {name: getattr(rules, name) for name in ("semiring", "select", "init", "empty")}
-    return _spgemm.masked_spgemm(left, right, mask, transpose_b=True, **options)
+    return _spgemm.masked_spgemm(left, right, mask, transpose_b=True, out_dtype=rules.dtype, **options)
 
 
 def _fold_loop(dtype: np.dtype, add: Any) -> Any:

@@ -10,14 +10,16 @@ from dask.task_spec import TaskRef
 from .. import _spmm
 from .._compiler import ceil_div
 from .._runtime import Product, Shape, check_product, using, view
+from .._sparse import Csr, Semiring
+from .._sparse.sources import is_sparse
 from .._spmm import BlockedEll
+from .._spmm.api import refuse_csr_options
 from .._spmm.product import result_shape
-from . import blocks
+from . import blocks, csr
+from .csr import COLUMNS, ELEMENTS, add_dense
 from .graph import Graph
 from .operands import Operand, chunked, dense, gathered, has_sparse_chunks, is_chunked
 from .spans import Spans, by_entries, choose, even, positive
-
-_COLUMNS, _ELEMENTS = 1024, 2**24  # by default, the most in a block of b or of the result
 
 
 class _Blocked(Operand):
@@ -53,6 +55,9 @@ def spmm(
     a: Any,
     b: Any,
     *,
+    semiring: str | Semiring = "plus_times",
+    mask: Any = None,
+    complement: bool = False,
     alpha: complex = 1,
     conj_a: bool = False,
     trans_b: str = "N",
@@ -65,21 +70,28 @@ def spmm(
 
     Parameters
     ----------
-    a : BlockedEll, or dask array
-        A dask array stands for `BlockedEll.from_scipy` of the whole or, with NumPy chunks, `from_dense`.
+    a : BlockedEll, sparse matrix, `Csr`, or dask array
+        A dask array of sparse chunks stands for a CSR matrix or, with `block_size`, for
+        `BlockedEll.from_scipy` of the whole. With NumPy chunks it stands for `BlockedEll.from_dense`.
     b : dense matrix or vector, in memory or a dask array
         If `a` or `b` is a dask array, the result is a lazy one.
+    semiring, mask, complement
+        As for `nk.spmm`, with a CSR `a`; `mask` may be a dask array. Only "plus_times" is cut along k.
     alpha, conj_a, trans_b, out_dtype, precision
         As for `nk.spmm`.
     block_size : int, optional
-        The Blocked-ELL block size for a dask array `a`; 1 by default.
+        The Blocked-ELL block size for a dask array `a`; for NumPy chunks, 1 by default.
     chunks : int, optional
         The side of a task's blocks, whose edges move up to multiples of the Blocked-ELL block size. By
         default the dask arrays' own chunks, or else blocks of some millions of elements.
     """
     graph, chunks = Graph(), positive("chunks", chunks)
-    (left, size), right = _left_of(graph, a, positive("block_size", block_size)), dense(graph, "b", b)
     options: Any = {"conj_a": bool(conj_a), "trans_b": trans_b, "precision": precision}
+    if block_size is None and (has_sparse_chunks(a) if is_chunked(a) else isinstance(a, Csr) or is_sparse(a)):
+        options |= {"semiring": semiring, "complement": bool(complement)}
+        return csr.spmm(a, b, mask, alpha, out_dtype, chunks, **options)
+    (left, size), right = _left_of(graph, a, positive("block_size", block_size)), dense(graph, "b", b)
+    refuse_csr_options(semiring, mask, complement)
     with using("cpu"):  # an empty product checks the types and the options
         nothing = BlockedEll(np.empty((0, 0), left.dtype), np.empty((0, 0), int), (0, 0), 1)
         _spmm.spmm(nothing, np.empty(0, right.dtype), **options)
@@ -87,8 +99,8 @@ def spmm(
     product = check_product(left.dtype, right.dtype, shape, alpha, 0, None, out_dtype, precision)
 
     is_flipped = trans_b != "N" and len(shape) == 2
-    cols = [choose(n, chunks, right.wish(0 if is_flipped else 1, _COLUMNS)) for n in shape[1:]]
-    height = max(_ELEMENTS // max(max(map(len, cols[0])) if cols else 1, 1), 1)
+    cols = [choose(n, chunks, right.wish(0 if is_flipped else 1, COLUMNS)) for n in shape[1:]]
+    height = max(ELEMENTS // max(max(map(len, cols[0])) if cols else 1, 1), 1)
     rows = choose(shape[0], chunks, left.wish(0), even(shape[0], height), multiple=size)
     inner = choose(left.shape[1], chunks, left.wish(1), right.wish(int(is_flipped), height), multiple=size)
 
@@ -104,7 +116,7 @@ def spmm(
                 factor = right.block(*col, k) if is_flipped else right.block(k, *col)
                 form = (len(row), len(k)), size, product.accumulator
                 parts.append(graph.task(_spmm_block, options, *form, block, factor))
-        total = graph.tree(_add_dense, parts)
+        total = graph.tree(add_dense, parts)
         return graph.task(_finish_spmm, product, tuple(map(len, (row, *col))), total)
 
     grid = [rows, *cols]
@@ -121,9 +133,10 @@ def _left_of(graph: Graph, a: Any, block_size: int | None) -> tuple[Operand, int
             raise ValueError(f"block_size is {block_size}; expected None or a's own, {a.block_size}")
         return _Blocked(graph, a), a.block_size
     if not is_chunked(a):
-        raise TypeError(
-            f"a is a {type(a).__name__}; expected a BlockedEll (see BlockedEll.from_scipy) or a dask array"
+        expected = (
+            "a BlockedEll (see BlockedEll.from_scipy), a dask array or, with no block_size, a sparse matrix"
         )
+        raise TypeError(f"a is a {type(a).__name__}; expected {expected}")
     if a.ndim != 2:
         raise ValueError(f"a has shape {a.shape}; expected a matrix")
     return chunked(graph, "a", a, "sparse" if has_sparse_chunks(a) else "dense"), block_size or 1
@@ -137,11 +150,6 @@ def _to_blocked(block: Any, size: int) -> tuple[np.ndarray, np.ndarray]:
 
 def _spmm_block(options: Any, shape: Shape, size: int, accumulator: np.dtype, a: Any, b: Any) -> np.ndarray:
     return _spmm.spmm(BlockedEll(a[0], a[1], shape, size), b, out_dtype=accumulator, **options)
-
-
-def _add_dense(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return sum(others, first)
 
 
 def _finish_spmm(product: Product, shape: Shape, total: np.ndarray | None) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from .._dtypes import float64, int32, int64
 from .._runtime import Call, Tensor, progress
 from .._sparse.assembly import transpose
-from .._sparse.semiring import BUILT_IN
+from .._sparse.semiring import compiled
 from .._spgemm import config_of, masked_values
 from ..device._csr import CsrMatrix
 from . import cpu
@@ -23,7 +23,7 @@ _ZERO = np.int32(0)
 def _counting(tallies: bool) -> Any:
     """An edge is in fewer triangles than there are vertices, so int32 will do."""
     return replace(
-        config_of(BUILT_IN["plus_pair"], int32, None, int32, drops=False, reads_values=False), tallies=tallies
+        config_of(compiled("plus_pair", int32, int32)[0], None, int32, drops=False), tallies=tallies
     )
 
 

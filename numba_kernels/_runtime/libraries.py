@@ -46,7 +46,12 @@ class Library:
     def empty(self, shape: Shape, dtype: np.dtype, device: int, stream: int, stream_owner: Any) -> Any:
         """A new device array. The device's context is current."""
         buffer = Buffer(driver.device(device), math.prod(shape) * dtype.itemsize, stream)
-        buffer.is_lent, buffer.stream_owner = True, stream_owner  # Numba's own would wait whenever it frees
+        buffer.stream_owner = stream_owner
+        return self.lend(buffer, shape, dtype, stream)
+
+    def lend(self, buffer: Buffer, shape: Shape, dtype: np.dtype, stream: int) -> Any:
+        """A Numba array over our memory. Numba's own would wait whenever it frees."""
+        buffer.is_lent = True
         interface = {"shape": shape, "typestr": dtype, "data": (buffer.address, False), "version": 3}
         return cuda.from_cuda_array_interface(interface | {"stream": stream or None}, buffer, sync=False)
 

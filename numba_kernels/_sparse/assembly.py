@@ -4,14 +4,23 @@ An entry's key is `row << 32 | column`, so that sorting keys gives the order of 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from .._compiler import ceil_div
 from .._dtypes import bool_, int32, int64
-from .._runtime import Call, Tensor, as_int32, maximum
+from .._runtime import Call, Tensor, as_int32, maximum, prepared
 from ..device._csr import CsrMatrix
-from .kernels.assembly import gather_kept, gather_pattern, gather_values, mark_first_keys, transposed_keys
+from .kernels.assembly import (
+    compress_keys,
+    gather,
+    gather_kept,
+    gather_pattern,
+    gather_values,
+    mark_first_keys,
+    transposed_keys,
+)
 from .rows import rows_of_scipy, scipy_of_rows
 from .scans import last_of, prefix_sums
 from .sorting import sort
@@ -64,15 +73,46 @@ def assemble_pattern(call: Call, count: int, keys: Tensor) -> CsrMatrix:
     return rows
 
 
+def transposition(call: Call, rows: CsrMatrix, cols: int) -> CsrMatrix:
+    """The transpose's pattern. Its values say which of the given entries each one is."""
+    if call.backend == "cpu":
+        numbers = Tensor.of(np.arange(rows.columns.size, dtype=np.int32))
+        return rows_of_scipy(scipy_of_rows(replace(rows, values=numbers), cols).T.tocsr())
+    _fill_transposition(call, rows, turned := empty_rows(call, cols, rows.columns.size, int32))
+    return turned
+
+
+@prepared
+def _fill_transposition(call: Call, rows: CsrMatrix, turned: CsrMatrix) -> None:
+    keys, count, cols = (
+        call.empty(rows.columns.shape, int64),
+        as_int32(rows.columns.size),
+        turned.count.item(),
+    )
+    sort(
+        call,
+        lambda into: call.each(transposed_keys, keys.size, into, rows, count),
+        keys,
+        cols,
+        1,
+        turned.values,
+    )
+    call.each(compress_keys, maximum(keys.size, cols + 1), turned, keys, count)
+
+
+def with_values_of(call: Call, turned: CsrMatrix, values: Tensor) -> CsrMatrix:
+    """The transpose, from a `transposition` and the values in their first order."""
+    if call.backend == "cpu":
+        return replace(turned, values=Tensor.of(values.numpy().take(turned.values.numpy())))
+    gathered = call.empty(values.shape, values.dtype)
+    call.each(gather, values.size, gathered, values, turned.values, np.int32(values.size))
+    return replace(turned, values=gathered)
+
+
 def transpose(call: Call, rows: CsrMatrix, cols: int) -> CsrMatrix:
     if call.backend == "cpu":
         return rows_of_scipy(scipy_of_rows(rows, cols).T.tocsr())
-
-    def write(keys: Tensor) -> None:
-        call.each(transposed_keys, keys.size, keys, rows, np.int32(keys.size))
-
-    turned = empty_rows(call, cols, rows.values.size, rows.values.dtype)
-    return assemble(call, (cols, 1), write, rows.values, turned)
+    return with_values_of(call, transposition(call, rows, cols), rows.values)
 
 
 def keep_only(call: Call, rows: CsrMatrix, flags: Tensor) -> CsrMatrix:

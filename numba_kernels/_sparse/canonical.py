@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from .._dtypes import bool_, int32
-from .._runtime import Call, Tensor
+from .._runtime import Call, Tensor, as_int32
 from ..device._csr import CsrMatrix
 from .assembly import assemble
 from .config import IndexLayout
@@ -18,7 +18,7 @@ from .sources import Source
 def canonical(call: Call, source: Source) -> CsrMatrix:
     """The source's rows, on the host or the GPU as it is. They may share its memory. Repeats add up."""
     if source.library == "csr":
-        return CsrMatrix(np.int32(source.shape[0]), source.major, source.minor, source.values)
+        return CsrMatrix(as_int32(source.shape[0]), source.major, source.minor, source.values)
     return (by_scipy if source.values.device is None or call.device is None else by_kernels)(call, source)
 
 

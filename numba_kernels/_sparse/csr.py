@@ -1,33 +1,52 @@
 """The CSR container, and the way in and out for every sparse argument and result."""
 
+from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from .._runtime import Call, copy_of
+from .._dtypes import int32
+from .._runtime import Call, Fixed, Tensor, copy_of
+from .._runtime.libraries import NUMPY
 from ..device._csr import CsrMatrix
-from .canonical import canonical
+from .assembly import transpose, transposition, with_values_of
+from .canonical import canonical, checked_entries
 from .rows import map_rows, scipy_of_rows, tensors_of
-from .sources import Source, foreign_matrix, foreign_source, storable_type
+from .sources import Source, foreign_matrix, foreign_source, is_sparse, storable_type
 
 
 class Csr:
     """A checked matrix with sorted rows and no repeats, which can stay on the GPU between calls.
 
     `Csr(matrix)` copies a sparse matrix of SciPy, CuPy or PyTorch, and leaves it on the host or the GPU.
-    Repeated entries add up, and stored zeros stay. It cannot be changed.
+    Repeated entries add up, and stored zeros stay. The pattern cannot be changed.
     """
+
+    __array_ufunc__ = None  # so that NumPy leaves `x @ c` to us
+    _settled: Fixed | None = None
 
     def __init__(self, matrix: Any) -> None:
         source = source_of("matrix", matrix)
         with Call(None, *source.tensors) as call:
-            self._hold(call, canonical(call, source), source.shape, source.values.device)
-            call.wait()
+            self._hold(
+                call, _unshared(call, canonical(call, source), source), source.shape, source.values.device
+            )
+            self._settle(call)
 
     def _hold(self, call: Call, rows: CsrMatrix, shape: tuple[int, int], device: int | None) -> "Csr":
         self._rows, self._shape = map_rows(lambda tensor: call.lasting(tensor, device), rows), shape
+        self._memo: dict[str, Any] = {}
         return self
+
+    def _settle(self, call: Call) -> None:
+        """Wait for the arrays, after which a prepared call may use them on any stream."""
+        call.wait()
+        self._rows = map_rows(
+            lambda each: each if each.device is None else call.constant(each, each.device), self._rows
+        )
+        self._settled = Fixed((self._shape, *tensors_of(self._rows)))
 
     @classmethod
     def from_scipy(cls, matrix: Any) -> "Csr":
@@ -37,8 +56,9 @@ class Csr:
     def to_device(self) -> "Csr":
         """The matrix on the GPU. On a backend other than "cuda", a copy on the host."""
         with Call(None, *tensors_of(self._rows)) as call:
-            moved = Csr.__new__(Csr)._hold(call, self._rows, self._shape, call.device)
-            call.wait()
+            rows = _unshared(call, self._rows, source_of("matrix", self))
+            moved = Csr.__new__(Csr)._hold(call, rows, self._shape, call.device)
+            moved._settle(call)
             return moved
 
     def to_scipy(self) -> scipy.sparse.csr_array:
@@ -60,6 +80,45 @@ class Csr:
         """The number of stored entries."""
         return self._rows.values.size
 
+    @property
+    def indptr(self) -> Any:
+        """Where each row starts, and the last one ends. Read-only on the host; on a GPU, a copy."""
+        return _read_only(self._rows.starts)
+
+    @property
+    def indices(self) -> Any:
+        """Each entry's column. Read-only on the host; on a GPU, a copy."""
+        return _read_only(self._rows.columns)
+
+    @property
+    def data(self) -> Any:
+        """The values themselves, which may be written in place: a NumPy array or, on a GPU, a Numba one."""
+        values = self._rows.values
+        if values.device is None:
+            return values.numpy()
+        with Call(None, values) as call:
+            call.wait()
+            return NUMPY.lend(values.owner, values.shape, values.dtype, 0)
+
+    @property
+    def T(self) -> "Csr":
+        """The transpose, with a copy of the values. Its pattern is found once, and then kept."""
+        source = source_of("matrix", self)
+        with Call(None, *source.tensors) as call:
+            rows = transposed_rows(call, source, *rows_here(call, source))
+            return deliver_rows(call, rows, self._shape[::-1], source)
+
+    def __matmul__(self, other: Any) -> Any:
+        library = import_module("numba_kernels")  # the products are built on this class
+        return (library.spgemm if isinstance(other, Csr) or is_sparse(other) else library.spmm)(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        library = import_module("numba_kernels")
+        if is_sparse(other):
+            return library.spgemm(other, self)
+        product = library.spmm(self.T, other, trans_b="T")
+        return product.T if product.ndim == 2 else product
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Csr, (self.to_scipy(),)
 
@@ -70,10 +129,44 @@ class Csr:
         )
 
 
+def _unshared(call: Call, rows: CsrMatrix, source: Source) -> CsrMatrix:
+    """Containers on a GPU share their indices, but must not share the values."""
+    if source.library != "csr" or rows.values.device is None:
+        return rows
+    if call.device is None:
+        return replace(rows, values=call.input(rows.values))
+    return replace(
+        rows, values=call.copy(call.empty(rows.values.shape, rows.values.dtype, True), rows.values)
+    )
+
+
+def _read_only(indices: Tensor) -> Any:
+    if indices.device is None:
+        array = indices.numpy().view()
+        array.flags.writeable = False
+        return array
+    with Call(None, indices) as call:  # a Numba array cannot be read-only
+        return copy_of(call, call.input(indices), indices.dtype)
+
+
+def pattern_as_stored(source: Source) -> Csr:
+    """A checked CSR matrix's pattern, neither sorted nor rid of repeats: only for plain sums of products."""
+    with Call(None, *source.tensors) as call:
+        entries = checked_entries(call, source)
+        starts, columns = (call.packed(each, int32) for each in (entries.major, entries.minor))
+        pattern, device = Csr.__new__(Csr), source.minor.device
+        starts, columns = call.lasting(starts, device), call.lasting(columns, device)
+        pattern._rows, pattern._shape = CsrMatrix(entries.majors, starts, columns, columns), source.shape
+        pattern._memo = {}
+        return pattern
+
+
 def source_of(name: str, matrix: Any, reads_values: bool = True) -> Source:
     """The caller's sparse argument `name`."""
+    if isinstance(matrix, Source):
+        return matrix
     if isinstance(matrix, Csr):
-        return Source(name, "csr", "csr", matrix.shape, *tensors_of(matrix._rows))
+        return Source(name, "csr", "csr", matrix.shape, *tensors_of(matrix._rows), matrix._memo)
     return foreign_source(name, matrix, reads_values)
 
 
@@ -88,10 +181,26 @@ def rows_here(call: Call, *sources: Source) -> list[CsrMatrix]:
     return [moved[id(source)] for source in sources]
 
 
+def transposed_rows(call: Call, source: Source, rows: CsrMatrix) -> CsrMatrix:
+    """The transpose of a source's rows, which are here. A `Csr` that lies here keeps the pattern."""
+    if source.memo is None or source.minor.device != call.device:
+        return transpose(call, rows, source.shape[1])
+    if (turned := source.memo.get("transposition")) is None:
+        with call.scope():
+            turned = transposition(call, rows, source.shape[1])
+            turned = map_rows(lambda tensor: call.constant(tensor, call.device), turned)
+        source.memo["transposition"] = turned
+    return with_values_of(call, turned, rows.values)
+
+
 def deliver_rows(call: Call, rows: CsrMatrix, shape: tuple[int, int], like: Source) -> Any:
-    """Rows that are here, as a matrix of the same library and device as `like`."""
+    """Rows that are here, as a matrix of the same library as `like`: on the GPU if any operand is."""
     if like.library == "csr":
-        return Csr.__new__(Csr)._hold(call, rows, shape, like.values.device)
+        return Csr.__new__(Csr)._hold(call, rows, shape, call.gpu.ordinal if call.result_on_device else None)
+    call.library, call.result_on_device = (
+        like.values.library,
+        call.result_on_device and like.library != "scipy",
+    )
     starts, columns = (copy_of(call, tensor, tensor.dtype) for tensor in (rows.starts, rows.columns))
     values = copy_of(call, rows.values, storable_type(like.library, rows.values.dtype))
     return foreign_matrix(like.library, shape, starts, columns, values)

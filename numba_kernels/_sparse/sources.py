@@ -26,6 +26,7 @@ class Source:
     major: Tensor
     minor: Tensor
     values: Tensor
+    memo: dict[str, Any] | None = None  # a `Csr`'s, for what follows from its pattern
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,8 +34,10 @@ class Source:
 
 
 def _arrays(name: str, matrix: Any) -> tuple[str, str, Any, Any, Any]:
-    torch, cupy_sparse = sys.modules.get("torch"), sys.modules.get("cupyx.scipy.sparse")
-    if torch and isinstance(matrix, torch.Tensor) and matrix.layout != torch.strided:
+    if not is_sparse(matrix):
+        expected = "a sparse matrix of SciPy, CuPy or PyTorch, or a Csr"
+        raise TypeError(f"{name} is a {type(matrix).__name__}; expected {expected}")
+    if (torch := sys.modules.get("torch")) and isinstance(matrix, torch.Tensor):
         if matrix.layout == torch.sparse_csr:
             return "torch", "csr", matrix.crow_indices(), matrix.col_indices(), matrix.values()
         if matrix.layout == torch.sparse_csc:
@@ -43,9 +46,6 @@ def _arrays(name: str, matrix: Any) -> tuple[str, str, Any, Any, Any]:
         # Only the private accessors take a tensor with repeats, and they hide a wish for a gradient.
         values = entries._values().detach().requires_grad_(matrix.requires_grad)
         return "torch", "coo", entries._indices()[0], entries._indices()[-1], values
-    if not scipy.sparse.issparse(matrix) and not (cupy_sparse and cupy_sparse.issparse(matrix)):
-        expected = "a sparse matrix of SciPy, CuPy or PyTorch, or a Csr"
-        raise TypeError(f"{name} is a {type(matrix).__name__}; expected {expected}")
     library = "scipy" if scipy.sparse.issparse(matrix) else "cupy"
     if matrix.format in ("csr", "csc"):
         return library, matrix.format, matrix.indptr, matrix.indices, matrix.data
@@ -70,6 +70,19 @@ def foreign_source(name: str, matrix: Any, reads_values: bool) -> Source:
     if major.dtype.kind not in "iu" or minor.dtype.kind not in "iu":
         raise TypeError(f"{name} has indices of {major.dtype} and {minor.dtype}; expected integers")
     return Source(name, library, layout, (int(shape[0]), int(shape[1])), major, minor, values)
+
+
+def check_storable(dtype: np.dtype) -> None:
+    if dtype in _dtypes.NARROW_FLOATS:
+        raise TypeError(f"out_dtype is {dtype}; expected a wider type, which a CSR matrix can hold")
+
+
+def is_sparse(matrix: Any) -> bool:
+    """Whether it is a sparse matrix of SciPy, CuPy or PyTorch."""
+    torch, cupy_sparse = sys.modules.get("torch"), sys.modules.get("cupyx.scipy.sparse")
+    if torch and isinstance(matrix, torch.Tensor):
+        return bool(matrix.layout != torch.strided)
+    return bool(scipy.sparse.issparse(matrix) or (cupy_sparse and cupy_sparse.issparse(matrix)))
 
 
 def storable_type(library: str, dtype: np.dtype) -> np.dtype:

@@ -8,7 +8,8 @@ import numpy as np
 from .._runtime import Call
 from .._sparse.assembly import keep_only, transpose
 from .._sparse.csr import deliver_rows, rows_here, source_of
-from .._sparse.semiring import Semiring, element, resolve
+from .._sparse.semiring import Semiring, compiled, element
+from .._sparse.sources import check_storable
 from ..device._csr import CsrMatrix
 from .config import config_of
 from .launch import masked_values
@@ -24,6 +25,7 @@ def masked_spgemm(
     select: str | Callable[[Any], Any] | None = None,
     init: Any = None,
     empty: str = "init",
+    out_dtype: Any = None,
     stream: Any = None,
 ) -> Any:
     """`a @ b` at the stored entries of `mask` only. The full product is never formed.
@@ -47,6 +49,8 @@ def masked_spgemm(
     empty : "init" or "drop"
         "init" keeps the mask's pattern. "drop" leaves out the entries that were not selected or have no
         shared `k`, and waits for their number.
+    out_dtype : optional
+        The result's type, in which the semiring computes too.
     stream : optional
         By default, the current stream of the arrays' library.
     """
@@ -55,19 +59,21 @@ def masked_spgemm(
     pattern = left if mask is a else right if mask is b else source_of("mask", mask)
     check_shapes(left.shape, right.shape, pattern.shape, bool(transpose_b))
     check_empty(empty)
-    ring, dtype = resolve(semiring, np.promote_types(left.values.dtype, right.values.dtype))
-    identity = element("identity", ring.identity, dtype)
-    init = identity if init is None else element("init", init, dtype)
-    config = config_of(ring, dtype, select, pattern.values.dtype, empty == "drop", semiring != "plus_pair")
+    ring, identity, dtype = compiled(
+        semiring, np.promote_types(left.values.dtype, right.values.dtype), out_dtype
+    )
+    check_storable(dtype)
+    init = identity if init is None else element("init", init, ring.dtype)
+    config = config_of(ring, select, pattern.values.dtype, empty == "drop")
     like = next((source for source in (left, right, pattern) if source.values.device is not None), left)
 
     with Call(stream, *left.tensors, *right.tensors, *pattern.tensors) as call:
         a, b, mask = rows_here(call, left, right, pattern)
         if not transpose_b:
             b = transpose(call, b, right.shape[1])
-        values = call.empty(mask.columns.shape, dtype, lasting=True)
+        values = call.empty(mask.columns.shape, ring.dtype, lasting=True)
         found = masked_values(call, config, (a, b), mask, init, identity, values)
-        result = CsrMatrix(mask.count, mask.starts, mask.columns, values)
+        result = CsrMatrix(mask.count, mask.starts, mask.columns, call.packed(values, dtype))
         return deliver_rows(
             call, keep_only(call, result, found) if config.drops else result, pattern.shape, like
         )

@@ -9,7 +9,7 @@ import numpy as np
 from .. import _dtypes
 from .._compiler import UserFunction, static
 from .._runtime import Architecture, maximum, minimum
-from .._sparse.semiring import Semiring
+from .._sparse.semiring import CompiledSemiring
 
 LONG = 48  # entries in the two lists together, past which a merge by one thread is the slow way
 HUB = 256  # entries of a mask row, past which other blocks take over
@@ -45,14 +45,9 @@ class MaskedConfig:
     )
 
 
-def config_of(
-    semiring: Semiring, dtype: np.dtype, select: Any, mask: np.dtype, drops: bool, reads_values: bool
-) -> MaskedConfig:
-    add, multiply = (
-        UserFunction(role, getattr(semiring, role), (dtype, dtype), dtype) for role in ("add", "multiply")
-    )
+def config_of(ring: CompiledSemiring, select: Any, mask: np.dtype, drops: bool) -> MaskedConfig:
     chosen = None if select is None else UserFunction("select", _select(select, mask), (mask,), _dtypes.bool_)
-    return MaskedConfig(dtype, add, multiply, chosen, bool(semiring.reorder), drops, reads_values)
+    return MaskedConfig(ring.dtype, ring.add, ring.multiply, chosen, ring.reorder, drops, ring.reads_values)
 
 
 def _select(select: Any, mask: np.dtype) -> Callable[[Any], Any]:

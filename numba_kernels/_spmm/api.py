@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from .. import _csrmm
 from .._dtypes import FLOAT8
 from .._runtime import Fixed, Result, check_lengths, check_product, device_of, open_call, prepared, view
+from .._sparse import Csr, Semiring
+from .._sparse.sources import is_sparse
 from . import cpu, launch
 from .container import BlockedEll
 from .pattern import opened
@@ -11,9 +14,12 @@ from .product import product_with
 
 
 def spmm(
-    a: BlockedEll,
+    a: Any,
     b: Any,
     *,
+    semiring: str | Semiring = "plus_times",
+    mask: Any = None,
+    complement: bool = False,
     alpha: complex = 1,
     beta: complex = 0,
     out: Any = None,
@@ -23,13 +29,21 @@ def spmm(
     precision: str = "ieee",
     stream: Any = None,
 ) -> Any:
-    """`alpha * op(a) @ op(b) + beta * out` for a Blocked-ELL `a` and a dense matrix or vector `b`.
+    """`alpha * op(a) @ op(b) + beta * out` for a sparse `a` and a dense matrix or vector `b`.
 
     Parameters
     ----------
-    a : BlockedEll
+    a : BlockedEll, `Csr`, or a sparse matrix of SciPy, CuPy or PyTorch
+        All but the first are multiplied as CSR.
     b : array of any supported library, in row or column order
         The types are `matmul`'s without float8; mixed ones are promoted.
+    semiring : str or Semiring
+        For CSR, as in `masked_spgemm`. Each result is the sum over a row's stored entries, or the identity.
+        It computes in the result's type. `alpha` and `beta` need "plus_times".
+    mask : boolean array of the result's shape, optional
+        For CSR. Where it is false, no work is done, and the result is `out`'s old value or the identity.
+    complement : bool
+        The same where the mask is true.
     conj_a : bool
         Use the complex conjugate of `a`.
     trans_b : "N", "T" or "C"
@@ -37,7 +51,13 @@ def spmm(
     alpha, beta, out, out_dtype, precision, stream
         As for `matmul`.
     """
-    _require_blocked("a", a)
+    if not isinstance(a, BlockedEll):
+        _require_csr("a", a)
+        return _csrmm.spmm(
+            a, b, semiring=semiring, mask=mask, complement=complement, alpha=alpha, beta=beta, out=out,
+            conj_a=conj_a, trans_b=trans_b, out_dtype=out_dtype, precision=precision, stream=stream,
+        )  # fmt: skip
+    refuse_csr_options(semiring, mask, complement)
     listing = a._pattern.beside(values := a._values, stream)
     is_bare = out is out_dtype is stream is None and conj_a is False and type(alpha) is type(beta) is int
     if is_bare and (alpha, beta, trans_b, precision) == (1, 0, "N", "ieee"):
@@ -47,7 +67,7 @@ def spmm(
     )
 
 
-def sddmm(pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, stream: Any = None) -> BlockedEll:
+def sddmm(pattern: Any, x: Any, y: Any, *, out_dtype: Any = None, stream: Any = None) -> Any:
     """`x @ y.T` at the blocks of `pattern` only, as a `BlockedEll` with the same `columns`.
 
     For `c = a @ b`, the gradient of `a.values` is `sddmm(a, dc, b).values`. Padding, and whatever lies past
@@ -55,14 +75,16 @@ def sddmm(pattern: BlockedEll, x: Any, y: Any, *, out_dtype: Any = None, stream:
 
     Parameters
     ----------
-    pattern : BlockedEll
-        Its values are not read.
+    pattern : BlockedEll, `Csr`, or a sparse matrix of SciPy, CuPy or PyTorch
+        Its values are not read. All but the first give a CSR matrix of their own kind, with the same entries.
     x, y : matrices with as many rows as `pattern` has rows and columns, or two such vectors
         The new values are of `x`'s library. The types are `spmm`'s.
     out_dtype, stream
         As for `matmul`.
     """
-    _require_blocked("pattern", pattern)
+    if not isinstance(pattern, BlockedEll):
+        _require_csr("pattern", pattern)
+        return _csrmm.sddmm(pattern, x, y, out_dtype=out_dtype, stream=stream)
     stored, blocks = pattern._values, pattern._pattern
     # The pattern's values are not read, but have a say in where the result goes if x and y are on the host.
     first = x if device_of("x", x) is not None else y if device_of("y", y) is not None else stored
@@ -97,8 +119,12 @@ def _sampled(listing: Fixed, x: Any, y: Any, place: Any, width: int, out_dtype: 
         return result.deliver()
 
 
-def _require_blocked(name: str, value: Any) -> None:
-    if not isinstance(value, BlockedEll):
-        raise TypeError(
-            f"{name} is a {type(value).__name__}; expected a BlockedEll (see BlockedEll.from_scipy)"
-        )
+def _require_csr(name: str, value: Any) -> None:
+    if not (isinstance(value, Csr) or is_sparse(value)):
+        expected = "a BlockedEll, a Csr, or a sparse matrix of SciPy, CuPy or PyTorch"
+        raise TypeError(f"{name} is a {type(value).__name__}; expected {expected}")
+
+
+def refuse_csr_options(semiring: Any, mask: Any, complement: Any) -> None:
+    if semiring != "plus_times" or mask is not None or complement:
+        raise ValueError("a is Blocked-ELL; expected CSR, which alone takes semiring, mask and complement")

@@ -9,13 +9,14 @@ from torch import Tensor
 from .. import _spmm
 from .._spmm import BlockedEll
 from .._spmm.product import multiply, product_with
+from . import csr
 from .operands import checked_operands, gradient_for, product_type, refuse_tangents
 from .operators import needs_only_values, register
 from .patterns import SCHEMA, pattern_of
 
 
 def spmm(
-    a: BlockedEll,
+    a: Any,
     b: Tensor,
     *,
     alpha: complex = 1,
@@ -24,9 +25,12 @@ def spmm(
     out_dtype: torch.dtype | None = None,
     precision: str = "ieee",
 ) -> Tensor:
-    """`nk.spmm`, with gradients for `b` and for `a.values`, which must be a tensor on `b`'s device."""
+    """`nk.spmm`, with gradients for `b` and for `a.values`, which must be a tensor on `b`'s device.
+
+    A sparse tensor `a` gets a sparse gradient. A `Csr`, or a matrix of SciPy or CuPy, is a constant.
+    """
     if not isinstance(a, BlockedEll):
-        raise TypeError(f"a is a {type(a).__name__}; expected a BlockedEll (see BlockedEll.from_dense)")
+        return csr.spmm(a, b, alpha, conj_a, trans_b, out_dtype, precision)
     if trans_b not in ("N", "T", "C"):
         raise ValueError(f"trans_b is {trans_b!r}; expected 'N', 'T' or 'C'")
     if type(alpha) in (int, float) and needs_only_values(values := a._values, b):
@@ -43,6 +47,13 @@ def spmm(
     pattern = None, a._pattern.handle, *a.shape, a.block_size
     out = product(values, matrix, False, False, alpha, out_dtype, precision, *pattern)
     return out.squeeze(1) if b.ndim == 1 else out
+
+
+def sddmm(
+    pattern: Any, x: Tensor, y: Tensor, *, out_dtype: torch.dtype | None = None, precision: str = "ieee"
+) -> Any:
+    """`nk.sddmm`, with gradients for `x` and `y`. Any CSR pattern gives a sparse CSR tensor."""
+    return csr.sddmm(pattern, x, y, out_dtype, precision)
 
 
 def _multiply(*inputs: Any) -> Tensor:

@@ -23,6 +23,17 @@ def shuffle_xor(value: Any, distance: Any, dtype: np.dtype) -> Any:
 
 
 @device_function
+def shuffle(value: Any, lane: Any, dtype: np.dtype) -> Any:
+    """`value` from that lane, for every type that kernels compute in."""
+    if dtype.kind == "c":
+        return convert(complex(ptx.shuffle(value.real, lane), ptx.shuffle(value.imag, lane)), dtype)
+    if dtype.kind == "f":
+        return ptx.shuffle(value, lane)
+    word = _dtypes.int64 if dtype.itemsize == 8 else _dtypes.int32
+    return convert(ptx.shuffle(convert(value, word), lane), dtype)
+
+
+@device_function
 def row_max(value: Any) -> Any:
     """The maximum over the four lanes that share a row of an accumulator."""
     value = max(value, ptx.shuffle_xor(value, 1))

@@ -79,7 +79,7 @@ BROKEN = sp.csr_array((np.ones(1), [9], [0, 1, 1, 1, 1]), shape=(4, 4))
         ("masked_spgemm", [SPARSE] * 3, {"empty": "keep"}, ValueError, "empty is"),
         ("masked_spgemm", [SPARSE] * 3, {"select": lambda: 1}, TypeError, "select is"),
         ("masked_spgemm", [SPARSE] * 3, {"init": 1j}, ValueError, "init is"),
-        ("spmm", [EYE, DENSE], {}, TypeError, "expected a BlockedEll"),
+        ("spmm", [np.eye(4), DENSE], {}, TypeError, "expected a BlockedEll"),
         ("spmm", [SPARSE, lazy((5, 4))], {}, ValueError, r"op\(b\) to have 4 rows"),
         ("spmm", [SPARSE, SPARSE], {}, TypeError, "b is a dask array .* NumPy chunks"),
         ("spmm", [SPARSE, DENSE], {"trans_b": "t"}, ValueError, "trans_b is"),

@@ -1,4 +1,4 @@
-"""Blocked-ELL times dense, block by block."""
+"""Sparse times dense, block by block."""
 
 import numpy as np
 import pytest
@@ -71,3 +71,21 @@ def test_a_lazy_result_keeps_the_values_of_the_call(client):
     lazy = nk.dask.spmm(chunked(a, 2), b)
     b[:] = 0
     assert_same(computed(client, lazy), np.ones(4, np.float32))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"alpha": 3, "trans_b": "T"},
+        {"semiring": "min_plus", "complement": True},
+        {"semiring": nk.Semiring(lambda total, x: (3 * total + x) % 101, lambda x, y: x - y, 5)},
+    ],
+    ids=["plain", "min_plus", "ordered"],
+)
+def test_csr(client, rng, options):
+    a, b = random_sparse(rng, (19, 26), 0.1, np.float32), whole_numbers(rng, (26, 11), np.float32)
+    b, mask = b.T if "trans_b" in options else b, rng.random((19, 11)) < 0.5
+    expected = nk.spmm(a, b, mask=mask, **options)
+    assert_same(nk.dask.spmm(nk.Csr(a), b, mask=mask, chunks=10, **options), expected)
+    lazy = nk.dask.spmm(chunked(a, (10, 14)), b, mask=chunked(mask, 12), **options)
+    assert_same(computed(client, lazy), expected)

@@ -45,6 +45,24 @@ def transposed_keys(keys: Any, rows: CsrMatrix, count: Any) -> None:
 
 
 @cuda.jit
+def compress_keys(rows: CsrMatrix, keys: Any, count: Any) -> None:
+    """Thread i finds the start of row i, and stores key i's column. The keys are sorted by their rows."""
+    i = cuda.grid(1)
+    if i <= rows.count:
+        rows.starts[i] = lower_bound(keys, np.int32(0), count, csr_key(i, 0))
+    if i < count:
+        rows.columns[i] = np.int32(keys[i] & 0x7FFFFFFF)
+
+
+@cuda.jit
+def gather(gathered: Any, values: Any, origins: Any, count: Any) -> None:
+    """gathered = values[origins]"""
+    i = cuda.grid(1)
+    if i < count:
+        gathered[i] = values[origins[i]]
+
+
+@cuda.jit
 def gather_kept(kept: CsrMatrix, rows: CsrMatrix, count: Any, places: Any) -> None:
     """Copy the entries that are kept. `places` has the prefix sums of their flags."""
     i = cuda.grid(1)

@@ -1,0 +1,1 @@
+"""The kernels of CSR times dense, and of the sampled product."""
