@@ -114,10 +114,20 @@ def csr(data: Path | None) -> Suite:
 
         return Case(partial(nk.sddmm, nk.Csr(a), x, y), peers, check, group="sddmm", floors=(1.0, 0.5))
 
+    def squared(build: Callable[[], sp.csr_array]) -> Case:
+        held, expected = nk.Csr(a := build()), a @ a
+
+        def check(result: Any) -> None:
+            require(not ((result.to_scipy() if isinstance(result, nk.Csr) else result) != expected).nnz)
+
+        peers = {"SciPy, unsorted": lambda: a @ a}
+        return Case(lambda: held @ held, peers, check, group="spgemm", floors=(1.0, 0.5))
+
     for name, build in csr_inputs.mesh_and_files(32, data):
         for cols in (1, 16, 128):
             yield f"spmm {name}, {cols} columns", partial(times_dense, build, cols)
         yield f"sddmm {name}, width 32", partial(sampled, build, 32)
+        yield f"spgemm {name}", partial(squared, build)
 
 
 def calls(data: Path | None) -> Suite:

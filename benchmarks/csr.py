@@ -1,11 +1,15 @@
 """Products of CSR matrices beside cuSPARSE, and the searches that are built on them."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import numba_kernels as nk
@@ -83,6 +87,43 @@ def sampled(build: Build, width: int) -> Case:
     return Case(partial(nk.sddmm, held, x, y), {"cuSPARSE": peer}, check, group="sddmm", floors=(1.5, 1.0))
 
 
+def _in_cupy(matrix: Matrix) -> Any:
+    import cupy
+    import cupyx.scipy.sparse
+
+    return cupyx.scipy.sparse.csr_matrix(tuple(map(cupy.asarray, matrix[2::-1])), matrix.shape)
+
+
+def squared(build: Build) -> Case:
+    """SciPy checks some of our rows whole, and a peer must have as many entries, with the same sum."""
+    matrix, held = _held(build)
+    on_host, sample = matrix.to_scipy(), np.random.default_rng(0).integers(matrix.shape[0], size=100)
+    expected, ours = (on_host[sample] @ on_host).sorted_indices(), partial(nk.spgemm, held, held)
+    ones, peers, entries = np.ones(matrix.shape[0]), dict[str, Callable[[], Any]](), ours().nnz
+    whole_sum = (on_host @ (on_host @ ones)).sum()
+    forms = {"PyTorch": matrix.to_torch()} | ({"CuPy": _in_cupy(matrix)} if find_spec("cupy") else {})
+    for name, theirs in forms.items():
+        with suppress(RuntimeError, MemoryError):  # cuSPARSE runs out of resources
+            theirs @ theirs
+            peers[f"cuSPARSE in {name}"] = partial(operator.matmul, theirs, theirs)
+
+    def check_peer(result: Any) -> None:
+        values = result.values() if torch.is_tensor(result) else torch.as_tensor(result.data, device="cuda")
+        require(len(values) == entries and values.sum(dtype=torch.float64).item() == whole_sum)
+
+    def check(result: Any) -> None:
+        check_peer(result)
+        starts, *parts = (
+            torch.as_tensor(x, device="cuda") for x in (result.indptr, result.indices, result.data)
+        )
+        for part, wanted in zip(parts, (expected.indices, expected.data), strict=True):
+            found = torch.cat([part[starts[row] : starts[row + 1]] for row in sample.tolist()])
+            require(np.array_equal(found.cpu().numpy(), wanted))
+
+    note = f"{entries:,} entries{'' if peers else '; cuSPARSE fails'}"
+    return Case(ours, peers, check, note=note, check_peer=check_peer, group="spgemm", floors=(1.2, 0.9))
+
+
 def _graphs(data: Path | None, scales: tuple[int, ...]) -> Iterator[tuple[str, Build]]:
     for scale in scales:
         yield f"R-MAT {scale}", partial(rmat_symmetric, scale)
@@ -98,3 +139,9 @@ def csr(data: Path | None) -> Suite:
             yield f"min_plus {name}, {cols} columns", partial(in_python, build, cols)
         for width in (16, 32, 128):
             yield f"sddmm {name}, width {width}", partial(sampled, build, width)
+    yield (
+        "spgemm 9-point mesh 1024^2",
+        partial(squared, partial(_uploaded, partial(csr_inputs.grid, 1024, 2, True))),
+    )
+    for name, build in _graphs(data, (12, 14, 16)):
+        yield f"spgemm {name}", partial(squared, build)

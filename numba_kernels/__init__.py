@@ -27,7 +27,7 @@ _LATE = {
     ],
     "_sparse": ["Csr", "Semiring", "read_graph"],
     "_spmm": ["BlockedEll", "sddmm", "spmm"],
-    "_spgemm": ["masked_spgemm"],
+    "_spgemm": ["masked_spgemm", "spgemm"],
     "_graph": ["clustering", "jaccard", "k_truss", "triangle_count", "triangles"],
 }
 if _TYPE_CHECKING:
@@ -44,7 +44,7 @@ if _TYPE_CHECKING:
     from ._gemm import matmul
     from ._graph import clustering, jaccard, k_truss, triangle_count, triangles
     from ._sparse import Csr, Semiring, read_graph
-    from ._spgemm import masked_spgemm
+    from ._spgemm import masked_spgemm, spgemm
     from ._spmm import BlockedEll, sddmm, spmm
 else:
 
@@ -85,6 +85,7 @@ __all__ = [
     "read_graph",
     "sddmm",
     "simulate",
+    "spgemm",
     "spmm",
     "testing",
     "trace",

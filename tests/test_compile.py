@@ -252,6 +252,13 @@ def test_csr_products(compiled, arch, cols):
 
 
 @pytest.mark.slow
+def test_the_full_sparse_product(compiled):
+    a = sp.csr_array(np.ones((2, 2), np.float32))
+    ptx = compiled("sm_75", lambda: nk.spgemm(a, a), simulate=True)["spgemm_tables"]
+    assert "match.any" in ptx and "atom.shared.cas" in ptx and ".f64" not in ptx
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_sparse_kernels(compiled, arch):
     full = sp.csr_array(np.ones((8, 8), np.float32))

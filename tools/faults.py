@@ -139,6 +139,11 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     ],
     "_csrmm/kernels/rows.py": [("other * config.lanes + member", "other * config.lanes")],
     "_csrmm/kernels/sddmm.py": [("i == 0 or rows[i] != rows[max(i - 1, 0)]", "i == 0")],
+    "_spgemm/kernels/gustavson.py": [
+        ("ring.add(total, theirs)", "ring.add(theirs, total)"),
+        ("(high - low) // 2, True", "(high - low) // 2, is_part"),
+        ("product.a.values[first + owner]", "product.a.values[first]"),
+    ],
     "_spgemm/kernels/hash_table.py": [
         (
             "ptx.store_vector(table.slots + slot, zeros)",

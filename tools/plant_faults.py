@@ -23,7 +23,7 @@ _TESTS = {
     "device": ("gemm", "hopper_gemm matmul device user_kernels"),
     "_spmm": ("spmm or sddmm", "spmm blocked_ell"),
     "_csrmm": ("masked_tables", "csr_products"),
-    "_spgemm": ("masked_tables", "masked"),
+    "_spgemm": ("masked_tables", "spgemm masked"),
     "_sparse": ("masked_tables", "csr graphs masked"),
     "_graph": ("truss", "graphs"),
     "_runtime": ("gemm", "arrays matmul"),

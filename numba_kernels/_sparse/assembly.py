@@ -104,9 +104,14 @@ def with_values_of(call: Call, turned: CsrMatrix, values: Tensor) -> CsrMatrix:
     """The transpose, from a `transposition` and the values in their first order."""
     if call.backend == "cpu":
         return replace(turned, values=Tensor.of(values.numpy().take(turned.values.numpy())))
-    gathered = call.empty(values.shape, values.dtype)
-    call.each(gather, values.size, gathered, values, turned.values, np.int32(values.size))
-    return replace(turned, values=gathered)
+    return replace(
+        turned, values=gather_from(call, call.empty(values.shape, values.dtype), values, turned.values)
+    )
+
+
+def gather_from(call: Call, target: Tensor, values: Tensor, origins: Tensor) -> Tensor:
+    call.each(gather, target.size, target, values, origins, as_int32(target.size))
+    return target
 
 
 def transpose(call: Call, rows: CsrMatrix, cols: int) -> CsrMatrix:

@@ -193,8 +193,19 @@ def transposed_rows(call: Call, source: Source, rows: CsrMatrix) -> CsrMatrix:
     return with_values_of(call, turned, rows.values)
 
 
-def deliver_rows(call: Call, rows: CsrMatrix, shape: tuple[int, int], like: Source) -> Any:
-    """Rows that are here, as a matrix of the same library as `like`: on the GPU if any operand is."""
+def deliver_rows(
+    call: Call, rows: CsrMatrix, shape: tuple[int, int], like: Source, is_new: bool = False
+) -> Any:
+    """Rows that are here, as a matrix of the same library as `like`: on the GPU if any operand is.
+
+    With `is_new`, the arrays belong to nothing else, which spares the CPU backend a copy.
+    """
+    if is_new and call.backend == "cpu" and not call.result_on_device and like.library in ("csr", "scipy"):
+        if like.library == "scipy":
+            return foreign_matrix("scipy", shape, *(tensor.numpy() for tensor in tensors_of(rows)))
+        made = Csr.__new__(Csr)
+        made._rows, made._shape, made._memo = rows, shape, {}
+        return made
     if like.library == "csr":
         return Csr.__new__(Csr)._hold(call, rows, shape, call.gpu.ordinal if call.result_on_device else None)
     call.library, call.result_on_device = (

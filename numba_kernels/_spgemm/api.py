@@ -1,18 +1,78 @@
-"""`nk.masked_spgemm`: checks, and the choice of kernels."""
+"""`nk.spgemm` and `nk.masked_spgemm`: checks, and the choice of kernels."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .._runtime import Call
-from .._sparse.assembly import keep_only, transpose
-from .._sparse.csr import deliver_rows, rows_here, source_of
+from .._sparse.assembly import keep_only
+from .._sparse.csr import deliver_rows, rows_here, source_of, transposed_rows
 from .._sparse.semiring import Semiring, compiled, element
 from .._sparse.sources import check_storable
 from ..device._csr import CsrMatrix
-from .config import config_of
+from . import full, full_cpu
+from .config import SpgemmConfig, config_of
+from .kernels.gustavson import FullProduct
 from .launch import masked_values
+from .room import Room
+
+
+def spgemm(
+    a: Any,
+    b: Any,
+    *,
+    semiring: str | Semiring = "plus_times",
+    mask: Any = None,
+    complement: bool = False,
+    transpose_b: bool = False,
+    out_dtype: Any = None,
+    stream: Any = None,
+) -> Any:
+    """`a @ b` for two sparse matrices, with an entry wherever a `k` is shared, even if its sum is 0.
+
+    A result that cannot fit is a `MemoryError` with its size. The call waits for the number of entries.
+
+    Parameters
+    ----------
+    a, b : sparse matrices of SciPy, CuPy or PyTorch, or `Csr`
+        The result is CSR with sorted rows, of `a`'s kind.
+    mask : sparse matrix, optional
+        Form only the entries that it has, whatever their values.
+    complement : bool
+        Form only the entries that `mask` lacks.
+    transpose_b : bool
+        Form `a @ b.T`.
+    semiring, out_dtype, stream
+        As for `masked_spgemm`.
+    """
+    if mask is not None and not complement:
+        options: Any = {"transpose_b": transpose_b, "out_dtype": out_dtype, "stream": stream}
+        return masked_spgemm(a, b, mask, semiring=semiring, empty="drop", **options)
+    if mask is None and complement:
+        raise ValueError("complement is True but mask is None; expected a mask to take the complement of")
+    left = source_of("a", a)
+    right = left if b is a else source_of("b", b)
+    pattern = left if mask is None or mask is a else source_of("mask", mask, reads_values=False)
+    shape = left.shape[0], right.shape[0 if transpose_b else 1]
+    check_shapes(left.shape, right.shape, shape if mask is None else pattern.shape, bool(transpose_b))
+    ring, identity, dtype = compiled(
+        semiring, np.promote_types(left.values.dtype, right.values.dtype), out_dtype
+    )
+    check_storable(dtype)
+    like = next((source for source in (left, right, pattern) if source.values.device is not None), left)
+
+    with Call(stream, *left.tensors, *right.tensors, *pattern.tensors) as call:
+        a, b, excluded = rows_here(call, left, right, pattern)
+        b = transposed_rows(call, right, b) if transpose_b else b
+        excluded = replace(excluded, count=np.int32(0)) if mask is None else excluded
+        product = FullProduct(SpgemmConfig(ring, mask is not None, fills=False), a, b, excluded, identity)
+        if call.backend == "cpu":
+            rows = full_cpu.full_product(product, Room(None, dtype), shape[1])
+        else:
+            rows = full.full_product(call, product, Room(call.device, dtype))
+        return deliver_rows(call, replace(rows, values=call.packed(rows.values, dtype)), shape, like, True)
 
 
 def masked_spgemm(
@@ -70,7 +130,7 @@ def masked_spgemm(
     with Call(stream, *left.tensors, *right.tensors, *pattern.tensors) as call:
         a, b, mask = rows_here(call, left, right, pattern)
         if not transpose_b:
-            b = transpose(call, b, right.shape[1])
+            b = transposed_rows(call, right, b)
         values = call.empty(mask.columns.shape, ring.dtype, lasting=True)
         found = masked_values(call, config, (a, b), mask, init, identity, values)
         result = CsrMatrix(mask.count, mask.starts, mask.columns, call.packed(values, dtype))

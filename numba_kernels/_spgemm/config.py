@@ -1,4 +1,4 @@
-"""What is compiled into the masked product, and how the work is shared out."""
+"""What is compiled into the sparse products, and how the work is shared out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._compiler import UserFunction, static
-from .._runtime import Architecture, maximum, minimum
+from .._compiler import UserFunction, ceil_div, static
+from .._runtime import Architecture, if_less, maximum, minimum
 from .._sparse.semiring import CompiledSemiring
 
 LONG = 48  # entries in the two lists together, past which a merge by one thread is the slow way
@@ -89,3 +89,31 @@ def tables_per_sm(sharing: Sharing, dtype: np.dtype, arch: Architecture) -> int:
     """Wider numbers need the registers that fewer threads leave them."""
     threads = min({16: 768, 8: 1024}.get(dtype.itemsize, 1536), 1024 if arch.number == 75 else 1536)
     return min(arch.shared_bytes // (TABLE_BYTES + 1024), threads // sharing.threads)
+
+
+# The full product. A warp's table has `1 << bits` slots, of which it fills at most half.
+FEWEST_BITS, MOST_BITS = 7, 10
+TABLE_WARPS = 2  # in a block
+TASK_SHARE = 400  # of the entries that a row can have; a little under what the largest table holds
+MOST_TASKS = 2**23  # beyond one for each row; past that the shares grow, which bounds the scratch memory
+TASK_BAND = 2**22
+
+
+@static
+@dataclass(frozen=True)
+class SpgemmConfig:
+    ring: CompiledSemiring
+    excludes: bool
+    fills: bool  # or only counts
+
+    def table_bytes(self, slots: Any) -> Any:
+        """The keys; and to fill, the sums and a list of the columns, with a warp's worth to spare."""
+        if not self.fills:
+            return 4 * slots
+        return (6 + self.ring.dtype.itemsize) * slots + 128
+
+
+def survey_shape(rows: int, entries: int, multiprocessors: int) -> tuple[int, int]:
+    """The lanes to a row, and the blocks of 128. A hub wants many lanes, so only many short rows get few."""
+    group = if_less(rows, 2**16, 32, maximum(group_size(rows, entries) // 2, 4))
+    return group, minimum(ceil_div(rows * group, 128), 16 * multiprocessors)

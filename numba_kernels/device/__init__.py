@@ -33,6 +33,7 @@ from ._reductions import (
     warp_max,
     warp_prefix_sum,
     warp_sum,
+    warp_upper_bound,
 )
 from ._ring import Ring
 from ._schedule import Schedule
@@ -119,6 +120,7 @@ __all__ = [
     "warp_max",
     "warp_prefix_sum",
     "warp_sum",
+    "warp_upper_bound",
     "wgmma_async",
     "wgmma_async_from_registers",
     "wgmma_descriptor",

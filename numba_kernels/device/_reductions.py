@@ -75,6 +75,16 @@ def warp_prefix_sum(value: Any) -> Any:
 
 
 @device_function
+def warp_upper_bound(value: Any, key: Any) -> Any:
+    """The first lane whose `value` is above this lane's `key`, or else 31. The values rise with the lanes."""
+    lane = np.int32(0)
+    for level in static_range(5):
+        if ptx.shuffle(value, lane + (16 >> level) - 1) <= key:
+            lane += 16 >> level
+    return lane
+
+
+@device_function
 def lower_bound(values: Any, start: Any, stop: Any, key: Any) -> Any:
     """The first position in the sorted `values[start:stop]` that holds `key` or more; else `stop`."""
     while start < stop:

@@ -23,7 +23,9 @@ from .memory import (
     Pointer,
     atomic_add,
     atomic_add_vector,
+    compare_and_swap,
     fetch_add,
+    fetch_min,
     fetch_or,
     load_vector,
     prefetch,
@@ -47,7 +49,7 @@ from .tensor_copies import (
     tma_store_wait,
     tma_store_wait_written,
 )
-from .threads import SimulationError, ballot, capability, shuffle, shuffle_xor
+from .threads import SimulationError, ballot, capability, match_any, shuffle, shuffle_xor
 from .warpgroups import (
     elect_sync,
     fence_registers,
@@ -70,6 +72,7 @@ __all__ = [
     "capability",
     "clamp_magnitude",
     "cluster_rank",
+    "compare_and_swap",
     "count_bits",
     "cp_async",
     "cp_async_bulk",
@@ -82,12 +85,14 @@ __all__ = [
     "fence_proxy_async",
     "fence_registers",
     "fetch_add",
+    "fetch_min",
     "fetch_or",
     "griddepcontrol_launch_dependents",
     "griddepcontrol_wait",
     "ldmatrix",
     "load_vector",
     "lowest_set_bit",
+    "match_any",
     "mbarrier_arrive",
     "mbarrier_arrive_cluster",
     "mbarrier_arrive_expect_tx",

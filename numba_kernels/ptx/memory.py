@@ -183,3 +183,31 @@ def fetch_add(target: Pointer, value: Any) -> Any:
 def fetch_or(target: Pointer, value: Any) -> Any:
     """Set bits of an int32, and give what it was."""
     return _update(target, np.bitwise_or, value)
+
+
+@instruction(
+    lambda target, expected, value: Asm(
+        f"atom.{target.space}.cas.b32 $result, [$target], $expected, $value;", "p r r", "r"
+    )
+)
+def compare_and_swap(target: Pointer, expected: Any, value: Any) -> Any:
+    """Replace an int32 if it holds `expected`, and give what it was."""
+    return _update(target, lambda old, new: new if old == expected else old, value)
+
+
+def _min_text(target: Any, value: Any) -> Asm:
+    if target.dtype == _dtypes.int32:
+        return Asm(f"atom.{target.space}.min.s32 $result, [$target], $value;", "p r", "r")
+    if target.dtype != _dtypes.float64:
+        raise TypeError(f"the target is {target}; expected a pointer to int32 or float64")
+    # As integers, floats with no sign rise, and those with one fall.
+    step = f"atom.{target.space}.%s old, [$target], bits;"
+    steps = f"@p {step % 'min.s64'} @!p {step % 'max.u64'}"
+    start = ".reg .pred p; .reg .b64 bits, old; mov.b64 bits, $value; setp.ge.s64 p, bits, 0;"
+    return Asm(f"{{ {start} {steps} mov.b64 $result, old; }}", "p d", "d")
+
+
+@instruction(_min_text)
+def fetch_min(target: Pointer, value: Any) -> Any:
+    """Lower an int32 or a float64 to `value` if that is less, and give what it was. Neither may be NaN."""
+    return _update(target, np.minimum, value)

@@ -75,3 +75,16 @@ def count_votes(lanes: dict[int, Any]) -> dict[int, Any]:
 def ballot(vote: Any) -> Any:
     """An int32 with bit i set where lane i votes true."""
     return current_thread().together("vote.sync", count_votes, vote)
+
+
+def _matches(lanes: dict[int, Any]) -> dict[int, Any]:
+    peers: dict[Any, int] = {}
+    for lane, value in lanes.items():
+        peers[value] = peers.get(value, 0) | 1 << lane
+    return {lane: np.uint32(peers[value]).view(np.int32) for lane, value in lanes.items()}
+
+
+@instruction(Asm("match.any.sync.b32 $result, $value, 0xffffffff;", "r", "r"))
+def match_any(value: Any) -> Any:
+    """An int32 with bit i set where lane i has the same int32 as this one."""
+    return current_thread().together("match.sync", _matches, int(value))

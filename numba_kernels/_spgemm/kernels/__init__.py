@@ -1,1 +1,1 @@
-"""The kernels of the masked sparse product."""
+"""The kernels of the sparse products."""
