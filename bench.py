@@ -17,7 +17,19 @@ from pathlib import Path
 import numba_kernels as nk
 from benchmarks import report, running
 
-SUITES = ("gemm", "attention", "drawn", "spmm", "masked", "csr", "files", "calls", "models", "startup")
+SUITES = (
+    "gemm",
+    "attention",
+    "drawn",
+    "spmm",
+    "masked",
+    "csr",
+    "searches",
+    "files",
+    "calls",
+    "models",
+    "startup",
+)
 _ANYWHERE = ("files", "startup")  # the same with and without a GPU
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse as sp
 import scipy.special
+from scipy.sparse import csgraph
 
 import numba_kernels as nk
 
@@ -128,6 +129,23 @@ def csr(data: Path | None) -> Suite:
             yield f"spmm {name}, {cols} columns", partial(times_dense, build, cols)
         yield f"sddmm {name}, width 32", partial(sampled, build, 32)
         yield f"spgemm {name}", partial(squared, build)
+
+
+def searches(data: Path | None) -> Suite:
+    def make(build: Callable[[], sp.csr_array], counts_hops: bool) -> Case:
+        a = build().astype(np.float64)
+        peers = {"SciPy's Dijkstra": lambda: csgraph.dijkstra(a, indices=0, unweighted=counts_hops)}
+        ours, expected = (
+            partial(nk.bfs if counts_hops else nk.shortest_paths, nk.Csr(a), 0),
+            peers["SciPy's Dijkstra"](),
+        )
+        return Case(
+            ours, peers, lambda result: require((np.where(result < 0, np.inf, result) == expected).all())
+        )
+
+    for name, build in csr_inputs.mesh_and_files(32, data):
+        yield f"bfs {name}", partial(make, build, True)
+        yield f"shortest_paths {name}", partial(make, build, False)
 
 
 def calls(data: Path | None) -> Suite:

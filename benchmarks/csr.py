@@ -1,4 +1,4 @@
-"""Products of CSR matrices beside cuSPARSE, and the searches that are built on them."""
+"""Products of CSR matrices beside cuSPARSE."""
 
 import math
 import operator
@@ -23,12 +23,12 @@ _MIN_PLUS = nk.Semiring(lambda x, y: min(x, y), lambda x, y: x + y, math.inf, re
 
 
 @lru_cache(maxsize=1)
-def _held(build: Build) -> tuple[Matrix, Any]:
+def held(build: Build) -> tuple[Matrix, Any]:
     """Neighbouring rows share their graph."""
     return (matrix := build()), nk.Csr(matrix.to_torch())
 
 
-def _uploaded(build: Callable[[], Any]) -> Matrix:
+def uploaded(build: Callable[[], Any]) -> Matrix:
     matrix = build()
     arrays = (torch.tensor(array, device="cuda") for array in (matrix.indptr, matrix.indices, matrix.data))
     return Matrix(next(arrays), next(arrays), next(arrays), matrix.shape)
@@ -48,25 +48,25 @@ def _is(expected: Any) -> Callable[[Any], None]:
 
 
 def times_dense(build: Build, cols: int) -> Case:
-    (matrix, held), peers = _held(build), {}
+    (matrix, a), peers = held(build), {}
     b = _whole_numbers(matrix.shape[1], *[cols] * (cols > 1))
     for number in (1, 2) if cols == 1 else cusparse.CSR_ALGORITHMS:
         arrays = list(matrix[:3])
         peer = cusparse.csr_vector(arrays, b, number) if cols == 1 else cusparse.csr(arrays, b, number, True)
         peers[f"cuSPARSE {number}"] = peer
     check, floors = _is(matrix.to_torch() @ b), (1.2, 0.8)
-    return Case(partial(nk.spmm, held, b), peers, check, group="spmm", floors=floors, drops_slow_peers=True)
+    return Case(partial(nk.spmm, a, b), peers, check, group="spmm", floors=floors, drops_slow_peers=True)
 
 
 def in_python(build: Build, cols: int) -> Case:
-    matrix, held = _held(build)
+    matrix, a = held(build)
     b, rows = _whole_numbers(matrix.shape[1], cols), _rows_of(matrix).long()
     last = b.new_full((matrix.shape[0],), math.inf).scatter_reduce(
         0, rows, matrix.values + b[:, -1][matrix.columns], "amin"
     )
     return Case(
-        partial(nk.spmm, held, b, semiring=_MIN_PLUS),
-        {"our plus_times": partial(nk.spmm, held, b)},
+        partial(nk.spmm, a, b, semiring=_MIN_PLUS),
+        {"our plus_times": partial(nk.spmm, a, b)},
         lambda result: require(torch.equal(result[:, -1], last)),
         check_peer=_is(matrix.to_torch() @ b),
         group="min_plus in Python",
@@ -75,19 +75,19 @@ def in_python(build: Build, cols: int) -> Case:
 
 
 def sampled(build: Build, width: int) -> Case:
-    matrix, held = _held(build)
+    matrix, a = held(build)
     x, y = (_whole_numbers(length, width) for length in matrix.shape)
-    peer, sample = cusparse.sampled(list(matrix[:3]), x, y), torch.randint(held.nnz, (20_000,), device="cuda")
+    peer, sample = cusparse.sampled(list(matrix[:3]), x, y), torch.randint(a.nnz, (20_000,), device="cuda")
     expected, everywhere = (x[_rows_of(matrix)[sample]] * y[matrix.columns[sample]]).sum(1), peer().clone()
 
     def check(result: Any) -> None:
         values = torch.as_tensor(result.data, device="cuda") if isinstance(result, nk.Csr) else result
         require(torch.equal(values[sample], expected) and torch.equal(values, everywhere))
 
-    return Case(partial(nk.sddmm, held, x, y), {"cuSPARSE": peer}, check, group="sddmm", floors=(1.5, 1.0))
+    return Case(partial(nk.sddmm, a, x, y), {"cuSPARSE": peer}, check, group="sddmm", floors=(1.5, 1.0))
 
 
-def _in_cupy(matrix: Matrix) -> Any:
+def in_cupy(matrix: Matrix) -> Any:
     import cupy
     import cupyx.scipy.sparse
 
@@ -96,12 +96,12 @@ def _in_cupy(matrix: Matrix) -> Any:
 
 def squared(build: Build) -> Case:
     """SciPy checks some of our rows whole, and a peer must have as many entries, with the same sum."""
-    matrix, held = _held(build)
+    matrix, a = held(build)
     on_host, sample = matrix.to_scipy(), np.random.default_rng(0).integers(matrix.shape[0], size=100)
-    expected, ours = (on_host[sample] @ on_host).sorted_indices(), partial(nk.spgemm, held, held)
+    expected, ours = (on_host[sample] @ on_host).sorted_indices(), partial(nk.spgemm, a, a)
     ones, peers, entries = np.ones(matrix.shape[0]), dict[str, Callable[[], Any]](), ours().nnz
     whole_sum = (on_host @ (on_host @ ones)).sum()
-    forms = {"PyTorch": matrix.to_torch()} | ({"CuPy": _in_cupy(matrix)} if find_spec("cupy") else {})
+    forms = {"PyTorch": matrix.to_torch()} | ({"CuPy": in_cupy(matrix)} if find_spec("cupy") else {})
     for name, theirs in forms.items():
         with suppress(RuntimeError, MemoryError):  # cuSPARSE runs out of resources
             theirs @ theirs
@@ -128,7 +128,7 @@ def _graphs(data: Path | None, scales: tuple[int, ...]) -> Iterator[tuple[str, B
     for scale in scales:
         yield f"R-MAT {scale}", partial(rmat_symmetric, scale)
     for name, build in csr_inputs.mesh_and_files(128, data):
-        yield name, partial(_uploaded, build)
+        yield name, partial(uploaded, build)
 
 
 def csr(data: Path | None) -> Suite:
@@ -141,7 +141,7 @@ def csr(data: Path | None) -> Suite:
             yield f"sddmm {name}, width {width}", partial(sampled, build, width)
     yield (
         "spgemm 9-point mesh 1024^2",
-        partial(squared, partial(_uploaded, partial(csr_inputs.grid, 1024, 2, True))),
+        partial(squared, partial(uploaded, partial(csr_inputs.grid, 1024, 2, True))),
     )
     for name, build in _graphs(data, (12, 14, 16)):
         yield f"spgemm {name}", partial(squared, build)

@@ -28,7 +28,17 @@ _LATE = {
     "_sparse": ["Csr", "Semiring", "read_graph"],
     "_spmm": ["BlockedEll", "sddmm", "spmm"],
     "_spgemm": ["masked_spgemm", "spgemm"],
-    "_graph": ["clustering", "jaccard", "k_truss", "triangle_count", "triangles"],
+    "_graph": [
+        "bfs",
+        "clustering",
+        "jaccard",
+        "k_truss",
+        "pagerank",
+        "shortest_paths",
+        "triangle_count",
+        "triangles",
+        "truss_numbers",
+    ],
 }
 if _TYPE_CHECKING:
     from . import device, layout, originals, testing
@@ -42,7 +52,17 @@ if _TYPE_CHECKING:
         plan_mask,
     )
     from ._gemm import matmul
-    from ._graph import clustering, jaccard, k_truss, triangle_count, triangles
+    from ._graph import (
+        bfs,
+        clustering,
+        jaccard,
+        k_truss,
+        pagerank,
+        shortest_paths,
+        triangle_count,
+        triangles,
+        truss_numbers,
+    )
     from ._sparse import Csr, Semiring, read_graph
     from ._spgemm import masked_spgemm, spgemm
     from ._spmm import BlockedEll, sddmm, spmm
@@ -70,6 +90,7 @@ __all__ = [
     "attention_paged",
     "attention_varlen",
     "attention_varlen_backward",
+    "bfs",
     "clustering",
     "device",
     "info",
@@ -80,10 +101,12 @@ __all__ = [
     "matmul",
     "merge_attention",
     "originals",
+    "pagerank",
     "plan_mask",
     "ptx",
     "read_graph",
     "sddmm",
+    "shortest_paths",
     "simulate",
     "spgemm",
     "spmm",
@@ -91,5 +114,6 @@ __all__ = [
     "trace",
     "triangle_count",
     "triangles",
+    "truss_numbers",
     "using",
 ]

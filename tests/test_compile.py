@@ -259,6 +259,15 @@ def test_the_full_sparse_product(compiled):
 
 
 @pytest.mark.slow
+def test_searches(compiled):
+    a = sp.eye_array(2, k=1, format="csr")
+    assert "atom.global.min.s32" in compiled("sm_75", lambda: nk.bfs(a, 0), simulate=True)["frontier_advance"]
+    assert (
+        "atom.global.max.u64" in compiled("sm_90", lambda: nk.shortest_paths(-a, 0), True)["frontier_alone"]
+    )
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_sparse_kernels(compiled, arch):
     full = sp.csr_array(np.ones((8, 8), np.float32))

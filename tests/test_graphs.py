@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import kernels_of, rngs
 
 import numba_kernels as nk
+from numba_kernels._graph import trusses
 from numba_kernels._spgemm import config
 from numba_kernels.testing import assert_same_sparse, random_sparse
 
@@ -149,3 +150,44 @@ def test_an_interrupt_stops_the_work_and_spoils_nothing(backend, impatient, monk
         nk.triangle_count(nx.complete_graph(5))
     assert sum(name in ("masked_merge", "masked_cpu") for name in kernels_of(trace)) == 1
     assert nk.triangle_count(nx.complete_graph(5)) == 10
+
+
+def networkx_truss_numbers(graph):
+    numbers, kept, k = nx.Graph(), graph, 2
+    while kept.edges:
+        numbers.add_edges_from(kept.edges, k=k)
+        kept, k = nx.k_truss(kept, k + 1), k + 1
+    return matrix_of(graph, lambda u, v: numbers[u][v]["k"], np.int64, len(graph))
+
+
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_truss_numbers(backend, monkeypatch, seed):
+    """The lists of neighbours are made anew, and two hubs' edge has more triangles than a warp has lanes."""
+    monkeypatch.setattr(trusses, "_ROUNDS_AT_ONCE", 2)
+    graph = nx.gnp_random_graph(11 if backend == "sim" else 120, 0.6 if backend == "sim" else 0.2, seed)
+    graph.add_edge(2, len(graph))
+    graph.add_edges_from([(0, 1), *((hub, len(graph) + other) for other in range(36) for hub in (0, 1))])
+    with nk.trace() as trace:
+        assert_same_sparse(nk.truss_numbers(graph), networkx_truss_numbers(graph))
+    assert backend == "cpu" or "mark_remaining" in kernels_of(trace)
+    assert nk.truss_numbers(sp.eye_array(3)).nnz == 0
+
+
+def test_jaccard_of_pairs(backend):
+    graph = nx.relabel_nodes(nx.star_graph(140), str)
+    graph.add_edges_from(("1", str(other)) for other in range(5, 143))
+    graph.add_nodes_from("ab")
+    pairs = [("0", "1"), ("1", "0"), ("2", "7"), ("7", "7"), ("a", "b"), ("a", "0"), ("0", "142")]
+    expected = [value for _, _, value in nx.jaccard_coefficient(graph, pairs)]
+    assert nk.jaccard(graph, pairs).tolist() == expected
+    assert nk.jaccard(sp.csr_array(np.tri(3)), np.array([[0, 2]], np.uint8)).tolist() == [1 / 3]
+    assert nk.jaccard(sp.eye_array(2), []).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "error", "message"),
+    [([[0, 3]], ValueError, "0 to 2"), ([0, 1], ValueError, "shape"), ([[0.0, 1]], TypeError, "integers")],
+)
+def test_bad_pairs_are_refused(pairs, error, message):
+    with pytest.raises(error, match=message):
+        nk.jaccard(sp.eye_array(3), pairs)

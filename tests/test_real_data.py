@@ -2,8 +2,10 @@
 
 import json
 
+import networkx as nx
 import numpy as np
 import pytest
+from scipy.sparse import csgraph
 
 import numba_kernels as nk
 from numba_kernels._sparse.files import read_matrix
@@ -33,6 +35,26 @@ def test_triangles_and_trusses(fast_backend, data):
         assert found.items() <= expected.items(), entry["file"]
         assert nk.k_truss(graph, largest + 1).nnz == 0
         assert nk.triangles(graph).sum() == 3 * expected["triangles"]
+
+
+@pytest.mark.slow
+def test_searches_ranks_and_truss_numbers(fast_backend, data):
+    for entry in entries(data, "graphs"):
+        graph, expected = nk.read_graph(data / entry["file"], directed=True), entry["expected"]
+        graph.data = np.random.default_rng(0).random(graph.nnz)
+        source = np.diff(graph.indptr).argmax()
+        hops = csgraph.dijkstra(graph, indices=source, unweighted=True)
+        np.testing.assert_array_equal(nk.bfs(graph, source), np.where(np.isinf(hops), -1, hops))
+        np.testing.assert_array_equal(
+            nk.shortest_paths(graph, source), csgraph.dijkstra(graph, indices=source)
+        )
+        if graph.nnz < 300_000:  # NetworkX takes seconds to build a larger one
+            ranks = nx.pagerank(nx.from_scipy_sparse_array(graph, create_using=nx.DiGraph))
+            np.testing.assert_allclose(nk.pagerank(graph), list(ranks.values()), 1e-12)
+        numbers = nk.truss_numbers(graph).data
+        found = {f"truss{k}_edges": (numbers >= k).sum() // 2 for k in (3, 4, 5)}
+        found |= {"max_truss_k": numbers.max(), "max_truss_edges": (numbers == numbers.max()).sum() // 2}
+        assert found.items() <= expected.items(), entry["file"]
 
 
 @pytest.mark.parametrize("block", [1, 3, 6, 16])

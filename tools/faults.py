@@ -155,7 +155,16 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("places[thread * cuda.gridDim.x + cuda.blockIdx.x]", "places[thread * cuda.gridDim.x]")
     ],
     "_sparse/kernels/scans.py": [("before_chunk[chunk] if chunk else 0", "0")],
-    "_graph/kernels/trusses.py": [("state[LAST], warps)", "state[LAST], 2**20)")],
+    "_graph/kernels/trusses.py": [
+        ("state[LAST], warps // sharers)", "state[LAST], 2**20)"),
+        ("warp % sharers * 32 + lane", "lane"),
+        ("> peeling.state[ROUND]", "> peeling.state[ROUND] + 1"),
+    ],
+    "_graph/kernels/frontier.py": [
+        ("start + piece * PIECE", "start"),
+        ("ptx.shuffle(distance, owner)", "ptx.shuffle(distance, 0)"),
+        ("count, warps * at_once)", "count, 2**20)"),
+    ],
     "_spgemm/kernels/merge.py": [("first = bins.first + np.int32", "first = np.int32")],
     "_spgemm/kernels/search.py": [("self.columns + self.start, self.length", "self.columns, self.length")],
     "originals.py": [

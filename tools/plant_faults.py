@@ -25,7 +25,7 @@ _TESTS = {
     "_csrmm": ("masked_tables", "csr_products"),
     "_spgemm": ("masked_tables", "spgemm masked"),
     "_sparse": ("masked_tables", "csr graphs masked"),
-    "_graph": ("truss", "graphs"),
+    "_graph": ("truss", "searches graphs"),
     "_runtime": ("gemm", "arrays matmul"),
     "originals.py": ("truss", "originals"),
 }

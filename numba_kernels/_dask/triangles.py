@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from .. import _spgemm
-from .._graph.orientation import graph_source
+from .._graph.inputs import graph_source
 from .blocks import pattern_of
 from .graph import Graph
 from .operands import InMemory, Operand, chunked, is_chunked

@@ -1,3 +1,13 @@
-"""Graph analytics on the masked product."""
+"""Graph analytics on the sparse products."""
 
-from .api import clustering, jaccard, k_truss, triangle_count, triangles
+from .api import (
+    bfs,
+    clustering,
+    jaccard,
+    k_truss,
+    pagerank,
+    shortest_paths,
+    triangle_count,
+    triangles,
+    truss_numbers,
+)

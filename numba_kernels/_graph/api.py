@@ -5,14 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .._dtypes import float64, int64
+import numpy as np
+
+from .._dtypes import float64, int32, int64, integer, number
 from .._runtime import Call, copy_of
-from .._sparse.csr import deliver_rows
+from .._sparse.csr import deliver_rows, rows_here, transposed_rows
 from .._sparse.scans import total
 from .._sparse.sources import Source
 from . import supports
-from .orientation import Oriented, graph_source, orient, symmetric
-from .trusses import truss
+from .inputs import graph_source, row_of_source, rows_of_pairs
+from .orientation import Oriented, orient, symmetric
+from .ranks import ranks_of
+from .searches import distances_from, hops_from
+from .trusses import truss, with_truss_numbers
 
 
 @contextmanager
@@ -57,11 +62,19 @@ def clustering(graph: Any) -> Any:
         )
 
 
-def jaccard(graph: Any) -> Any:
+def jaccard(graph: Any, pairs: Any = None) -> Any:
     """For each edge, the neighbours of both its ends over the neighbours of either, in float64.
 
     The result is a symmetric CSR matrix of the graph's kind, with a stored 0 for an edge in no triangle.
+    With `pairs`, of shape (count, 2), it is an array with that number for each pair, edge or not; 0 where
+    neither has a neighbour. A pair has two row numbers, or two nodes of a NetworkX graph.
     """
+    if pairs is not None:
+        source = graph_source(graph)
+        ends = rows_of_pairs(graph, pairs, source.shape[0])
+        with Call(None, *source.tensors) as call:
+            neighbours = symmetric(call, orient(call, source), int32)
+            return copy_of(call, supports.jaccard_of_pairs(call, neighbours, ends), float64)
     with _oriented(graph) as (call, oriented, source):
         similar = oriented._replace(lower=supports.with_jaccard(call, _with_supports(call, oriented)))
         return deliver_rows(call, symmetric(call, similar, float64), source.shape, source)
@@ -79,3 +92,52 @@ def k_truss(graph: Any, k: int) -> Any:
     with _oriented(graph) as (call, oriented, source):
         kept = oriented._replace(lower=truss(call, oriented.lower, min(max(least, 0), source.shape[0])))
         return deliver_rows(call, symmetric(call, kept, int64), source.shape, source)
+
+
+def truss_numbers(graph: Any) -> Any:
+    """For each edge, the largest k whose `k_truss` holds it: 2 for an edge in no triangle.
+
+    The result is a symmetric CSR matrix of the graph's kind, of int64.
+    """
+    with _oriented(graph) as (call, oriented, source):
+        numbered = oriented._replace(lower=with_truss_numbers(call, oriented.lower))
+        return deliver_rows(call, symmetric(call, numbered, int64), source.shape, source)
+
+
+def bfs(graph: Any, source: Any) -> Any:
+    """For each vertex, the fewest hops from `source`, as int32; -1 where it is not reached.
+
+    Each stored entry leads from its row to its column. `source` is a row number, or a NetworkX graph's node.
+    """
+    matrix = graph_source(graph)
+    row = row_of_source(graph, source, matrix.shape[0])
+    with Call(None, *matrix.tensors) as call:
+        return hops_from(call, rows_here(call, matrix)[0], row)
+
+
+def shortest_paths(graph: Any, source: Any) -> Any:
+    """For each vertex, the length of the shortest path from `source`, as float64; inf where there is none.
+
+    The lengths are the values, stored zeros too, or a NetworkX graph's "weight". They may be negative, but a
+    negative cycle that `source` reaches is a `ValueError`. Otherwise as `bfs`.
+    """
+    matrix = graph_source(graph, np.minimum)
+    row = row_of_source(graph, source, matrix.shape[0])
+    with Call(None, *matrix.tensors) as call:
+        return distances_from(call, rows_here(call, matrix)[0], row)
+
+
+def pagerank(graph: Any, damping: float = 0.85, *, tol: float = 1e-6, max_iter: int = 100) -> Any:
+    """Each vertex's PageRank as NetworkX defines it, in float64.
+
+    Each stored entry leads from its row to its column, with its value or "weight" as its weight. The steps
+    end when the ranks change by less than `tol` on average; `max_iter` steps without that are a RuntimeError.
+    """
+    for name, value, most in (("damping", damping, 1), ("tol", tol, np.inf)):
+        if isinstance(number(name, value), complex) or not 0 <= value <= most:
+            raise ValueError(f"{name} is {value!r}; expected 0 to {most}")
+    steps, matrix = integer("max_iter", max_iter, 0), graph_source(graph, np.add)
+    with Call(None, *matrix.tensors) as call:
+        (rows,) = rows_here(call, matrix)
+        ranks = ranks_of(call, rows, transposed_rows(call, matrix, rows), float(damping), float(tol), steps)
+        return copy_of(call, ranks, float64)

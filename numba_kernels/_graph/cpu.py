@@ -1,5 +1,6 @@
 """The graph steps that the CPU backend does its own way."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -113,21 +114,57 @@ def _peel_loop() -> Any:
 
 
 def peel(call: Call, lower: CsrMatrix, neighbours: CsrMatrix, least: int) -> None:
-    """One edge after another."""
-    supports = lower.values.numpy()
-    weak, queue = np.flatnonzero(supports < least), np.empty(len(supports), np.int32)
-    queue[: len(weak)], head, tail = weak, 0, np.array([len(weak)])
-    ends = ends_of(lower, np.arange(int(lower.count), dtype=np.int32))
-    arrays = (
-        *(tensor.numpy() for tensor in tensors_of(neighbours)),
-        np.zeros(len(supports), bool),
-        queue,
-        tail,
+    for _ in _peel_levels(lower, neighbours, least):
+        break
+
+
+def truss_numbers(call: Call, lower: CsrMatrix, neighbours: CsrMatrix) -> Tensor:
+    numbers = np.empty(lower.columns.size, np.int32)
+    for least, deleted in _peel_levels(lower, neighbours, 1):
+        numbers[deleted] = least + 1
+    return Tensor.of(numbers)
+
+
+def _peel_levels(lower: CsrMatrix, neighbours: CsrMatrix, least: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Delete one edge after another until the rest have `least` triangles, and give those; then ask more."""
+    supports, edges = lower.values.numpy(), lower.columns.size
+    alive, queue, is_gone = np.arange(edges), np.empty(edges, np.int32), np.zeros(edges, bool)
+    ends, head, tail = ends_of(lower, np.arange(int(lower.count), dtype=np.int32)), 0, np.array([0])
+    arrays = *ends, supports, *(tensor.numpy() for tensor in tensors_of(neighbours)), is_gone, queue, tail
+    with progress("deleting", edges) as report:
+        while len(alive):
+            weak, first, loop = alive[supports[alive] < least], head, native(_peel_loop, (), least, *arrays)
+            queue[head : head + len(weak)], tail[0] = weak, head + len(weak)
+            while head < tail[0]:
+                stop = min(head + _PEELED_AT_ONCE, int(tail[0]))
+                loop(head, stop)
+                report(stop - head)
+                head = stop
+            yield least, queue[first:head]
+            alive = alive[~is_gone[alive]]
+            least = int(supports[alive].min(initial=edges)) + 1
+
+
+def _jaccard_loop() -> Any:
+    def loop(first: int, last: int, starts: Any, columns: Any, pairs: Any, similarities: Any) -> None:
+        for pair in range(first, last):
+            u, v, shared = pairs[2 * pair], pairs[2 * pair + 1], 0
+            if starts[u + 1] - starts[u] > starts[v + 1] - starts[v]:
+                u, v = v, u
+            low, end = int(starts[v]), int(starts[v + 1])
+            for i in range(starts[u], starts[u + 1]):
+                high = end
+                while low < high:
+                    middle = (low + high) >> 1
+                    low, high = (middle + 1, high) if columns[middle] < columns[i] else (low, middle)
+                shared += low < end and columns[low] == columns[i]
+            similarities[pair] = shared / max(starts[u + 1] - starts[u] + end - starts[v] - shared, 1)
+
+    return loop
+
+
+def jaccard_pairs(similarities: np.ndarray, neighbours: CsrMatrix, pairs: np.ndarray) -> None:
+    loop = native(
+        _jaccard_loop, (), neighbours.starts.numpy(), neighbours.columns.numpy(), pairs, similarities
     )
-    loop = native(_peel_loop, (), least, *ends, supports, *arrays)
-    with progress("deleting", len(supports)) as report:
-        while head < tail[0]:
-            stop = min(head + _PEELED_AT_ONCE, int(tail[0]))
-            loop(head, stop)
-            report(stop - head)
-            head = stop
+    in_parallel("jaccard_cpu", len(pairs), loop, 1024)

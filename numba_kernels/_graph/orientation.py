@@ -4,11 +4,9 @@ Each triangle then has one vertex that points to both others, and no vertex poin
 square root of twice the number of edges.
 """
 
-import sys
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
 from .._compiler import ceil_div
 from .._dtypes import int32, int64
@@ -16,7 +14,6 @@ from .._runtime import Call, Tensor, as_int32, prepared
 from .._runtime.products import MAX_LENGTH
 from .._sparse.assembly import assemble, assemble_pattern, empty_rows
 from .._sparse.canonical import checked_entries
-from .._sparse.csr import source_of
 from .._sparse.kernels.entries import Entries
 from .._sparse.sorting import sort
 from .._sparse.sources import Source
@@ -32,17 +29,6 @@ class Oriented(NamedTuple):
 
     lower: CsrMatrix  # the strict lower triangle; its values mean nothing
     labels: Tensor
-
-
-def graph_source(graph: Any) -> Source:
-    if (networkx := sys.modules.get("networkx")) and isinstance(graph, networkx.Graph):
-        numbers = {node: number for number, node in enumerate(graph)}
-        ends = np.array([(numbers[u], numbers[v]) for u, v in graph.edges()], np.int64).reshape(-1, 2)
-        graph = scipy.sparse.coo_array((np.ones(len(ends), bool), tuple(ends.T)), shape=(len(numbers),) * 2)
-    source = source_of("graph", graph, reads_values=False)
-    if source.shape[0] != source.shape[1]:
-        raise ValueError(f"graph has shape {source.shape}; expected a square matrix")
-    return source
 
 
 @prepared

@@ -13,10 +13,18 @@ from .._sparse.semiring import compiled
 from .._spgemm import config_of, masked_values
 from ..device._csr import CsrMatrix
 from . import cpu
-from .kernels.supports import add_to_ends, clustering_of, finish_edges, finish_vertices, jaccard_of
+from .kernels.supports import (
+    add_to_ends,
+    clustering_of,
+    finish_edges,
+    finish_vertices,
+    jaccard_of,
+    jaccard_pairs,
+)
 from .orientation import Oriented
 
 _ZERO = np.int32(0)
+_PAIRS_AT_ONCE = 2**20
 
 
 @cache
@@ -97,3 +105,20 @@ def with_jaccard(call: Call, graph: Oriented) -> CsrMatrix:
         degrees,
     )
     return replace(lower, values=similarities)
+
+
+def jaccard_of_pairs(call: Call, neighbours: CsrMatrix, pairs: np.ndarray) -> Tensor:
+    """`neighbours` has every edge both ways."""
+    similarities, ends = call.empty((len(pairs),), float64), call.input(Tensor.of(pairs))
+    with progress("pairs", len(pairs), "pairs") as report:
+        for first in range(0, len(pairs), _PAIRS_AT_ONCE):
+            into, some = (
+                each.part(first, min(first + _PAIRS_AT_ONCE, len(pairs))) for each in (similarities, ends)
+            )
+            if call.backend == "cpu":
+                cpu.jaccard_pairs(into.numpy(), neighbours, some.numpy())
+            else:
+                call.each(jaccard_pairs, 32 * into.size, into, neighbours, some, np.int32(into.size))
+                call.wait()
+            report(into.size)
+    return similarities

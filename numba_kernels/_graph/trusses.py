@@ -9,16 +9,29 @@ from dataclasses import replace
 import numpy as np
 
 from .._dtypes import bool_, int32
-from .._runtime import Call, prepared, progress
+from .._runtime import Call, Tensor, as_int32, prepared, progress
 from .._sparse.assembly import keep_only
 from ..device._csr import CsrMatrix
 from . import cpu
-from .kernels.trusses import LAST, TAIL, Peeling, count_up, delete_edges, mark_strong, next_round, queue_weak
+from .kernels.trusses import (
+    LAST,
+    TAIL,
+    Peeling,
+    count_up,
+    delete_edges,
+    mark_remaining,
+    mark_strong,
+    next_round,
+    next_round_or_level,
+    peel_level,
+    queue_weak,
+)
 from .orientation import Oriented, symmetric
 from .supports import with_supports
 
 _MANY = 0.2  # of the edges
 _ROUNDS_AT_ONCE = 16
+_STALE = 0.6  # once no more of the listed neighbours remain, the lists are made anew
 
 
 def _strong_edges(call: Call, lower: CsrMatrix, least: int) -> CsrMatrix:
@@ -77,3 +90,35 @@ def _peel(call: Call, lower: CsrMatrix, neighbours: CsrMatrix, least: int) -> No
                 return
             report(int(state[LAST]) - deleted)
             deleted = int(state[LAST])
+
+
+def with_truss_numbers(call: Call, lower: CsrMatrix) -> CsrMatrix:
+    """The same edges, each with the largest k whose truss holds it. The trusses are peeled in turn."""
+    lower = with_supports(call, lower)
+    numbers = cpu.truss_numbers if call.backend == "cpu" else _truss_numbers
+    return replace(lower, values=numbers(call, lower, _neighbours(call, lower)))
+
+
+@prepared
+def _peel_levels(call: Call, peeling: Peeling, numbers: Tensor, blocks: int) -> None:
+    for _ in range(_ROUNDS_AT_ONCE):
+        call.launch(next_round_or_level, (peeling.state,), 1, 1)
+        call.launch(peel_level, (peeling, numbers, as_int32(numbers.size)), blocks, 128, blocks_per_sm=8)
+
+
+def _truss_numbers(call: Call, lower: CsrMatrix, neighbours: CsrMatrix) -> Tensor:
+    edges, deleted = lower.columns.size, 0
+    numbers, rounds, queue = (call.empty((edges,), int32) for _ in range(3))
+    peeling = Peeling(lower, neighbours, rounds, queue, call.zeros(5, int32), np.int32(0))
+    call.each(queue_weak, edges, peeling, np.int32(edges))
+    with progress("deleting", edges) as report:
+        while deleted < edges:
+            if 2 * (edges - deleted) < _STALE * (listed := peeling.neighbours.columns.size):
+                flags = call.empty((listed,), bool_)
+                call.each(mark_remaining, listed, flags, peeling, np.int32(listed))
+                peeling = replace(peeling, neighbours=keep_only(call, peeling.neighbours, flags))
+            _peel_levels(call, peeling, numbers, min(edges // 64 + 1, 16 * call.multiprocessors))
+            done = int(call.to_host(peeling.state)[LAST])
+            report(done - deleted)
+            deleted = done
+    return numbers

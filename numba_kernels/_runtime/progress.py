@@ -10,8 +10,8 @@ _PATIENCE = 1.0  # seconds
 
 
 @contextmanager
-def progress(what: str, edges: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each number of edges done. Only a terminal or a notebook gets a bar."""
+def progress(what: str, total: int, unit: str = "edges") -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each number of units done. Only a terminal or a notebook gets a bar."""
     began, done = time.monotonic(), 0
     is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     bar: Any = None
@@ -21,10 +21,10 @@ def progress(what: str, edges: int) -> Iterator[Callable[[int], None]]:
         done += count
         if bar is not None:
             bar.update(count)
-        elif is_watched and done < edges and time.monotonic() - began > _PATIENCE:
+        elif is_watched and done < total and time.monotonic() - began > _PATIENCE:
             from tqdm import tqdm
 
-            bar = tqdm(desc=what, total=edges, initial=done, unit=" edges", unit_scale=True, leave=False)
+            bar = tqdm(desc=what, total=total, initial=done, unit=f" {unit}", unit_scale=True, leave=False)
 
     try:
         yield report

@@ -6,7 +6,14 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels.device import CsrMatrix, device_function
+from numba_kernels.device import (
+    CsrMatrix,
+    binary_search,
+    device_function,
+    register_array,
+    static_range,
+    warp_sum,
+)
 
 
 @cuda.jit
@@ -46,3 +53,25 @@ def finish_edges(similarities: Any, lower: CsrMatrix, count: Any, labels: Any, d
         similarities[i] = jaccard_of(
             np.float64(lower.values[i]), degrees, labels[lower.row_of(i)], labels[lower.columns[i]]
         )
+
+
+@cuda.jit
+def jaccard_pairs(similarities: Any, neighbours: CsrMatrix, pairs: Any, count: Any) -> None:
+    """A warp takes a pair, and looks up the neighbours of its end with fewer among those of the other."""
+    pair, lane = cuda.grid(1) // 32, cuda.threadIdx.x % 32
+    if pair >= count:
+        return
+    short, long = neighbours.span(pairs[2 * pair]), neighbours.span(pairs[2 * pair + 1])
+    if short[1] - short[0] > long[1] - long[0]:
+        short, long = long, short
+    vertices, places, shared = register_array(4, np.int32), register_array(4, np.int32), np.int32(0)
+    for first in range(short[0] + lane, short[1], 128):
+        for i in static_range(4):
+            vertices[i] = neighbours.columns[first + 32 * i] if first + 32 * i < short[1] else -1
+        binary_search(places, neighbours.columns + long[0], long[1] - long[0], vertices)
+        for i in static_range(4):
+            shared += places[i] >= 0
+    shared = warp_sum(shared)
+    if lane == 0:
+        either = short[1] - short[0] - shared + (long[1] - long[0])
+        similarities[pair] = np.float64(shared) / max(either, 1)

@@ -6,11 +6,12 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels.device import CsrMatrix, binary_search, make_array, register_array, struct
+from numba_kernels.device import CsrMatrix, binary_search, device_function, make_array, register_array, struct
 
 _ALIVE = 2**31 - 1  # as the round in which an edge goes
-# The state: this round's part of the queue, the queue's end, and the round's number.
-FIRST, LAST, TAIL, ROUND = range(4)
+# The state: this round's part of the queue, the queue's end, the round's number and, where all the
+# trusses are peeled in turn, the triangles that an edge needs now.
+FIRST, LAST, TAIL, ROUND, LEAST = range(5)
 
 
 @cuda.jit
@@ -70,20 +71,30 @@ def next_round(state: Any) -> None:
 
 @cuda.jit
 def delete_edges(peeling: Peeling) -> None:
+    """Delete this round's edges."""
+    _delete(peeling)
+
+
+@device_function
+def _delete(peeling: Peeling) -> None:
     """A warp takes an edge of this round, finds its triangles, and weakens their other edges.
 
-    Those that it dooms get the next round's number, which to every warp of this round means alive.
+    Those that it dooms get the next round's number, which to every warp of this round means alive. Where
+    there are warps to spare, several share an edge.
     """
     neighbours, state, lane = peeling.neighbours, peeling.state, cuda.threadIdx.x % 32
-    round, warps = state[ROUND], cuda.gridDim.x * cuda.blockDim.x // 32
-    for place in range(state[FIRST] + np.int32(cuda.grid(1) // 32), state[LAST], warps):
+    round, warp, warps = state[ROUND], np.int32(cuda.grid(1) // 32), cuda.gridDim.x * cuda.blockDim.x // 32
+    sharers = min(max(warps // max(state[LAST] - state[FIRST], 1), 1), 64)
+    if warp >= warps // sharers * sharers:
+        return
+    for place in range(state[FIRST] + warp // sharers, state[LAST], warps // sharers):
         edge = peeling.queue[place]
         short = neighbours.span(peeling.lower.row_of(edge))
         long = neighbours.span(peeling.lower.columns[edge])
         if short[1] - short[0] > long[1] - long[0]:
             short, long = long, short
         found = register_array(1, np.int32)
-        for i in range(short[0] + lane, short[1], 32):
+        for i in range(short[0] + warp % sharers * 32 + lane, short[1], 32 * sharers):
             vertex = make_array(neighbours.columns[i])
             binary_search(found, neighbours.columns + long[0], long[1] - long[0], vertex)
             j = found[0]
@@ -92,3 +103,35 @@ def delete_edges(peeling: Peeling) -> None:
                 if not (peeling.leaves_to(second, edge, round) or peeling.leaves_to(third, edge, round)):
                     peeling.weaken(second, round)
                     peeling.weaken(third, round)
+
+
+@cuda.jit
+def next_round_or_level(state: Any) -> None:
+    """As `next_round`. A round with no edges asks for one more triangle."""
+    state[FIRST], state[LAST], state[ROUND] = state[LAST], state[TAIL], state[ROUND] + 1
+    state[LEAST] += state[FIRST] == state[LAST]
+
+
+@cuda.jit
+def peel_level(peeling: Peeling, numbers: Any, count: Any) -> None:
+    """Number and delete this round's edges; or, if there are none, queue those that have now become weak."""
+    state, thread, threads = peeling.state, np.int32(cuda.grid(1)), np.int32(cuda.gridsize(1))
+    level = Peeling(peeling.lower, peeling.neighbours, peeling.rounds, peeling.queue, state, state[LEAST])
+    for place in range(np.int64(state[FIRST]) + thread, state[LAST], threads):
+        numbers[level.queue[place]] = level.least + 1
+    if state[LAST] == count:  # no edge is left to weaken
+        return
+    if state[FIRST] < state[LAST]:
+        _delete(level)
+        return
+    for edge in range(np.int64(thread), count, threads):
+        if level.lower.values[edge] < level.least and level.rounds[edge] == _ALIVE:
+            level.doom(edge, state[ROUND] + 1)
+
+
+@cuda.jit
+def mark_remaining(flags: Any, peeling: Peeling, count: Any) -> None:
+    """Flag the neighbours whose edge has not been deleted yet."""
+    i = cuda.grid(1)
+    if i < count:
+        flags[i] = peeling.rounds[peeling.neighbours.values[i]] > peeling.state[ROUND]
