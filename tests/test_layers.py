@@ -20,7 +20,7 @@ LAYERS = [
     ["_sparse", "originals"],
     ["_gemm", "_attention", "_spgemm", "_csrmm"],
     ["_spmm", "_graph"],
-    ["testing", "_torch"],
+    ["testing", "_torch", "_networkx"],
     ["__init__", "torch"],
     ["_dask"],
     ["dask"],
@@ -53,6 +53,8 @@ def test_imports(layer):
                 assert layer == "_compiler", f"{file} imports {name}"
             if top in ("torch", "transformers"):
                 assert layer in ("torch", "_torch"), f"{file} imports {name}"
+            if top == "networkx":
+                assert layer == "_networkx", f"{file} imports {name}"
             assert top not in ("cupy", "cupyx", "jax", "triton"), f"{file} imports {name}"
 
 

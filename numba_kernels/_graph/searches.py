@@ -32,6 +32,10 @@ _ALONE_THREADS, _BLOCKS_PER_SM = 512, 6
 _SMALL = 4096  # vertices and entries, for which two warps will do
 
 
+class NegativeCycleError(ValueError):
+    """Some paths have no least length."""
+
+
 def hops_from(call: Call, graph: CsrMatrix, source: int) -> Any:
     found = _search(call, SearchConfig(counts_hops=True), graph, source)
     result = Result(call, found.shape, int32)
@@ -61,7 +65,7 @@ def _search(call: Call, config: SearchConfig, graph: CsrMatrix, source: int) -> 
                 return frontier.distances
             if state[ROUND] == last_round:
                 if last_round == count or _has_negative_cycle(call, frontier):
-                    raise ValueError(
+                    raise NegativeCycleError(
                         "graph has a cycle of negative length that source reaches; expected none"
                     )
                 last_round = min(4 * last_round, count)
