@@ -1,6 +1,8 @@
 """`nk.masked_spgemm` and the graph functions beside spla's scalar merge and GraphBLAS."""
 
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -113,7 +115,26 @@ def triangle_count(scale: int) -> Case:
     def check(result: Any) -> None:
         require((result if isinstance(result, int) else int(result.sum(dtype=torch.int64))) == expected)
 
-    return Case(ours, {"scalar merge": baseline}, check, note=note)
+    floors = {20: (4.5,), 22: (6.5,)}.get(scale, ())
+    group = f"triangle_count R-MAT {scale}" if floors else ""
+    return Case(ours, {"scalar merge": baseline}, check, note=note, group=group, floors=floors)
+
+
+def small_triangle_count(build: Callable[[], sp.csr_array]) -> Case:
+    """On the host's clock, which holds all of a call."""
+    low = build()
+    graph, expected = of_scipy(low + low.T).to_torch(), (low @ low.T).multiply(low).sum(dtype=np.int64)
+
+    def ours() -> tuple[int, float]:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        return nk.triangle_count(graph), time.perf_counter() - start
+
+    return Case(ours, {}, lambda count: require(count == expected), note="wall clock", own_rounds=51)
+
+
+def _real_graph(build: Callable[[], sp.csr_array]) -> Case:
+    return replace(at_itself(lambda: of_scipy(build())), group="real graphs", floors=(1.0, 0.7))
 
 
 def k_truss(scale: int, k: int, with_graphblas: bool = True) -> Case:
@@ -142,9 +163,10 @@ def masked(data: Path | None) -> Suite:
     yield "R-MAT 20, a semiring in Python", partial(_in_python, 20)
     yield "R-MAT 20, unsorted", partial(at_itself, partial(_rmat, 20, False))
     yield "R-MAT 18, three different matrices", partial(all_different, 18)
-    on_host: list[tuple[str, Callable[[], sp.csr_array]]] = [("mesh 2048x2048", partial(graphs.mesh, 2048))]
-    for name, build in [*on_host, *graphs.files(data)]:
-        yield name, partial(at_itself, partial(lambda build: of_scipy(build()), build))
+    yield "mesh 2048x2048", partial(at_itself, lambda: of_scipy(graphs.mesh(2048)))
+    for name, build in graphs.files(data):
+        yield name, partial(_real_graph, build)
+        yield f"triangle_count {name}", partial(small_triangle_count, build)
     for scale in (20, 22, 24):
         yield f"triangle_count R-MAT {scale}", partial(triangle_count, scale)
     for k in (5, 50):

@@ -268,13 +268,22 @@ def test_searches(compiled):
 
 
 @pytest.mark.slow
+def test_triangle_counts(compiled, monkeypatch):
+    a = sp.csr_array(np.ones((3, 3)))
+    assert "atom.global.cas.b64" in compiled("sm_90", lambda: nk.triangle_count(a), True)["wedges_list_edges"]
+    monkeypatch.setattr("numba_kernels._graph.config.SMALL", 0)
+    assert "ld.global.v4" in compiled("sm_90", lambda: nk.triangle_count(a), True)["count_at_hubs"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_sparse_kernels(compiled, arch):
+def test_sparse_kernels(compiled, monkeypatch, arch):
+    monkeypatch.setattr("numba_kernels._spgemm.config.SMALL", 0)
     full = sp.csr_array(np.ones((8, 8), np.float32))
     ring = nk.Semiring(max, lambda x, y: 0.5 * x + y, -np.inf, reorder=True)
 
     def calls():
-        nk.triangle_count(sp.csr_array(np.ones((17, 17), np.float32)))
+        nk.k_truss(sp.csr_array(np.ones((24, 24), np.float32)), 0)
         nk.masked_spgemm(full, full, full, semiring=ring, select=lambda x: x > 0.5, empty="drop")
 
     found = compiled(arch, calls, simulate=True)

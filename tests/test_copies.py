@@ -7,12 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from support import by_route, require_compiler
+from support import by_route, replacing, require_compiler
 
 import numba_kernels as nk
+from numba_kernels._graph import config as graph_config
+from numba_kernels._graph import trusses
 from numba_kernels._runtime import Call
 from numba_kernels._sparse.canonical import by_kernels
 from numba_kernels._sparse.csr import source_of
+from numba_kernels._spgemm import config as spgemm_config
 
 PACKAGE = Path(nk.__file__).parent
 
@@ -62,6 +65,7 @@ def sddmm():
     return nk.sddmm(nk.BlockedEll.from_dense(np.eye(16), 16), numbers(16, 8), numbers(16, 8)).T.values
 
 
+@replacing(spgemm_config, "SMALL", 0)
 def masked():
     a, b = sp.csr_array(np.ones((1, 60))), sp.csr_array(np.ones((60, 4)))
     long = sp.csr_array(np.ones((1, 260))), sp.eye_array(260, format="csr")
@@ -78,6 +82,23 @@ def graphs():
     clique[6, 1:] = clique[1:, 6] = 0
     graph = sp.csr_array(clique)
     return nk.k_truss(graph, 3), nk.clustering(graph), nk.jaccard(graph), nk.triangle_count(graph)
+
+
+@replacing(graph_config, "SMALL", 0)
+@replacing(trusses, "_ROUNDS_AT_ONCE", 2)
+def more_graphs():
+    graph = sp.block_diag([np.tri(3), np.tri(2), np.tri(2), np.tri(4)], "csr")
+    return nk.triangle_count(graph), nk.truss_numbers(graph), nk.jaccard(graph, [[0, 1]])
+
+
+def searches():
+    graph = sp.csr_array(np.tri(3))
+    return nk.bfs(graph, 1), nk.shortest_paths(graph, 1), nk.pagerank(graph, tol=0.5)
+
+
+def csr_products():
+    a, b, ordered = sp.csr_array(np.tri(3)), np.arange(3.0), nk.Semiring(max, min, 0)
+    return nk.spmm(a, b), nk.spmm(a, b, semiring=ordered), nk.sddmm(a, b, b), nk.spgemm(a, a)
 
 
 def unordered_entries():
@@ -113,11 +134,20 @@ CASES = {
     "sddmm_tiles transpose_blocks": ("sm_80", sddmm),
     "masked_merge masked_merge_hubs masked_search masked_hash transposed_keys gather_kept": ("sm_80", masked),
     "count_ends degree_keys invert oriented_keys both_ways add_to_ends finish_vertices finish_edges "
-    "mark_strong count_up queue_weak next_round delete_edges sort_few sum_chunks scan_chunks": (
+    "mark_strong count_up queue_weak next_round delete_edges sort_few scan_chunks "
+    "masked_subwarps wedges_count_ends wedges_make_room wedges_list_edges wedges_close": (
         "sm_80",
         graphs,
     ),
-    "count_digits deal_digits": ("sm_80", lambda: nk.triangle_count(sp.csr_array(np.ones((17, 17))))),
+    "fill_hub_matrix count_at_hubs next_round_or_level peel_level mark_remaining jaccard_pairs sum_chunks": (
+        "sm_80",
+        more_graphs,
+    ),
+    "frontier_start frontier_alone frontier_advance mark_unreached inspect_lengths update_ranks "
+    "compress_keys gather": ("sm_90", searches),
+    "csr_spmm_tiles csr_spmm_finish csr_spmm_rows csr_sddmm find_first_rows "
+    "spgemm_survey spgemm_list_tasks spgemm_tables": ("sm_90", csr_products),
+    "count_digits deal_digits": ("sm_80", lambda: nk.Csr(sp.csr_array(np.tri(24))).T.indices),
     "inspect_entries entry_keys mark_first_keys gather_pattern gather_values": ("sm_80", unordered_entries),
 }
 

@@ -229,8 +229,9 @@ def test_sddmm_over_rows_and_strips(launched, rng, dtype, size, blocks, depth):
     assert "sddmm_tiles" in launched()
 
 
-def test_masked_tables_over_several_owners(launched, rng):
+def test_masked_tables_over_several_owners(launched, monkeypatch, rng):
     """Each of the long rows of a and of b owns a table, and there are more of those than blocks."""
+    monkeypatch.setattr("numba_kernels._spgemm.config.SMALL", 0)
     lengths = np.array([400, 300, 350] + [30] * 40)[:, None]
     a, b = (
         sp.csr_array(rng.integers(1, 4, (43, 500)) * (rng.random((43, 500)) < lengths / 500)) for _ in "ab"

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from support import kernels_of, rngs
 
 import numba_kernels as nk
+from numba_kernels._graph import config as graph_config
 from numba_kernels._graph import trusses
+from numba_kernels._sparse import canonical
 from numba_kernels._spgemm import config
 from numba_kernels.testing import assert_same_sparse, random_sparse
 
@@ -43,18 +45,62 @@ def test_the_karate_club_under_any_relabelling(backend, seed):
     assert nk.triangle_count(nk.Csr.from_scipy(graph).to_device() if seed else graph) == 45
 
 
-@pytest.mark.parametrize("format", ["csr", "coo"])
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Some vertices are hubs, more have a row in the bit matrix, and the rest have none."""
+    monkeypatch.setattr(graph_config, "SMALL", 0)
+    monkeypatch.setattr(graph_config, "HUBS", graph_config.HubConfig(5, 12))
+
+
+@pytest.mark.parametrize("form", ["symmetric", "one entry short", "triangle"])
+def test_a_large_graph_is_counted_at_its_hubs_and_past_them(kernel_backend, as_if_large, form):
+    graph = nx.gnp_random_graph(24, 0.45, seed=0)
+    matrix = nx.to_scipy_sparse_array(graph, format="coo")
+    if form == "triangle":
+        matrix = sp.triu(matrix)
+    elif form == "one entry short":
+        matrix = sp.coo_array((matrix.data[1:], (matrix.row[1:], matrix.col[1:])), matrix.shape)
+    with nk.trace() as trace:
+        assert nk.triangle_count(matrix) == sum(nx.triangles(graph).values()) // 3
+    assert kernels_of(trace).count("oriented_keys") == (1 if form == "symmetric" else 2)
+
+
+def test_a_small_graph_takes_few_launches_and_is_still_checked(kernel_backend, monkeypatch):
+    matrix = sp.csr_array(np.ones((9, 9)))
+    with nk.trace() as trace:
+        assert nk.triangle_count(matrix) == math.comb(9, 3)
+    assert len(trace.launches) == 7
+    monkeypatch.setattr(canonical, "_is_checked_by_kernels", lambda *args: True)  # as for a matrix on a GPU
+    matrix.indices[5] = 10**9
+    with pytest.raises(ValueError, match="outside its shape"):
+        nk.triangle_count(matrix)
+
+
+@pytest.mark.parametrize("format", ["csr", pytest.param("coo", marks=pytest.mark.slow)])
 def test_rows_that_are_empty_or_span_the_warps_runs(backend, format):
     """One row has over two runs of entries, and no edge is stored twice, so a wrong row loses a triangle."""
     graph = nx.gnm_random_graph(600, 150, seed=0)
     graph.add_edges_from((7, other) for other in range(8, 600))
     matrix = sp.triu(nx.to_scipy_sparse_array(graph), format=format)
-    assert nk.triangle_count(matrix) == sum(nx.triangles(graph).values()) // 3 > 100
+    assert (
+        nk.triangles(matrix).sum() == 3 * nk.triangle_count(matrix) == sum(nx.triangles(graph).values()) > 300
+    )
 
 
 def test_networkx_graphs(backend):
     assert nk.triangle_count(nx.MultiDiGraph(["ab", "bc", "ca", "ac", "cd"])) == 1
     assert nk.triangle_count(nx.Graph()) == 0
+
+
+@pytest.mark.gpu
+def test_a_skewed_graph_is_counted_as_on_the_cpu():
+    """It has more vertices than the bit matrix has rows."""
+    u, v = (300_000 * np.random.default_rng(0).random((2, 1_500_000)) ** 3).astype(int)
+    graph = sp.csr_array((np.ones(len(u)), (u, v)), (300_000,) * 2)
+    with nk.using("cpu"):
+        expected = nk.triangle_count(graph)
+    with nk.using("cuda"):
+        assert nk.triangle_count(graph) == nk.triangle_count(graph + graph.T) == expected
 
 
 @pytest.mark.large
@@ -136,7 +182,7 @@ def test_long_work_shows_a_bar_where_someone_watches(backend, impatient, monkeyp
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     if place == "notebook":
         monkeypatch.setitem(sys.modules, "ipykernel", object())
-    assert nk.triangle_count(nx.complete_graph(5)) == 10
+    assert nk.triangles(nx.complete_graph(5)).sum() == 30
     assert ("triangles:  40%" in capsys.readouterr().err) == (place != "log")
 
 
@@ -147,9 +193,9 @@ def test_an_interrupt_stops_the_work_and_spoils_nothing(backend, impatient, monk
     with monkeypatch.context() as patch, nk.trace() as trace, pytest.raises(KeyboardInterrupt):
         patch.setattr(sys.stderr, "isatty", lambda: True)
         patch.setattr("tqdm.tqdm", interrupt)
-        nk.triangle_count(nx.complete_graph(5))
-    assert sum(name in ("masked_merge", "masked_cpu") for name in kernels_of(trace)) == 1
-    assert nk.triangle_count(nx.complete_graph(5)) == 10
+        nk.triangles(nx.complete_graph(5))
+    assert sum(name in ("masked_subwarps", "masked_cpu") for name in kernels_of(trace)) == 1
+    assert nk.triangles(nx.complete_graph(5)).sum() == 30
 
 
 def networkx_truss_numbers(graph):

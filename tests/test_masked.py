@@ -88,8 +88,9 @@ def spread(rng, lengths, width, dtype=np.float64):
 
 @pytest.mark.parametrize("width", [900, 2**30])  # in the second, columns clash in the table
 @pytest.mark.parametrize("owner", ["a", "b", "neither"])
-def test_each_path_keeps_the_factors_apart(kernel_backend, owner, width):
+def test_each_path_keeps_the_factors_apart(kernel_backend, monkeypatch, owner, width):
     """The owner of a table has many entries, and the longer list in each."""
+    monkeypatch.setattr(config, "SMALL", 0)
     rng, few, many = np.random.default_rng(0), [500, 3], [4, 90, 0, 40] * (2 if owner == "neither" else 12)
     a_lengths, b_lengths = (many, few) if owner == "b" else (few, many)
     both = spread(rng, a_lengths + b_lengths, width)
@@ -112,8 +113,38 @@ def test_each_path_keeps_the_factors_apart(kernel_backend, owner, width):
     )
 
 
+def test_a_small_product_takes_one_launch(kernel_backend):
+    """Either list may be the shorter, short or long; and the mask's rows lie far apart."""
+    rng = np.random.default_rng(0)
+    both, rows = spread(rng, [300, 20, 0, 3, 200, 400, 7, 30], 900), [0, 1, 700, 1099]
+    a = sp.csr_array((np.ones(4), (rows, range(4))), (1100, 4)) @ both[:4]
+    mask = sp.csr_array(
+        (np.r_[-1, np.ones(14)], (np.repeat(rows, 4)[:15], np.tile(range(4), 4)[:15])), (1100, 4)
+    )
+    ring, b = nk.Semiring(operator.add, lambda x, y: x - 2 * y, 0, reorder=True), both[4:]
+    with nk.trace() as trace:
+        result = nk.masked_spgemm(a, b, mask, semiring=ring, transpose_b=True, init=7, select="positive")
+    assert [name for name in kernels_of(trace) if "masked" in name] == ["masked_subwarps"]
+    expected = masked_reference(a, b.T, mask, ring.add, ring.multiply, 7, np.float64, SELECTS["positive"])
+    assert_same_sparse(result, expected)
+
+
+def test_an_ordered_semiring_searches_a_hub_s_list(backend):
+    count = 3000 if backend == "sim" else 1_000_000
+    hub, few = row(np.arange(count)), row([1, 2, 3], [5, count // 2, count - 1], count)
+    ring = nk.Semiring(lambda total, x: 2 * total + x, operator.mul, 0)
+    with nk.trace() as trace:
+        assert (
+            dot(hub, few, semiring=ring) == dot(few, hub, semiring=ring) == [20 + 2 * count + 3 * (count - 1)]
+        )
+    if backend == "sim":
+        loads = [one.instructions["ld.global"] for one in trace.launches if one.kernel == "masked_merge"]
+        assert 0 < max(loads) < 200
+
+
 @pytest.mark.parametrize("reorder", [False, True])
 def test_hubs_are_split_and_entries_go_in_bands(backend, monkeypatch, reorder):
+    monkeypatch.setattr(config, "SMALL", 0)
     monkeypatch.setattr(config, "BAND", 500)
     monkeypatch.setattr(config, "CPU_BAND", 500)
     rng = np.random.default_rng(0)

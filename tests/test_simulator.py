@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numba import cuda, float32
+from support import replacing
 
 import numba_kernels as nk
 from numba_kernels import device, ptx
@@ -15,6 +16,7 @@ from numba_kernels._gemm import config_sm90
 from numba_kernels._simulator import numba_api
 from numba_kernels._simulator.sites import site_of
 from numba_kernels._simulator.threads import Thread
+from numba_kernels._spgemm import config as spgemm_config
 from numba_kernels._spmm import routes
 from numba_kernels.device import _pipeline
 
@@ -223,6 +225,7 @@ def spmm(route, size, slots, cols=24, dtype=np.float16):
     return call
 
 
+@replacing(spgemm_config, "SMALL", 0)
 def masked():
     a, b = sp.csr_array(ones(1, 60, dtype=float)), sp.csr_array(ones(20, 60, dtype=float))
     nk.masked_spgemm(a, b, sp.csr_array(ones(1, 20, dtype=float)), transpose_b=True)
@@ -250,7 +253,7 @@ def sddmm():
         ("spmm_subwarps", "sm_80", spmm("subwarps", 1, 200, 1, np.float32), 0),
         ("sddmm_tiles", "sm_80", sddmm, "cp_async_wait"),
         *(("masked_hash", "sm_80", masked, barrier) for barrier in (0, 1)),
-        ("deal_digits", "sm_80", lambda: nk.triangle_count(sp.csr_array(ones(17, 17, dtype=float))), 1),
+        ("deal_digits", "sm_80", lambda: nk.Csr(sp.csr_array(ones(1, 289, dtype=float))).T, 1),
     ],
     ids=lambda value: "" if callable(value) else str(value),
 )

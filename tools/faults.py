@@ -160,6 +160,12 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("warp % sharers * 32 + lane", "lane"),
         ("> peeling.state[ROUND]", "> peeling.state[ROUND] + 1"),
     ],
+    "_graph/kernels/hubs.py": [("if ends[i] >= config.rows:", "if ends[i] > config.rows:")],
+    "_graph/kernels/wedges.py": [
+        ("if u != v and edges.insert(u, v):", "if u != v and edges.insert(u, v) | True:")
+    ],
+    "_graph/kernels/orientation.py": [("(1 if u > v else -1)", "0")],
+    "_spgemm/kernels/subwarps.py": [("start <= earliest)) * step", "start <= latest)) * step")],
     "_graph/kernels/frontier.py": [
         ("start + piece * PIECE", "start"),
         ("ptx.shuffle(distance, owner)", "ptx.shuffle(distance, 0)"),

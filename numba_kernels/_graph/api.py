@@ -10,9 +10,9 @@ import numpy as np
 from .._dtypes import float64, int32, int64, integer, number
 from .._runtime import Call, copy_of
 from .._sparse.csr import deliver_rows, rows_here, transposed_rows
-from .._sparse.scans import total
 from .._sparse.sources import Source
 from . import supports
+from .counting import count_triangles
 from .inputs import graph_source, row_of_source, rows_of_pairs
 from .orientation import Oriented, orient, symmetric
 from .ranks import ranks_of
@@ -36,8 +36,9 @@ def triangle_count(graph: Any) -> int:
 
     Every stored entry is an undirected edge: direction, values, repeats and self-loops do not count.
     """
-    with _oriented(graph) as (call, oriented, _):
-        return total(call, supports.closing(call, oriented.lower))
+    source = graph_source(graph)
+    with Call(None, *source.tensors) as call:
+        return count_triangles(call, source)
 
 
 def triangles(graph: Any) -> Any:

@@ -4,6 +4,7 @@ Each triangle then has one vertex that points to both others, and no vertex poin
 square root of twice the number of edges.
 """
 
+import secrets
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,16 @@ from .._sparse.sorting import sort
 from .._sparse.sources import Source
 from ..device._csr import CsrMatrix
 from . import cpu
-from .kernels.orientation import HUB_DEGREE, RUN, both_ways, count_ends, degree_keys, invert, oriented_keys
+from .kernels.orientation import (
+    CHECKSUMS,
+    HUB_DEGREE,
+    RUN,
+    both_ways,
+    count_ends,
+    degree_keys,
+    invert,
+    oriented_keys,
+)
 
 _SAMPLED = 2**20  # entries, from which degrees are estimated
 
@@ -32,16 +42,12 @@ class Oriented(NamedTuple):
 
 
 @prepared
-def _list_edges(call: Call, entries: Entries, labels: Tensor, keys: Tensor) -> None:
-    """Fill `labels` with the vertices by falling degree, and `keys` with the renumbered edges, sorted."""
-    count = labels.size
-    ranks, degrees, by_degree = (
-        call.empty((count,), int32),
-        call.zeros(count, int32),
-        call.empty((count,), int64),
-    )
-    stride = 7 if entries.layout.compressed and keys.size > _SAMPLED else 1
-    call.each(count_ends, ceil_div(keys.size, stride), degrees, entries, as_int32(stride))
+def _rank_vertices(call: Call, entries: Entries, labels: Tensor, ranks: Tensor) -> None:
+    """Fill `labels` with the vertices by falling degree, and `ranks` with each one's place in that order."""
+    count, size = labels.size, entries.minor.size
+    degrees, by_degree = call.zeros(count, int32), call.empty((count,), int64)
+    stride = 7 if entries.layout.compressed and size > _SAMPLED else 1
+    call.each(count_ends, ceil_div(size, stride), degrees, entries, as_int32(stride))
     sort(
         call,
         lambda into: call.each(degree_keys, count, into, degrees, entries),
@@ -51,8 +57,31 @@ def _list_edges(call: Call, entries: Entries, labels: Tensor, keys: Tensor) -> N
         labels,
     )
     call.each(invert, count, ranks, labels, as_int32(count))
-    threads = 32 * ceil_div(keys.size, RUN)
-    sort(call, lambda into: call.each(oriented_keys, threads, into, entries, ranks), keys, count, count)
+
+
+def _edge_keys(call: Call, entries: Entries, ranks: Tensor) -> Tensor:
+    """Every renumbered edge, at least once. Of a symmetric matrix, one triangle is enough to sort.
+
+    It is taken as symmetric if its triangles have the same sum of 64-bit hashes, under a new seed each time.
+    """
+    keys, tallies = call.empty(entries.minor.shape, int64), call.zeros(CHECKSUMS + 1, int64)
+    listed, seed = tallies.restrided((1,), None, 8 * CHECKSUMS, int32), np.int64(secrets.randbits(62))
+    for upper in range(2):
+        args = keys, listed, tallies, entries, ranks, np.int32(upper), seed
+        call.each(oriented_keys, 32 * ceil_div(keys.size, RUN), *args)
+        *checksums, count = call.to_host(tallies).tolist()
+        if sum(checksums) % 2**64 == 0:
+            break
+    return keys.part(0, count)
+
+
+@prepared
+def _sort_keys(call: Call, keys: Tensor, count: int) -> None:
+    def write(into: Tensor) -> None:
+        if into is not keys:
+            call.copy(into, keys)
+
+    sort(call, write, keys, count, count)
 
 
 def orient(call: Call, source: Source) -> Oriented:
@@ -61,9 +90,9 @@ def orient(call: Call, source: Source) -> Oriented:
         return Oriented(*cpu.orient(checked_entries(call, source), count))
     labels = call.empty((count,), int32, lasting=True)
     with call.scope():
-        entries = checked_entries(call, source)
-        keys = call.empty(entries.minor.shape, int64)
-        _list_edges(call, entries, labels, keys)
+        entries, ranks = checked_entries(call, source), call.empty((count,), int32)
+        _rank_vertices(call, entries, labels, ranks)
+        _sort_keys(call, keys := _edge_keys(call, entries, ranks), count)
         return Oriented(assemble_pattern(call, count, keys), labels)
 
 

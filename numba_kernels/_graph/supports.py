@@ -9,8 +9,10 @@ import numpy as np
 from .._dtypes import float64, int32, int64
 from .._runtime import Call, Tensor, progress
 from .._sparse.assembly import transpose
+from .._sparse.scans import total
 from .._sparse.semiring import compiled
 from .._spgemm import config_of, masked_values
+from .._spgemm.config import TOTALS
 from ..device._csr import CsrMatrix
 from . import cpu
 from .kernels.supports import (
@@ -28,24 +30,26 @@ _PAIRS_AT_ONCE = 2**20
 
 
 @cache
-def _counting(tallies: bool) -> Any:
+def _counting(tallies: bool, totals: bool) -> Any:
     """An edge is in fewer triangles than there are vertices, so int32 will do."""
-    return replace(
-        config_of(compiled("plus_pair", int32, int32)[0], None, int32, drops=False), tallies=tallies
-    )
+    plain = config_of(compiled("plus_pair", int32, int32)[0], None, int32, drops=False)
+    return replace(plain, tallies=tallies, totals=totals)
 
 
-def _count(call: Call, rows: CsrMatrix, mask: CsrMatrix, tallies: bool) -> Tensor:
+def _count(call: Call, rows: CsrMatrix, mask: CsrMatrix, tallies: bool, totals: bool = False) -> Tensor:
     edges = mask.columns.size
-    counts = call.zeros(edges, int32) if tallies else call.empty((edges,), int32)
+    if totals:
+        counts = call.zeros(TOTALS, int64)
+    else:
+        counts = call.zeros(edges, int32) if tallies else call.empty((edges,), int32)
     with progress("triangles", edges) as report:
-        masked_values(call, _counting(tallies), (rows, rows), mask, _ZERO, _ZERO, counts, report)
+        masked_values(call, _counting(tallies, totals), (rows, rows), mask, _ZERO, _ZERO, counts, report)
     return counts
 
 
-def closing(call: Call, lower: CsrMatrix) -> Tensor:
-    """For each edge, the triangles whose third vertex comes before both its ends. Each is counted once."""
-    return _count(call, lower, lower, False)
+def closed(call: Call, lower: CsrMatrix) -> int:
+    """The triangles. Each is counted at the edge whose ends both come after its third vertex."""
+    return total(call, _count(call, lower, lower, False, totals=call.backend != "cpu"))
 
 
 def with_supports(call: Call, lower: CsrMatrix) -> CsrMatrix:

@@ -34,7 +34,8 @@ _ROUNDS_AT_ONCE = 16
 _STALE = 0.6  # once no more of the listed neighbours remain, the lists are made anew
 
 
-def _strong_edges(call: Call, lower: CsrMatrix, least: int) -> CsrMatrix:
+def at_least(call: Call, lower: CsrMatrix, least: int) -> CsrMatrix:
+    """The edges whose value is `least` or more."""
     flags = call.empty(lower.columns.shape, bool_)
     if call.backend == "cpu":
         flags.numpy()[...] = lower.values.numpy() >= least
@@ -47,13 +48,13 @@ def truss(call: Call, lower: CsrMatrix, least: int) -> CsrMatrix:
     """The most edges that are each in `least` triangles of them, with their supports."""
     while True:
         lower = with_supports(call, lower)
-        strong = _strong_edges(call, lower, least)
+        strong = at_least(call, lower, least)
         edges, weak = lower.columns.size, lower.columns.size - strong.columns.size
         if weak in (0, edges):
             return strong
         if weak < _MANY * edges:
             (cpu.peel if call.backend == "cpu" else _peel)(call, lower, _neighbours(call, lower), least)
-            return _strong_edges(call, lower, least)
+            return at_least(call, lower, least)
         lower = replace(strong, values=strong.columns)
 
 

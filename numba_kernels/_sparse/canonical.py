@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 
 from .._dtypes import bool_, int32
-from .._runtime import Call, Tensor, as_int32
+from .._runtime import Call, Tensor, as_int32, maximum
 from ..device._csr import CsrMatrix
 from .assembly import assemble
 from .config import IndexLayout
@@ -66,27 +66,41 @@ def _entries(call: Call, source: Source, major: Tensor, minor: Tensor) -> Entrie
     return Entries(layout, major, minor, np.int32(minor.size), np.int32(source.shape[layout.by_columns]))
 
 
+def inspect(call: Call, findings: Tensor, entries: Entries, minors: int, minds_order: bool) -> None:
+    """Start the check. `findings` has three zeros."""
+    threads = maximum(entries.minor.size, entries.major.size)
+    call.each(inspect_entries, threads, findings, entries, as_int32(minors), np.int32(minds_order))
+
+
+def refuse_findings(source: Source, findings: np.ndarray) -> None:
+    _refuse(source, findings[BAD_STARTS], findings[OUT_OF_RANGE])
+
+
 def _inspect(call: Call, source: Source, entries: Entries, minds_order: bool) -> bool:
     """Refuse a damaged matrix. If the caller `minds_order`, say whether this one is canonical CSR."""
-    findings, minors = call.zeros(3, bool_), np.int32(source.shape[not entries.layout.by_columns])
-    threads = max(entries.minor.size, entries.major.size)
-    call.each(inspect_entries, threads, findings, entries, minors, np.int32(minds_order))
-    found = call.to_host(findings)
-    _refuse(source, found[BAD_STARTS], found[OUT_OF_RANGE])
+    findings = call.zeros(3, bool_)
+    inspect(call, findings, entries, source.shape[not entries.layout.by_columns], minds_order)
+    refuse_findings(source, found := call.to_host(findings))
     return minds_order and source.layout == "csr" and not found[UNORDERED]
+
+
+def _is_checked_by_kernels(call: Call, source: Source) -> bool:
+    return source.library != "csr" and source.minor.device is not None and call.device is not None
+
+
+def unchecked_entries(call: Call, source: Source) -> Entries:
+    """The source's indices where the backend computes. Those of a GPU have yet to be inspected."""
+    if source.library == "csr" or _is_checked_by_kernels(call, source):
+        return _entries(call, source, source.major, source.minor)
+    major, minor = (Tensor.of(array.astype(np.int32, copy=False)) for array in _checked_on_host(call, source))
+    return _entries(call, source, major, minor)
 
 
 def checked_entries(call: Call, source: Source) -> Entries:
     """The source's indices where the backend computes, checked but not put in order."""
-    if source.library == "csr":
-        return _entries(call, source, source.major, source.minor)
-    if source.minor.device is None or call.device is None:
-        return _entries(
-            call,
-            source,
-            *(Tensor.of(array.astype(np.int32, copy=False)) for array in _checked_on_host(call, source)),
-        )
-    _inspect(call, source, entries := _entries(call, source, source.major, source.minor), minds_order=False)
+    entries = unchecked_entries(call, source)
+    if _is_checked_by_kernels(call, source):
+        _inspect(call, source, entries, minds_order=False)
     return entries
 
 

@@ -10,12 +10,17 @@ from .. import _dtypes
 from .._compiler import UserFunction, ceil_div, static
 from .._runtime import Architecture, if_less, maximum, minimum
 from .._sparse.semiring import CompiledSemiring
+from ..device._csr import CsrMatrix
 
 LONG = 48  # entries in the two lists together, past which a merge by one thread is the slow way
 HUB = 256  # entries of a mask row, past which other blocks take over
 SLOT_BITS, SPARE_BITS = 13, 10
 SLOTS = 1 << SLOT_BITS  # in a hash table
 TABLE_BYTES = 4 * (SLOTS + (1 << SPARE_BITS))
+SKEW = 16  # a list this many times longer than the other is searched, not walked
+TOTALS = 4096
+SUBWARP = 4  # lanes to an entry, in a small product
+SMALL = 2**19  # entries in each of the three matrices
 BAND, CPU_BAND = 2**25, 2**21  # mask entries
 
 
@@ -40,9 +45,9 @@ class MaskedConfig:
     reorder: bool
     drops: bool  # whether to record which entries had a shared k
     reads_values: bool
-    tallies: bool = (
-        False  # for triangles, where all three are one matrix: a term also counts for its two factors
-    )
+    # For triangles, where all three are one matrix:
+    tallies: bool = False  # a term also counts for its two factors
+    totals: bool = False  # the entries are only added up, into `TOTALS` counters
 
 
 def config_of(ring: CompiledSemiring, select: Any, mask: np.dtype, drops: bool) -> MaskedConfig:
@@ -59,6 +64,12 @@ def _select(select: Any, mask: np.dtype) -> Callable[[Any], Any]:
     if select == "positive" and mask.kind == "c":
         raise TypeError(f"select is 'positive' but the mask is {mask}; expected real values")
     return _SELECTS[select]
+
+
+def is_small(a: CsrMatrix, b: CsrMatrix, mask: CsrMatrix) -> bool:
+    """Few entries, in rows that are mostly too short for a table to pay."""
+    entries, rows = a.columns.size + b.columns.size, a.count.item() + b.count.item()
+    return maximum(a.columns.size, b.columns.size, mask.columns.size) <= SMALL and entries <= 64 * rows
 
 
 def group_size(rows: int, entries: int) -> int:

@@ -7,9 +7,9 @@ import numpy as np
 from .._compiler import native
 from .._runtime import core_count, in_parallel
 from .._sparse.rows import tensors_of
+from .config import SKEW
 from .kernels.product import MaskedProduct
 
-_SKEW = 16  # a list this many times longer than the other is searched, not walked
 _WIDEST_MARKED = 2**24  # columns
 _FEWEST = 2**12  # entries that pay for a thread
 
@@ -47,7 +47,7 @@ def _masked_loop(
                 if not selects_all and not select(as_mask(mask_values[entry])):
                     continue
                 i, j, b_end = a_start, b_starts[mask_columns[entry]], b_starts[mask_columns[entry] + 1]
-                search_a, search_b = a_end - i > _SKEW * (b_end - j), b_end - j > _SKEW * (a_end - i)
+                search_a, search_b = a_end - i > SKEW * (b_end - j), b_end - j > SKEW * (a_end - i)
                 result, hits = cast(out[entry]), 0
                 if is_marked and not search_b and j < b_end and b_columns[b_end - 1] < width:
                     for k in range(j, b_end):

@@ -17,6 +17,7 @@ from .kernels.hash_table import masked_hash
 from .kernels.merge import masked_merge, masked_merge_hubs
 from .kernels.product import MaskedProduct
 from .kernels.search import masked_search
+from .kernels.subwarps import masked_subwarps
 
 
 def masked_values(
@@ -53,6 +54,9 @@ def masked_values(
 @prepared
 def _launch_band(call: Call, product: MaskedProduct, first: int, last: int) -> None:
     entries, rows = last - first, product.mask.count.item()
+    if product.config.reorder and config.is_small(product.a, product.b, product.mask):
+        call.each(masked_subwarps, config.SUBWARP * entries, product, as_int32(first), as_int32(last))
+        return
     owners = product.a.count.item() + product.b.count.item()
     is_worth_it = product.a.columns.size + product.b.columns.size > config.LONG and owners <= MAX_LENGTH
     sharing = config.sharing_of(product.config.reorder and is_worth_it)

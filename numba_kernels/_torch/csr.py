@@ -3,6 +3,7 @@
 PyTorch compiles no sparse tensors, so these are autograd functions, and not operators.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -68,9 +69,11 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor | None, b: Tensor, *options: Any) -> Tensor:
         pattern, transposed, conj_a, alpha, out_dtype, precision = ctx.options = options
         ctx.save_for_backward(values, b)
-        a = source_of("a", pattern)
-        if values is not None:
-            a.values = view("a", values.contiguous())
+        a = (
+            pattern
+            if values is None
+            else replace(source_of("a", pattern), values=view("a", values.contiguous()))
+        )
         named = {"conj_a": conj_a, "alpha": alpha, "out_dtype": out_dtype, "precision": precision}
         return _csrmm.spmm(a, b, transposed=transposed, **named)
 

@@ -185,13 +185,15 @@ def fetch_or(target: Pointer, value: Any) -> Any:
     return _update(target, np.bitwise_or, value)
 
 
-@instruction(
-    lambda target, expected, value: Asm(
-        f"atom.{target.space}.cas.b32 $result, [$target], $expected, $value;", "p r r", "r"
-    )
-)
+def _swap_text(target: Any, expected: Any, value: Any) -> Asm:
+    bits, letter = {"int32": (32, "r"), "int64": (64, "l")}[target.dtype.name]
+    text = f"atom.{target.space}.cas.b{bits} $result, [$target], $expected, $value;"
+    return Asm(text, f"p {letter} {letter}", letter)
+
+
+@instruction(_swap_text)
 def compare_and_swap(target: Pointer, expected: Any, value: Any) -> Any:
-    """Replace an int32 if it holds `expected`, and give what it was."""
+    """Replace an int32 or an int64 if it holds `expected`, and give what it was."""
     return _update(target, lambda old, new: new if old == expected else old, value)
 
 
@@ -222,3 +224,16 @@ def _relaxed_text(source: Any) -> Asm:
 def load_relaxed(source: Pointer) -> Any:
     """Read an int32 or a float64 in global memory that other threads may be changing atomically."""
     return _update(source, lambda old, _: old, 0)
+
+
+def _streaming_text(source: Any) -> Asm:
+    kind, letter = {"int32": ("s32", "r"), "float32": ("f32", "f"), "float64": ("f64", "d")}[
+        source.dtype.name
+    ]
+    return Asm(f"ld.global.cs.{kind} $result, [$source];", "p", letter)
+
+
+@instruction(_streaming_text)
+def load_streaming(source: Pointer) -> Any:
+    """Read an int32, a float32 or a float64 that will not be needed again, so the caches drop it first."""
+    return source[0]

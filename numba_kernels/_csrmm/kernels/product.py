@@ -75,7 +75,10 @@ class CsrProduct:
         ring, options = self.config.ring, self.config.options
         if not ring.reads_values:
             return self.identity
-        return as_factor(self.a.values[entry], ring.dtype, options.conj_a, options.tf32)
+        source = self.a.values + entry
+        if self.a.values.dtype.kind == "f" and self.a.values.dtype.itemsize >= 4:  # the caches are for B
+            return as_factor(ptx.load_streaming(source), ring.dtype, False, options.tf32)
+        return as_factor(source[0], ring.dtype, options.conj_a, options.tf32)
 
     def gather(self, into: RegisterArray, k: Any, col: Any) -> None:
         """A piece of B's row k. A lane past the edge reads the last piece, which spares it a branch."""

@@ -135,7 +135,7 @@ def _stage_entries(product: CsrProduct, tiles: Tiles, tile: Any, stage: _Stage) 
     factors = register_array(TILE // 32, product.config.ring.dtype)
     for turn in static_range(TILE // 32):
         entry = first + min(32 * turn + lane, count - 1)
-        columns[turn], factors[turn] = a.columns[entry], product.a_factor(entry)
+        columns[turn], factors[turn] = ptx.load_streaming(a.columns + entry), product.a_factor(entry)
     for turn in static_range(TILE // 32):
         if 32 * turn < tiles.size:
             mine = stage.at(32 * turn + lane)

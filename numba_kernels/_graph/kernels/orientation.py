@@ -9,10 +9,12 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels.device import CsrMatrix, csr_key, rolled_range
+from numba_kernels.device import CsrMatrix, csr_key, device_function, register_array, static_range, warp_sum
 
 HUB_DEGREE = 2**16 - 1  # past it there are too few vertices for their order to matter
 RUN = 256
+CHECKSUMS = 32  # so that the warps do not all add to one
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @cuda.jit
@@ -47,21 +49,50 @@ def invert(ranks: Any, labels: Any, count: Any) -> None:
         ranks[labels[i]] = i
 
 
-@cuda.jit
-def oriented_keys(keys: Any, entries: Any, ranks: Any) -> None:
-    """Give each edge the key of its place in the lower triangle. A self-loop gets the key 0.
+@device_function
+def _scrambled(key: Any) -> Any:
+    """Each bit of the key changes about half of the result's."""
+    bits = np.uint64(key)
+    for _ in static_range(3):
+        bits = (bits ^ bits >> np.uint64(32)) * _MIXER
+    return np.int64(bits ^ bits >> np.uint64(32))
 
+
+@cuda.jit
+def oriented_keys(
+    keys: Any, listed: Any, checksums: Any, entries: Any, ranks: Any, upper: Any, seed: Any
+) -> None:
+    """Append the keys of the entries in the lower triangle; or, transposed, of those in the `upper`.
+
+    The lower ones add their hashes to the checksums, and the upper ones subtract theirs.
     A warp has `RUN` entries. It finds the first and the last one's rows, and seeks the rest between those.
     """
-    lane, first = cuda.threadIdx.x % 32, cuda.grid(1) // 32 * RUN
-    if first >= entries.count:
+    lane, warp = cuda.threadIdx.x % 32, np.int32(cuda.grid(1) // 32)
+    if warp * RUN >= entries.count:
         return
-    stop = min(first + RUN, entries.count)
-    end = np.int32(entries.major_of(np.int32(stop - 1 if lane else first)))
+    first, stop = warp * RUN, min(warp * RUN + RUN, entries.count)
+    end = np.int32(entries.major_of(stop - 1 if lane else first))
     lowest, highest = ptx.shuffle(end, 0), ptx.shuffle(end, 1)
-    for i in rolled_range(first + lane, stop, 32):
-        u, v = ranks[entries.major_between(np.int32(i), lowest, highest)], ranks[entries.minor[i]]
-        keys[i] = csr_key(max(u, v), min(u, v)) if u != v else 0
+    mine, checksum, count = register_array(RUN // 32, np.int64), np.int64(0), np.int32(0)
+    for turn in static_range(RUN // 32):
+        i = first + 32 * turn + lane
+        if i < stop:
+            u, v = ranks[entries.major_between(i, lowest, highest)], ranks[entries.minor[i]]
+            if u != v:
+                key = csr_key(max(u, v), min(u, v))
+                checksum += _scrambled(key + seed) * (1 if u > v else -1)
+                mine[turn] = key if (u < v) == (upper != 0) else 0
+        count += ptx.count_bits(ptx.ballot(mine[turn] != 0))
+    checksum, place = warp_sum(checksum), np.int32(0)
+    if lane == 0:
+        ptx.atomic_add(checksums + warp % CHECKSUMS, checksum)
+        place = ptx.fetch_add(listed, count)
+    place = ptx.shuffle(place, 0)
+    for turn in static_range(RUN // 32):
+        peers = ptx.ballot(mine[turn] != 0)
+        if mine[turn]:
+            keys[place + ptx.count_bits(peers & ~(np.int32(-1) << lane))] = mine[turn]
+        place += ptx.count_bits(peers)
 
 
 @cuda.jit

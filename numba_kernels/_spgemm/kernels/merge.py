@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from numba_kernels._spgemm.config import HUB
+from numba_kernels._spgemm.config import HUB, SKEW
 from numba_kernels._spgemm.kernels.bins import Bins
 from numba_kernels._spgemm.kernels.product import MaskedProduct
-from numba_kernels.device import device_function
+from numba_kernels.device import device_function, lower_bound
 
 
 @cuda.jit
@@ -52,12 +52,18 @@ def _merge(product: MaskedProduct, bins: Bins, row: Any, entry: Any) -> None:
         if may_share and a_length > bins.sharing.long - b_length:
             bins.enter(product, entry, row, col)
             return
+        searches_a = not bins.sharing.bins and a_length // SKEW > b_length
+        searches_b = not bins.sharing.bins and b_length // SKEW > a_length
         while a_it < a_end and b_it < b_end:
             a_col, b_col = a.columns[a_it], b.columns[b_it]
             if a_col == b_col:
                 result, found = product.config.add(result, product.terms(0, 0).at(a_it, b_it)), True
             a_it += a_col <= b_col
             b_it += b_col <= a_col
+            if searches_a and a_col < b_col:  # a hub's list is not walked for the sake of a few columns
+                a_it = lower_bound(a.columns, a_it, a_end, b_col)
+            if searches_b and b_col < a_col:
+                b_it = lower_bound(b.columns, b_it, b_end, a_col)
     product.store(entry, result, found)
     if bins.sharing.bins:
         bins.settle(entry)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from numba_kernels import ptx
-from numba_kernels._spgemm.config import MaskedConfig
+from numba_kernels._spgemm.config import TOTALS, MaskedConfig
 from numba_kernels.device import CsrMatrix, convert, struct
 
 
@@ -53,7 +53,10 @@ class MaskedProduct:
         return Terms(self.config, self.identity, a_values, b_values, self.out + a_entry, self.out + b_entry)
 
     def store(self, entry: Any, value: Any, found: Any) -> None:
-        if self.config.tallies:
+        if self.config.totals:
+            if found:
+                ptx.atomic_add(self.out + entry % TOTALS, value)
+        elif self.config.tallies:
             ptx.atomic_add(self.out + entry, value)
         else:
             self.out[entry] = value
