@@ -85,6 +85,7 @@ def test_a_hub_and_a_desert(backend):
     np.testing.assert_array_equal(nk.spmm(a, b), a @ b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "add", "multiply", "identity", "dtype", "result"),
     [
@@ -229,6 +230,7 @@ def test_sddmm_in_long_tiles(kernel_backend):
     np.testing.assert_array_equal(found.data, (x @ y.T)[pattern.tocoo().coords])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cols", [1, 4, 47, 128])
 def test_large_skewed_matrices_give_the_same_bits_each_time(fast_backend, cols):
     rng = np.random.default_rng(0)

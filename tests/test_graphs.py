@@ -52,7 +52,9 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(graph_config, "HUBS", graph_config.HubConfig(5, 12))
 
 
-@pytest.mark.parametrize("form", ["symmetric", "one entry short", "triangle"])
+@pytest.mark.parametrize(
+    "form", ["symmetric", "one entry short", pytest.param("triangle", marks=pytest.mark.slow)]
+)
 def test_a_large_graph_is_counted_at_its_hubs_and_past_them(kernel_backend, as_if_large, form):
     graph = nx.gnp_random_graph(24, 0.45, seed=0)
     matrix = nx.to_scipy_sparse_array(graph, format="coo")

@@ -41,6 +41,7 @@ def run_python(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_networkx_dispatches_to_us_and_imports_us_only_then(run_python):
     program = """
 import sys, networkx as nx

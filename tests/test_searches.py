@@ -73,7 +73,7 @@ def test_a_negative_cycle_is_found_early_and_only_where_it_is_reached(backend, m
     assert nk.shortest_paths(graph, 4)[:5].tolist() == [np.inf] * 4 + [0]
 
 
-@pytest.mark.parametrize("kind", [nx.Graph, nx.MultiDiGraph])
+@pytest.mark.parametrize("kind", [pytest.param(nx.Graph, marks=pytest.mark.slow), nx.MultiDiGraph])
 def test_networkx_graphs(backend, kind):
     graph = kind([("a", "b", {"weight": 5}), ("a", "b", {"weight": 2}), ("b", "c"), ("d", "a"), ("c", "c")])
     hops, lengths = nx.shortest_path_length(graph, "b"), nx.shortest_path_length(graph, "a", weight="weight")

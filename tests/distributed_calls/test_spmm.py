@@ -73,6 +73,7 @@ def test_a_lazy_result_keeps_the_values_of_the_call(client):
     assert_same(computed(client, lazy), np.ones(4, np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
