@@ -221,6 +221,14 @@ def test_truss_numbers(backend, monkeypatch, seed):
     assert nk.truss_numbers(sp.eye_array(3)).nnz == 0
 
 
+def test_lists_that_are_made_anew_keep_the_edges_about_to_go(kernel_backend, monkeypatch):
+    """Two triangles share a base, which must learn that their sides have gone."""
+    monkeypatch.setattr(trusses, "_ROUNDS_AT_ONCE", 1)
+    monkeypatch.setattr(trusses, "_STALE", 2)
+    graph = nx.Graph([(0, 1), (0, 2), (1, 2), (0, 3), (1, 3)])
+    assert nk.truss_numbers(graph).data.tolist() == [3] * 10
+
+
 def test_jaccard_of_pairs(backend):
     graph = nx.relabel_nodes(nx.star_graph(140), str)
     graph.add_edges_from(("1", str(other)) for other in range(5, 143))

@@ -258,6 +258,34 @@ def test_atomics_and_counting_bits(launch):
     assert found[1:].tolist() == [[4] * 32, [7] + [4] * 31, [500] + [lane | 4 for lane in range(1, 32)]]
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.float64])
+def test_minima_and_loads(launch, dtype):
+    @cuda.jit
+    def kernel(x):
+        lane = cuda.threadIdx.x
+        x[64 + lane] = ptx.fetch_min(x + lane, ptx.load_streaming(x + 32 + lane))
+        x[96 + lane] = ptx.load_relaxed(x + lane)
+
+    x = np.random.default_rng(0).integers(-9, 9, (4, 32)).astype(dtype)
+    x[0, :2] = np.inf if dtype == np.float64 else 2**31 - 1
+    least = np.minimum(x[0], x[1])
+    np.testing.assert_array_equal(launch(kernel, x)[0], [least, x[1], x[0], least])
+
+
+@pytest.mark.parametrize(("dtype", "step"), [(np.int32, 1), (np.int64, 2**40)])
+def test_swaps_and_matches(launch, dtype, step):
+    @cuda.jit
+    def kernel(x):
+        lane = cuda.threadIdx.x
+        x[32 + lane] = ptx.compare_and_swap(x + lane, x[64], -1)
+        x[96 + lane] = ptx.match_any(lane % 4)
+
+    x = np.tile(np.arange(32, dtype=dtype) % 2 * step, (4, 1))
+    (found,) = launch(kernel, x)
+    assert found[:2].tolist() == [[-1, step] * 16, [0, step] * 16]
+    assert (found[3].astype(np.uint32) == 0x11111111 << np.arange(32) % 4).all()
+
+
 def test_reciprocal(launch):
     @cuda.jit
     def kernel(x):

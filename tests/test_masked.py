@@ -116,7 +116,7 @@ def test_each_path_keeps_the_factors_apart(kernel_backend, monkeypatch, owner, w
 def test_a_small_product_takes_one_launch(kernel_backend):
     """Either list may be the shorter, short or long; and the mask's rows lie far apart."""
     rng = np.random.default_rng(0)
-    both, rows = spread(rng, [300, 20, 0, 3, 200, 400, 7, 30], 900), [0, 1, 700, 1099]
+    both, rows = spread(rng, [300, 0, 20, 3, 200, 400, 7, 30], 900), [0, 1, 700, 1099]
     a = sp.csr_array((np.ones(4), (rows, range(4))), (1100, 4)) @ both[:4]
     mask = sp.csr_array(
         (np.r_[-1, np.ones(14)], (np.repeat(rows, 4)[:15], np.tile(range(4), 4)[:15])), (1100, 4)

@@ -38,6 +38,13 @@ def test_searches_match_scipy(backend):
     assert_searches(random_graph(300 if backend == "sim" else 50_000, 1 if backend == "sim" else 4), 0)
 
 
+def test_a_frontier_of_more_items_than_the_grid_has_lanes(kernel_backend):
+    count = 140 if kernel_backend == "sim" else 400_000
+    u, v = np.r_[np.zeros(count, int), 1 : count + 1], np.arange(1, 2 * count + 1)
+    graph = sp.csr_array((np.ones(2 * count), (u, v)), (2 * count + 1,) * 2)
+    assert nk.bfs(graph, 0).tolist() == [0] + [1] * count + [2] * count
+
+
 def test_a_long_thin_graph_takes_few_launches(backend):
     count = 40 if backend == "sim" else 30_000
     with nk.trace() as trace:

@@ -141,7 +141,7 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_csrmm/kernels/sddmm.py": [("i == 0 or rows[i] != rows[max(i - 1, 0)]", "i == 0")],
     "_spgemm/kernels/gustavson.py": [
         ("ring.add(total, theirs)", "ring.add(theirs, total)"),
-        ("(high - low) // 2, True", "(high - low) // 2, is_part"),
+        ("place + kept, high", "place + held, high"),
         ("product.a.values[first + owner]", "product.a.values[first]"),
     ],
     "_spgemm/kernels/hash_table.py": [
