@@ -15,7 +15,7 @@ _LATE = {
     "layout": ["layout"],
     "originals": ["originals"],
     "testing": ["testing"],
-    "_gemm": ["matmul"],
+    "_gemm": ["grouped_matmul", "matmul"],
     "_attention": [
         "attention",
         "attention_backward",
@@ -51,7 +51,7 @@ if _TYPE_CHECKING:
         merge_attention,
         plan_mask,
     )
-    from ._gemm import matmul
+    from ._gemm import grouped_matmul, matmul
     from ._graph import (
         bfs,
         clustering,
@@ -93,6 +93,7 @@ __all__ = [
     "bfs",
     "clustering",
     "device",
+    "grouped_matmul",
     "info",
     "jaccard",
     "k_truss",
