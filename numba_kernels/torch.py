@@ -13,7 +13,7 @@ from ._torch.grouped import grouped_matmul
 from ._torch.hugging_face import register_with_transformers
 from ._torch.linear import BlockSparseLinear
 from ._torch.matmul import matmul
-from ._torch.spmm import spmm
+from ._torch.spmm import sddmm, spmm
 
 __all__ = [
     "BlockSparseLinear",
@@ -24,5 +24,6 @@ __all__ = [
     "matmul",
     "register_with_transformers",
     "scaled_dot_product_attention",
+    "sddmm",
     "spmm",
 ]

@@ -290,13 +290,48 @@ def test_a_branch_on_the_thread_is_not_taken_for_a_constant(compiled):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("arch", "cols"), [("sm_75", 1), ("sm_90", 128)])
+def test_csr_products(compiled, arch, cols):
+    a, b = nk.Csr(sp.csr_array(np.ones((8, 8), np.float32))), np.ones((8, cols), np.float32)
+    found = compiled(arch, lambda: (nk.spmm(a, b), nk.sddmm(a, b, b)))
+    for name in ("csr_spmm_tiles", "csr_sddmm"):
+        assert ("ld.global.v4" in found[name]) == (cols > 1) and "fma.rn.f32" in found[name]
+    assert not [name for name, ptx in found.items() if ".f64" in ptx]
+
+
+@pytest.mark.slow
+def test_the_full_sparse_product(compiled):
+    a = sp.csr_array(np.ones((2, 2), np.float32))
+    ptx = compiled("sm_75", lambda: nk.spgemm(a, a), simulate=True)["spgemm_tables"]
+    assert "match.any" in ptx and "atom.shared.cas" in ptx and ".f64" not in ptx
+
+
+@pytest.mark.slow
+def test_searches(compiled):
+    a = sp.eye_array(2, k=1, format="csr")
+    assert "atom.global.min.s32" in compiled("sm_75", lambda: nk.bfs(a, 0), simulate=True)["frontier_advance"]
+    assert (
+        "atom.global.max.u64" in compiled("sm_90", lambda: nk.shortest_paths(-a, 0), True)["frontier_alone"]
+    )
+
+
+@pytest.mark.slow
+def test_triangle_counts(compiled, monkeypatch):
+    a = sp.csr_array(np.ones((3, 3)))
+    assert "atom.global.cas.b64" in compiled("sm_90", lambda: nk.triangle_count(a), True)["wedges_list_edges"]
+    monkeypatch.setattr("numba_kernels._graph.config.SMALL", 0)
+    assert "ld.global.v4" in compiled("sm_90", lambda: nk.triangle_count(a), True)["count_at_hubs"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_sparse_kernels(compiled, arch):
+def test_sparse_kernels(compiled, monkeypatch, arch):
+    monkeypatch.setattr("numba_kernels._spgemm.config.SMALL", 0)
     full = sp.csr_array(np.ones((8, 8), np.float32))
     ring = nk.Semiring(max, lambda x, y: 0.5 * x + y, -np.inf, reorder=True)
 
     def calls():
-        nk.triangle_count(sp.csr_array(np.ones((17, 17), np.float32)))
+        nk.k_truss(sp.csr_array(np.ones((24, 24), np.float32)), 0)
         nk.masked_spgemm(full, full, full, semiring=ring, select=lambda x: x > 0.5, empty="drop")
 
     found = compiled(arch, calls, simulate=True)

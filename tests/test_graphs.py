@@ -11,6 +11,9 @@ from hypothesis import strategies as st
 from support import kernels_of, rngs
 
 import numba_kernels as nk
+from numba_kernels._graph import config as graph_config
+from numba_kernels._graph import trusses
+from numba_kernels._sparse import canonical
 from numba_kernels._spgemm import config
 from numba_kernels.testing import assert_same_sparse, random_sparse
 
@@ -42,18 +45,64 @@ def test_the_karate_club_under_any_relabelling(backend, seed):
     assert nk.triangle_count(nk.Csr.from_scipy(graph).to_device() if seed else graph) == 45
 
 
-@pytest.mark.parametrize("format", ["csr", "coo"])
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Some vertices are hubs, more have a row in the bit matrix, and the rest have none."""
+    monkeypatch.setattr(graph_config, "SMALL", 0)
+    monkeypatch.setattr(graph_config, "HUBS", graph_config.HubConfig(5, 12))
+
+
+@pytest.mark.parametrize(
+    "form", ["symmetric", "one entry short", pytest.param("triangle", marks=pytest.mark.slow)]
+)
+def test_a_large_graph_is_counted_at_its_hubs_and_past_them(kernel_backend, as_if_large, form):
+    graph = nx.gnp_random_graph(24, 0.45, seed=0)
+    matrix = nx.to_scipy_sparse_array(graph, format="coo")
+    if form == "triangle":
+        matrix = sp.triu(matrix)
+    elif form == "one entry short":
+        matrix = sp.coo_array((matrix.data[1:], (matrix.row[1:], matrix.col[1:])), matrix.shape)
+    with nk.trace() as trace:
+        assert nk.triangle_count(matrix) == sum(nx.triangles(graph).values()) // 3
+    assert kernels_of(trace).count("oriented_keys") == (1 if form == "symmetric" else 2)
+
+
+def test_a_small_graph_takes_few_launches_and_is_still_checked(kernel_backend, monkeypatch):
+    matrix = sp.csr_array(np.ones((9, 9)))
+    with nk.trace() as trace:
+        assert nk.triangle_count(matrix) == math.comb(9, 3)
+    assert len(trace.launches) == 7
+    monkeypatch.setattr(canonical, "_is_checked_by_kernels", lambda *args: True)  # as for a matrix on a GPU
+    matrix.indices[5] = 10**9
+    with pytest.raises(ValueError, match="outside its shape"):
+        nk.triangle_count(matrix)
+
+
+@pytest.mark.parametrize("format", ["csr", pytest.param("coo", marks=pytest.mark.slow)])
 def test_rows_that_are_empty_or_span_the_warps_runs(backend, format):
     """One row has over two runs of entries, and no edge is stored twice, so a wrong row loses a triangle."""
     graph = nx.gnm_random_graph(600, 150, seed=0)
     graph.add_edges_from((7, other) for other in range(8, 600))
     matrix = sp.triu(nx.to_scipy_sparse_array(graph), format=format)
-    assert nk.triangle_count(matrix) == sum(nx.triangles(graph).values()) // 3 > 100
+    assert (
+        nk.triangles(matrix).sum() == 3 * nk.triangle_count(matrix) == sum(nx.triangles(graph).values()) > 300
+    )
 
 
 def test_networkx_graphs(backend):
     assert nk.triangle_count(nx.MultiDiGraph(["ab", "bc", "ca", "ac", "cd"])) == 1
     assert nk.triangle_count(nx.Graph()) == 0
+
+
+@pytest.mark.gpu
+def test_a_skewed_graph_is_counted_as_on_the_cpu():
+    """It has more vertices than the bit matrix has rows."""
+    u, v = (300_000 * np.random.default_rng(0).random((2, 1_500_000)) ** 3).astype(int)
+    graph = sp.csr_array((np.ones(len(u)), (u, v)), (300_000,) * 2)
+    with nk.using("cpu"):
+        expected = nk.triangle_count(graph)
+    with nk.using("cuda"):
+        assert nk.triangle_count(graph) == nk.triangle_count(graph + graph.T) == expected
 
 
 @pytest.mark.large
@@ -135,7 +184,7 @@ def test_long_work_shows_a_bar_where_someone_watches(backend, impatient, monkeyp
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     if place == "notebook":
         monkeypatch.setitem(sys.modules, "ipykernel", object())
-    assert nk.triangle_count(nx.complete_graph(5)) == 10
+    assert nk.triangles(nx.complete_graph(5)).sum() == 30
     assert ("triangles:  40%" in capsys.readouterr().err) == (place != "log")
 
 
@@ -146,6 +195,55 @@ def test_an_interrupt_stops_the_work_and_spoils_nothing(backend, impatient, monk
     with monkeypatch.context() as patch, nk.trace() as trace, pytest.raises(KeyboardInterrupt):
         patch.setattr(sys.stderr, "isatty", lambda: True)
         patch.setattr("tqdm.tqdm", interrupt)
-        nk.triangle_count(nx.complete_graph(5))
-    assert sum(name in ("masked_merge", "masked_cpu") for name in kernels_of(trace)) == 1
-    assert nk.triangle_count(nx.complete_graph(5)) == 10
+        nk.triangles(nx.complete_graph(5))
+    assert sum(name in ("masked_subwarps", "masked_cpu") for name in kernels_of(trace)) == 1
+    assert nk.triangles(nx.complete_graph(5)).sum() == 30
+
+
+def networkx_truss_numbers(graph):
+    numbers, kept, k = nx.Graph(), graph, 2
+    while kept.edges:
+        numbers.add_edges_from(kept.edges, k=k)
+        kept, k = nx.k_truss(kept, k + 1), k + 1
+    return matrix_of(graph, lambda u, v: numbers[u][v]["k"], np.int64, len(graph))
+
+
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_truss_numbers(backend, monkeypatch, seed):
+    """The lists of neighbours are made anew, and two hubs' edge has more triangles than a warp has lanes."""
+    monkeypatch.setattr(trusses, "_ROUNDS_AT_ONCE", 2)
+    graph = nx.gnp_random_graph(11 if backend == "sim" else 120, 0.6 if backend == "sim" else 0.2, seed)
+    graph.add_edge(2, len(graph))
+    graph.add_edges_from([(0, 1), *((hub, len(graph) + other) for other in range(36) for hub in (0, 1))])
+    with nk.trace() as trace:
+        assert_same_sparse(nk.truss_numbers(graph), networkx_truss_numbers(graph))
+    assert backend == "cpu" or "mark_remaining" in kernels_of(trace)
+    assert nk.truss_numbers(sp.eye_array(3)).nnz == 0
+
+
+def test_lists_that_are_made_anew_keep_the_edges_about_to_go(kernel_backend, monkeypatch):
+    """Two triangles share a base, which must learn that their sides have gone."""
+    monkeypatch.setattr(trusses, "_ROUNDS_AT_ONCE", 1)
+    monkeypatch.setattr(trusses, "_STALE", 2)
+    graph = nx.Graph([(0, 1), (0, 2), (1, 2), (0, 3), (1, 3)])
+    assert nk.truss_numbers(graph).data.tolist() == [3] * 10
+
+
+def test_jaccard_of_pairs(backend):
+    graph = nx.relabel_nodes(nx.star_graph(140), str)
+    graph.add_edges_from(("1", str(other)) for other in range(5, 143))
+    graph.add_nodes_from("ab")
+    pairs = [("0", "1"), ("1", "0"), ("2", "7"), ("7", "7"), ("a", "b"), ("a", "0"), ("0", "142")]
+    expected = [value for _, _, value in nx.jaccard_coefficient(graph, pairs)]
+    assert nk.jaccard(graph, pairs).tolist() == expected
+    assert nk.jaccard(sp.csr_array(np.tri(3)), np.array([[0, 2]], np.uint8)).tolist() == [1 / 3]
+    assert nk.jaccard(sp.eye_array(2), []).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "error", "message"),
+    [([[0, 3]], ValueError, "0 to 2"), ([0, 1], ValueError, "shape"), ([[0.0, 1]], TypeError, "integers")],
+)
+def test_bad_pairs_are_refused(pairs, error, message):
+    with pytest.raises(error, match=message):
+        nk.jaccard(sp.eye_array(3), pairs)

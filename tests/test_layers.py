@@ -18,9 +18,9 @@ LAYERS = [
     ["_runtime"],
     ["device"],
     ["_sparse", "originals"],
-    ["_gemm", "_attention", "_spgemm"],
+    ["_gemm", "_attention", "_spgemm", "_csrmm"],
     ["_spmm", "_graph"],
-    ["testing", "_torch", "_jax"],
+    ["testing", "_torch", "_jax", "_networkx"],
     ["__init__", "torch", "jax"],
     ["_dask"],
     ["dask"],
@@ -53,6 +53,8 @@ def test_imports(layer):
                 assert layer == "_compiler", f"{file} imports {name}"
             if top in ("torch", "transformers"):
                 assert layer in ("torch", "_torch"), f"{file} imports {name}"
+            if top == "networkx":
+                assert layer == "_networkx", f"{file} imports {name}"
             assert top != "jax" or layer in ("jax", "_jax"), f"{file} imports {name}"
             assert top not in ("cupy", "cupyx", "triton"), f"{file} imports {name}"
 

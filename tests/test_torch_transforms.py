@@ -34,6 +34,7 @@ def table(batch, head, i, j, values):
 def operations(w):
     """Each as a function of one tensor: ours, and PyTorch's."""
     blocks, linear = nk.BlockedEll.from_dense(w, 2), torch.nn.Linear(4, 4).to(w)
+    graph = nk.Csr(w.to_sparse_csr())
     offsets = torch.tensor([0, 1, 4], device=w.device)
     distances = (torch.arange(4) - torch.arange(4)[:, None]).abs().to(w)
     matrices = []  # a trace, as `linearize` makes one, does not keep them alive
@@ -72,6 +73,7 @@ def operations(w):
             lambda x: nkt.spmm(full(x), x),
             lambda x: x @ x,
         ),
+        "csr": (lambda x: nkt.spmm(graph, x), lambda x: w @ x),
         "spmm": (lambda x: nkt.spmm(blocks, x), lambda x: w @ x),
         "layer": (nkt.BlockSparseLinear.from_linear(linear, 2), linear),
         "plain matmul": (lambda x: nk.matmul(x, w), lambda x: x @ w),

@@ -167,6 +167,18 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("down * config.rows, strip * config.cols", "down * config.rows, 0"),
         ("_clear_padding(acc, stored, scheduler.x_rows - tile.row)", "pass"),
     ],
+    "_csrmm/kernels/tiles.py": [
+        ("lane + distance < 32 and with_heads", "lane + distance < 16 and with_heads"),
+        ("tile + 1, stop)", "tile + 1, min(stop, tile + 2))"),
+        ("tile * tiles.size + start", "tile * tiles.size"),
+    ],
+    "_csrmm/kernels/rows.py": [("other * config.lanes + member", "other * config.lanes")],
+    "_csrmm/kernels/sddmm.py": [("i == 0 or rows[i] != rows[max(i - 1, 0)]", "i == 0")],
+    "_spgemm/kernels/gustavson.py": [
+        ("ring.add(total, theirs)", "ring.add(theirs, total)"),
+        ("place + kept, high", "place + held, high"),
+        ("product.a.values[first + owner]", "product.a.values[first]"),
+    ],
     "_spgemm/kernels/hash_table.py": [
         (
             "ptx.store_vector(table.slots + slot, zeros)",
@@ -178,7 +190,22 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("places[thread * cuda.gridDim.x + cuda.blockIdx.x]", "places[thread * cuda.gridDim.x]")
     ],
     "_sparse/kernels/scans.py": [("before_chunk[chunk] if chunk else 0", "0")],
-    "_graph/kernels/trusses.py": [("state[LAST], warps)", "state[LAST], 2**20)")],
+    "_graph/kernels/trusses.py": [
+        ("state[LAST], warps // sharers)", "state[LAST], 2**20)"),
+        ("warp % sharers * 32 + lane", "lane"),
+        ("> peeling.state[ROUND]", "> peeling.state[ROUND] + 1"),
+    ],
+    "_graph/kernels/hubs.py": [("if ends[i] >= config.rows:", "if ends[i] > config.rows:")],
+    "_graph/kernels/wedges.py": [
+        ("if u != v and edges.insert(u, v):", "if u != v and edges.insert(u, v) | True:")
+    ],
+    "_graph/kernels/orientation.py": [("(1 if u > v else -1)", "0")],
+    "_spgemm/kernels/subwarps.py": [("start <= earliest)) * step", "start <= latest)) * step")],
+    "_graph/kernels/frontier.py": [
+        ("start + piece * PIECE", "start"),
+        ("ptx.shuffle(distance, owner)", "ptx.shuffle(distance, 0)"),
+        ("count, warps * at_once)", "count, 2**20)"),
+    ],
     "_spgemm/kernels/merge.py": [("first = bins.first + np.int32", "first = np.int32")],
     "_spgemm/kernels/search.py": [("self.columns + self.start, self.length", "self.columns, self.length")],
     "originals.py": [

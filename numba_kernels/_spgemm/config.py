@@ -1,4 +1,4 @@
-"""What is compiled into the masked product, and how the work is shared out."""
+"""What is compiled into the sparse products, and how the work is shared out."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,15 +7,20 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._compiler import UserFunction, static
-from .._runtime import Architecture, maximum, minimum
-from .._sparse.semiring import Semiring
+from .._compiler import UserFunction, ceil_div, static
+from .._runtime import Architecture, if_less, maximum, minimum
+from .._sparse.semiring import CompiledSemiring
+from ..device._csr import CsrMatrix
 
 LONG = 48  # entries in the two lists together, past which a merge by one thread is the slow way
 HUB = 256  # entries of a mask row, past which other blocks take over
 SLOT_BITS, SPARE_BITS = 13, 10
 SLOTS = 1 << SLOT_BITS  # in a hash table
 TABLE_BYTES = 4 * (SLOTS + (1 << SPARE_BITS))
+SKEW = 16  # a list this many times longer than the other is searched, not walked
+TOTALS = 4096
+SUBWARP = 4  # lanes to an entry, in a small product
+SMALL = 2**19  # entries in each of the three matrices
 BAND, CPU_BAND = 2**25, 2**21  # mask entries
 
 
@@ -40,19 +45,14 @@ class MaskedConfig:
     reorder: bool
     drops: bool  # whether to record which entries had a shared k
     reads_values: bool
-    tallies: bool = (
-        False  # for triangles, where all three are one matrix: a term also counts for its two factors
-    )
+    # For triangles, where all three are one matrix:
+    tallies: bool = False  # a term also counts for its two factors
+    totals: bool = False  # the entries are only added up, into `TOTALS` counters
 
 
-def config_of(
-    semiring: Semiring, dtype: np.dtype, select: Any, mask: np.dtype, drops: bool, reads_values: bool
-) -> MaskedConfig:
-    add, multiply = (
-        UserFunction(role, getattr(semiring, role), (dtype, dtype), dtype) for role in ("add", "multiply")
-    )
+def config_of(ring: CompiledSemiring, select: Any, mask: np.dtype, drops: bool) -> MaskedConfig:
     chosen = None if select is None else UserFunction("select", _select(select, mask), (mask,), _dtypes.bool_)
-    return MaskedConfig(dtype, add, multiply, chosen, bool(semiring.reorder), drops, reads_values)
+    return MaskedConfig(ring.dtype, ring.add, ring.multiply, chosen, ring.reorder, drops, ring.reads_values)
 
 
 def _select(select: Any, mask: np.dtype) -> Callable[[Any], Any]:
@@ -64,6 +64,12 @@ def _select(select: Any, mask: np.dtype) -> Callable[[Any], Any]:
     if select == "positive" and mask.kind == "c":
         raise TypeError(f"select is 'positive' but the mask is {mask}; expected real values")
     return _SELECTS[select]
+
+
+def is_small(a: CsrMatrix, b: CsrMatrix, mask: CsrMatrix) -> bool:
+    """Few entries, in rows that are mostly too short for a table to pay."""
+    entries, rows = a.columns.size + b.columns.size, a.count.item() + b.count.item()
+    return maximum(a.columns.size, b.columns.size, mask.columns.size) <= SMALL and entries <= 64 * rows
 
 
 def group_size(rows: int, entries: int) -> int:
@@ -94,3 +100,31 @@ def tables_per_sm(sharing: Sharing, dtype: np.dtype, arch: Architecture) -> int:
     """Wider numbers need the registers that fewer threads leave them."""
     threads = min({16: 768, 8: 1024}.get(dtype.itemsize, 1536), 1024 if arch.number == 75 else 1536)
     return min(arch.shared_bytes // (TABLE_BYTES + 1024), threads // sharing.threads)
+
+
+# The full product. A warp's table has `1 << bits` slots, of which it fills at most half.
+FEWEST_BITS, MOST_BITS = 7, 10
+TABLE_WARPS = 2  # in a block
+TASK_SHARE = 400  # of the entries that a row can have; a little under what the largest table holds
+MOST_TASKS = 2**23  # beyond one for each row; past that the shares grow, which bounds the scratch memory
+TASK_BAND = 2**22
+
+
+@static
+@dataclass(frozen=True)
+class SpgemmConfig:
+    ring: CompiledSemiring
+    excludes: bool
+    fills: bool  # or only counts
+
+    def table_bytes(self, slots: Any) -> Any:
+        """The keys; and to fill, the sums and a list of the columns, with a warp's worth to spare."""
+        if not self.fills:
+            return 4 * slots
+        return (6 + self.ring.dtype.itemsize) * slots + 128
+
+
+def survey_shape(rows: int, entries: int, multiprocessors: int) -> tuple[int, int]:
+    """The lanes to a row, and the blocks of 128. A hub wants many lanes, so only many short rows get few."""
+    group = if_less(rows, 2**16, 32, maximum(group_size(rows, entries) // 2, 4))
+    return group, minimum(ceil_div(rows * group, 128), 16 * multiprocessors)

@@ -28,10 +28,12 @@ from ._reductions import (
     lower_bound,
     row_max,
     row_sum,
+    shuffle,
     shuffle_xor,
     warp_max,
     warp_prefix_sum,
     warp_sum,
+    warp_upper_bound,
 )
 from ._ring import Ring
 from ._schedule import Schedule
@@ -103,6 +105,7 @@ __all__ = [
     "schedule",
     "shared_tile",
     "shared_tiles",
+    "shuffle",
     "shuffle_xor",
     "staged",
     "static",
@@ -117,6 +120,7 @@ __all__ = [
     "warp_max",
     "warp_prefix_sum",
     "warp_sum",
+    "warp_upper_bound",
     "wgmma_async",
     "wgmma_async_from_registers",
     "wgmma_descriptor",

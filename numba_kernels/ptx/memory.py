@@ -222,3 +222,57 @@ def fetch_add(target: Pointer, value: Any) -> Any:
 def fetch_or(target: Pointer, value: Any) -> Any:
     """Set bits of an int32, and give what it was."""
     return _update(target, np.bitwise_or, value)
+
+
+def _swap_text(target: Any, expected: Any, value: Any) -> Asm:
+    bits, letter = {"int32": (32, "r"), "int64": (64, "l")}[target.dtype.name]
+    text = f"atom.{target.space}.cas.b{bits} $result, [$target], $expected, $value;"
+    return Asm(text, f"p {letter} {letter}", letter)
+
+
+@instruction(_swap_text)
+def compare_and_swap(target: Pointer, expected: Any, value: Any) -> Any:
+    """Replace an int32 or an int64 if it holds `expected`, and give what it was."""
+    return _update(target, lambda old, new: new if old == expected else old, value)
+
+
+def _min_text(target: Any, value: Any) -> Asm:
+    if target.dtype == _dtypes.int32:
+        return Asm(f"atom.{target.space}.min.s32 $result, [$target], $value;", "p r", "r")
+    if target.dtype != _dtypes.float64:
+        raise TypeError(f"the target is {target}; expected a pointer to int32 or float64")
+    # As integers, floats with no sign rise, and those with one fall.
+    step = f"atom.{target.space}.%s old, [$target], bits;"
+    steps = f"@p {step % 'min.s64'} @!p {step % 'max.u64'}"
+    start = ".reg .pred p; .reg .b64 bits, old; mov.b64 bits, $value; setp.ge.s64 p, bits, 0;"
+    return Asm(f"{{ {start} {steps} mov.b64 $result, old; }}", "p d", "d")
+
+
+@instruction(_min_text)
+def fetch_min(target: Pointer, value: Any) -> Any:
+    """Lower an int32 or a float64 to `value` if that is less, and give what it was. Neither may be NaN."""
+    return _update(target, np.minimum, value)
+
+
+def _relaxed_text(source: Any) -> Asm:
+    kind, letter = {"int32": ("s32", "r"), "float64": ("f64", "d")}[source.dtype.name]
+    return Asm(f"ld.relaxed.gpu.global.{kind} $result, [$source];", "p", letter)
+
+
+@instruction(_relaxed_text)
+def load_relaxed(source: Pointer) -> Any:
+    """Read an int32 or a float64 in global memory that other threads may be changing atomically."""
+    return _update(source, lambda old, _: old, 0)
+
+
+def _streaming_text(source: Any) -> Asm:
+    kind, letter = {"int32": ("s32", "r"), "float32": ("f32", "f"), "float64": ("f64", "d")}[
+        source.dtype.name
+    ]
+    return Asm(f"ld.global.cs.{kind} $result, [$source];", "p", letter)
+
+
+@instruction(_streaming_text)
+def load_streaming(source: Pointer) -> Any:
+    """Read an int32, a float32 or a float64 that will not be needed again, so the caches drop it first."""
+    return source[0]
