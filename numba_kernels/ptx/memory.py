@@ -254,17 +254,6 @@ def fetch_min(target: Pointer, value: Any) -> Any:
     return _update(target, np.minimum, value)
 
 
-def _relaxed_text(source: Any) -> Asm:
-    kind, letter = {"int32": ("s32", "r"), "float64": ("f64", "d")}[source.dtype.name]
-    return Asm(f"ld.relaxed.gpu.global.{kind} $result, [$source];", "p", letter)
-
-
-@instruction(_relaxed_text)
-def load_relaxed(source: Pointer) -> Any:
-    """Read an int32 or a float64 in global memory that other threads may be changing atomically."""
-    return _update(source, lambda old, _: old, 0)
-
-
 def _streaming_text(source: Any) -> Asm:
     kind, letter = {"int32": ("s32", "r"), "float32": ("f32", "f"), "float64": ("f64", "d")}[
         source.dtype.name
