@@ -18,7 +18,7 @@ import numba_kernels as nk
 from benchmarks import report, running
 
 SUITES: tuple[str, ...] = ("gemm", "products", "attention", "drawn", "spmm", "blocked", "masked")
-SUITES += ("csr", "searches", "files", "calls", "models", "startup", "simulator")
+SUITES += ("csr", "searches", "files", "calls", "models", "layers", "jitted", "startup", "simulator")
 _ANYWHERE = ("files", "startup", "simulator")  # the same with and without a GPU
 
 

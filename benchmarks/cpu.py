@@ -174,7 +174,7 @@ def calls(data: Path | None) -> Suite:
     yield from ()
 
 
-models = calls
+models = layers = jitted = calls
 
 
 def drawn(seed: int, each: int) -> Suite:

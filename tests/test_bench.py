@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import scipy.sparse as sp
 
 import numba_kernels as nk
 
@@ -16,7 +17,19 @@ torch = pytest.importorskip("torch")
 from torch.nn.functional import scaled_dot_product_attention as sdpa  # noqa: E402
 from torch.utils._pytree import tree_map, tree_map_only  # noqa: E402
 
-from benchmarks import blocked, drawn, drawn_attention, draws, report, spmm, timing, training  # noqa: E402
+from benchmarks import (  # noqa: E402
+    blocked,
+    device_graphs,
+    drawn,
+    drawn_attention,
+    draws,
+    jitted,
+    layers,
+    report,
+    spmm,
+    timing,
+    training,
+)
 
 aten = torch.ops.aten
 
@@ -149,3 +162,24 @@ def test_a_blocked_row_is_timed_only_if_it_is_right(case_of, monkeypatch, make):
     wrong = replace(case, ours=lambda: tree_map_only(torch.Tensor, lambda x: 1.25 * x, case.ours()))
     with pytest.raises(timing.WrongResult):
         timing.measure("blocked", "", wrong, False, 0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.experts(24, 16, 16, 4, 2),
+        lambda: layers.convolution(
+            lambda: device_graphs.of_scipy(sp.random_array((30, 30), density=0.2, rng=0)), 8
+        ),
+        lambda: pytest.importorskip("jax") and jitted.attention((1, 2, 16, 8), True, "xla"),
+    ],
+    ids=["experts", "convolution", "jitted"],
+)
+def test_a_whole_layer_is_timed_only_if_it_is_right(case_of, make):
+    case = replace(make(), own_rounds=2)
+    assert timing.measure("layers", "", case, False, 0).ratio > 0
+    results, seconds = case.ours()
+    with pytest.raises(timing.WrongResult):
+        timing.measure(
+            "layers", "", replace(case, ours=lambda: ([1.5 * x for x in results], seconds)), False, 0
+        )
