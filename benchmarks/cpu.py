@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,22 @@ def gemm(data: Path | None) -> Suite:
 
     for n in (256, 1024):
         yield f"float32 {n}x{n}x{n}", partial(make, n)
+
+
+def products(seed: int, each: int) -> Suite:
+    """One row of input on a 16-bit weight, as in decoding. NumPy has no fast product of those to compare."""
+
+    def make(kind: str) -> Case:
+        import torch
+
+        x, weight = (torch.from_numpy(_normal(rows, 4096)).to(getattr(torch, kind)) for rows in (1, 4096))
+        check = partial(require_close, expected=x.double() @ weight.double().T, tolerance=2**-7)
+        return Case(
+            lambda: nk.matmul(x, weight.T), {"PyTorch": lambda: x @ weight.T}, check, weight.nbytes, "GB/s"
+        )
+
+    for kind in ("bfloat16", "float16") if find_spec("torch") else ():
+        yield f"{kind} 1x4096x4096 NT", partial(make, kind)
 
 
 def attention(data: Path | None) -> Suite:

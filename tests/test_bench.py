@@ -122,7 +122,7 @@ def test_a_group_meets_its_floors_only_with_all_of_its_rows(ratios, failures, ve
 @pytest.mark.slow
 def test_rows_in_several_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    options = "gemm", "--compile-jobs", "2", "--seconds", "0", "--out", tmp_path
+    options = "--only", r"^float32 (\d+)x\1x\1$", "--compile-jobs", "2", "--seconds", "0", "--out", tmp_path
     subprocess.run([sys.executable, Path(__file__).parents[1] / "bench.py", *options], check=True)
     rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
     assert [row["name"] for row in rows] == ["float32 256x256x256", "float32 1024x1024x1024"]
