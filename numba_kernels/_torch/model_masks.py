@@ -75,10 +75,12 @@ def _by_rules(
     rules: Rules, shape: tuple[int, ...], shift: int, real: Tensor | None, is_traced: bool, device: Any
 ) -> _Facts | None:
     """Query i stands at key `i + shift`, and `real` is false for the keys that are padding."""
-    (batch, _, queries, keys), (left, right, documents) = shape, rules
+    (batch, _, queries, keys), (left, right, documents, positions) = shape, rules
     is_causal, used = right == 0, shift + queries
     has_band = left is not None or right is not None
     if not (batch and queries and keys) or (real is not None and real.shape != (batch, keys)):
+        return None
+    if positions is not None and (is_traced or not _count_up(positions, documents)):
         return None
     if has_band and not (shift >= 0 and (used <= keys if is_causal else used == keys)):
         return None
@@ -111,6 +113,14 @@ def _by_rules(
     if is_traced or blind.any():
         tensors["blind"] = blind.to(device)
     return band, tensors
+
+
+def _count_up(positions: Tensor, documents: Tensor | None) -> bool:
+    """Whether, within each document, two positions are as far apart as their places."""
+    if documents is None or documents.shape != positions.shape:
+        return False
+    steps = documents.diff()
+    return bool(((steps > 0) | ((steps == 0) & (positions.to(steps.device).diff() == 1))).all())
 
 
 def _blind(real: Tensor, rules: Rules, shift: int, queries: int) -> Tensor:
