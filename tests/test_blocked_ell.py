@@ -164,7 +164,7 @@ def test_sddmm_is_the_gradient_and_leaves_padding_zero(backend):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"pattern": sp.eye_array(4)}, TypeError, "pattern is a dia_array"),
+        ({"pattern": np.eye(4)}, TypeError, "pattern is a ndarray"),
         ({"x": np.ones((3, 2))}, ValueError, r"expected \(4, n\) and \(4, n\)"),
         ({"precision": "fast"}, ValueError, "precision is 'fast'"),
         ({"y": np.ones((4, 3))}, ValueError, "x has shape"),

@@ -375,7 +375,7 @@ def test_values_written_in_place_are_seen(backend):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"a": sp.eye_array(4)}, TypeError, "from_scipy"),
+        ({"a": np.eye(4)}, TypeError, "expected a BlockedEll, a Csr"),
         ({"b": np.ones((3, 4))}, ValueError, "4 rows"),
         ({"b": np.ones((4, 4, 4))}, ValueError, "a vector or a matrix"),
         ({"b": sp.eye_array(4)}, TypeError, "dense"),

@@ -74,7 +74,8 @@ def _launch_tables(call: Call, product: FullProduct, tasks: Tensor, bits: int, *
         (product, tasks, as_int32(count), as_int32(bits), *results),
         product.config.table_bytes(1 << bits),
     )
-    per_sm = 16 if product.config.ring.dtype.itemsize <= 8 else 8
+    # Before sm_90 the kernel needs more than 64 registers.
+    per_sm = 8 if product.config.ring.dtype.itemsize > 8 else 16 if call.arch.number >= 90 else 12
     call.launch(spgemm_tables, args, ceil_div(count, warps), 32 * warps, warps * nbytes, per_sm)
 
 

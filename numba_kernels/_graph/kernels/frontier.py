@@ -76,7 +76,7 @@ class Frontier:
         if self.config.counts_hops:
             return True
         if self.config.has_negatives:
-            self.parents[vertex] = entry
+            ptx.store_relaxed(self.parents + vertex, entry)  # any of the round's will do
         return ptx.fetch_min(self.stamps + vertex, -round) != -round
 
 

@@ -77,4 +77,6 @@ def spgemm_list_tasks(tasks: Any, count: Any, survey: Survey, first_tasks: Any, 
         piece, pieces, low = task - first_tasks[row], survey.pieces[row], survey.lows[row]
         width = np.int64(survey.highs[row] - low)
         start, stop = low + np.int32(width * piece // pieces), low + np.int32(width * (piece + 1) // pieces)
-        ptx.store_vector(tasks + 4 * np.int64(task), make_array(row, start, stop, np.int32(pieces > 1)))
+        ptx.store_vector(
+            tasks + 4 * np.int64(task), make_array(np.int32(row), start, stop, np.int32(pieces > 1))
+        )
