@@ -75,7 +75,7 @@ def _launch_tables(call: Call, product: FullProduct, tasks: Tensor, bits: int, *
         product.config.table_bytes(1 << bits),
     )
     # Before sm_90 the kernel needs more than 64 registers.
-    per_sm = 8 if product.config.ring.dtype.itemsize > 8 else 16 if call.arch.number >= 90 else 12
+    per_sm = 8 if product.config.ring.dtype.itemsize > 8 else 16 if call.arch.number >= 90 else 10
     call.launch(spgemm_tables, args, ceil_div(count, warps), 32 * warps, warps * nbytes, per_sm)
 
 
