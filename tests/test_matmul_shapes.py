@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import ARCHS, bfloat16, kernels_of, multiprocessors, name_of, replacing, rngs
 
 import numba_kernels as nk
-from numba_kernels._gemm import config_thin, folding
+from numba_kernels._gemm import config_thin, cpu_narrow, folding
 from numba_kernels.testing import assert_guards_intact, assert_product, laid_out, random_array
 
 slow = pytest.mark.slow
@@ -189,3 +189,9 @@ def test_the_cpu_widens_a_weight_as_it_goes(rng, dtype, order):
         assert_product(nk.matmul(weight.T, x.mT), weight.T, x.mT)
     np.testing.assert_array_equal(found, column[:, 0].astype(np.float32))
     assert kernels_of(trace).count("gemv_cpu") == 3
+
+
+def test_float16_is_widened_on_a_cpu_with_no_instruction_for_it(monkeypatch):
+    monkeypatch.setattr(cpu_narrow, "half_widener", lambda: None)
+    widen, bits = cpu_narrow._widening(False), np.arange(2**16, dtype=np.uint16)
+    np.testing.assert_array_equal([widen(each) for each in bits], bits.view(np.float16).astype(float))

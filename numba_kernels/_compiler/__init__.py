@@ -9,7 +9,7 @@ from .cache import cache_folder
 from .freezing import freeze, frozen_kernel
 from .functions import foreign_function, is_device_function, is_recursive, rebind
 from .host_assembly import HostFunction, assemble
-from .host_loops import around, native
+from .host_loops import around, half_widener, native
 from .interrupts import uninterrupted
 from .language import (
     Asm,

@@ -8,8 +8,10 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.core.codegen import get_host_cpu_features
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 from .._dtypes import bool_, uint8
 from .cache import Entry, cached
@@ -37,6 +39,22 @@ def native(
         loop(start, stop, *addresses)
 
     return bound
+
+
+def half_widener() -> Any:
+    """A function from a float16's bits to float32, for a loop; None if this CPU has no instruction for it."""
+    if "+f16c" not in get_host_cpu_features() and not llvm.get_process_triple().startswith(
+        ("aarch64", "arm64")
+    ):
+        return None
+
+    def widen(typing: Any, bits: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+
+        return numba.float32(numba.uint16), lower
+
+    return intrinsic(widen)
 
 
 def _jitted(function: Any) -> Any:

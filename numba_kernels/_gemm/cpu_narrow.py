@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from .. import _dtypes
-from .._compiler import ceil_div, native
+from .._compiler import ceil_div, half_widener, native
 from .._runtime import core_count, in_parallel
 from .operands import Gemm
 
@@ -18,7 +18,7 @@ _PARTS = (
 
 
 def _widening(is_bfloat16: bool) -> Any:
-    """From bits to float32, by arithmetic that the compiler can vectorise on any CPU."""
+    """From bits to float32, by an instruction or by arithmetic that the compiler can vectorise."""
 
     def bfloat16(bits: Any) -> Any:
         return np.uint32(np.uint32(bits) << np.uint32(16)).view(np.float32)
@@ -29,7 +29,7 @@ def _widening(is_bfloat16: bool) -> Any:
         value = np.float32(size) * np.float32(2.0**-24) if size < 0x400 else normal.view(np.float32)
         return -value if bits >= 0x8000 else value
 
-    return numba.njit(bfloat16 if is_bfloat16 else float16)
+    return numba.njit(bfloat16) if is_bfloat16 else half_widener() or numba.njit(float16)
 
 
 def _by_columns(is_bfloat16: bool) -> Any:
