@@ -205,3 +205,12 @@ def test_bad_containers_are_refused(arguments, error, message):
         nk.BlockedEll(
             **{"values": np.ones((2, 2)), "columns": [[0]], "shape": (2, 4), "block_size": 2, **arguments}
         )
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
+def test_repeated_blocks_on_one_row_whose_stride_is_arbitrary(kernel_backend, arch):
+    pattern = nk.BlockedEll(np.ones((3, 6)), [[0, 0]], (3, 1), 3)
+    x, y = np.ones((3, 9), complex), (1j + np.arange(57).reshape(3, 19))[1:2, 1::2]
+    with nk.using(arch=arch):
+        np.testing.assert_array_equal(nk.sddmm(pattern, x, y).values[:, ::3], (x @ y.T).repeat(2, 1))
+        np.testing.assert_array_equal(nk.spmm(pattern, y), 2 * y.repeat(3, 0))

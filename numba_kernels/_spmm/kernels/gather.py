@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from numba_kernels._spmm.config import BlockSize
@@ -30,7 +31,11 @@ class Gathered:
         if layout.by_columns:
             # All of a thread's chunks hold the same rows, of one block: it sees a plain matrix, shifted.
             mine = thread % (layout.rows // layout.chunk) * layout.chunk
-            tile.fetch(matrix.window(self.row(first + mine, whole) - mine, 0), threads, whole)
+            # The stride is stated, since that of a single row may be anything.
+            packed = Matrix(
+                matrix.data, matrix.rows, matrix.cols, np.int64(1), matrix.col_stride, matrix.batch_strides
+            )
+            tile.fetch(packed.window(self.row(first + mine, whole) - mine, 0), threads, whole)
             return
         lanes = min(layout.cols // layout.chunk, 8)  # to a row: few, so that each looks few rows up
         line, col = thread // lanes, thread % lanes * layout.chunk
