@@ -1,5 +1,6 @@
 """DTensors, on two CPU processes that meet over loopback."""
 
+import os
 from datetime import timedelta
 
 import pytest
@@ -115,7 +116,8 @@ def work(rank, folder):
             out.backward(out.detach())
         assert traffic.get_total_counts() == 0
         assert not torch.equal(*out.full_tensor())  # the shards drop different weights
-    distributed.destroy_process_group()
+    distributed.barrier()
+    os._exit(0)  # every check has passed, and gloo's threads can abort an interpreter that is shutting down
 
 
 @pytest.mark.slow
