@@ -1,7 +1,7 @@
 """The graphs of the suite `csr`, on the host: symmetric, with float32 values of 1 to 3."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ def _weighted(pattern: sp.csr_array) -> sp.csr_array:
     )
 
 
+@cache
 def grid(side: int, axes: int, diagonals: bool = False) -> sp.csr_array:
     """Each point with itself and its neighbours along the axes or, with `diagonals`, all round."""
     whole = line = sp.diags_array([1.0, 1.0, 1.0], offsets=[-1, 0, 1], shape=(side, side))
@@ -28,9 +29,14 @@ def grid(side: int, axes: int, diagonals: bool = False) -> sp.csr_array:
     return _weighted(whole)
 
 
+@cache
+def _read(path: Path) -> sp.csr_array:
+    return _weighted(nk.read_graph(path))
+
+
 def files(data: Path | None) -> Inputs:
     for path in sorted((data / "graphs").iterdir()) if data else ():
-        yield path.name.partition(".")[0], partial(lambda path: _weighted(nk.read_graph(path)), path)
+        yield path.name.partition(".")[0], partial(_read, path)
 
 
 def mesh_and_files(side: int, data: Path | None) -> Inputs:
