@@ -111,7 +111,7 @@ def _run(name: str, call: Callable[[], Any], error_of: Callable[[Any], float], a
     main = [
         launch
         for launch in trace.launches
-        if launch.kernel.startswith(("gemm", "attention", "spmm", "masked"))
+        if launch.kernel.startswith(("gemm", "attention", "spmm", "masked", "wedges_close"))
     ]
     kernels, backend = (
         ", ".join(dict.fromkeys(launch.kernel for launch in main)),

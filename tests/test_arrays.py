@@ -12,6 +12,7 @@ import scipy.sparse as sp
 from numba import cuda
 
 import numba_kernels as nk
+from numba_kernels._graph.kernels.orientation import CHECKSUMS
 from numba_kernels._runtime import driver
 from numba_kernels.testing import assert_same_sparse, random_sparse
 
@@ -189,7 +190,8 @@ def test_cupy_sparse_stays_on_the_device(cupy, monkeypatch):
             nk.triangles(device.tocoo()),
             nk.k_truss(device.T, 40),
         )
-    assert max(sizes) <= 16 and type(result) is type(truss) is type(device)
+    assert max(sizes) <= 8 * (CHECKSUMS + 1) < matrix.indptr.nbytes  # only counts and checksums
+    assert type(result) is type(truss) is type(device)
     np.testing.assert_array_equal(triangles.get(), nk.triangles(matrix))
     assert_same_sparse(sp.csr_array(truss.get()), nk.k_truss(matrix, 40).astype(float))
     assert_same_sparse(sp.csr_array(result.get()), nk.masked_spgemm(matrix, matrix.T, matrix, empty="drop"))

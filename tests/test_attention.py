@@ -165,7 +165,7 @@ def test_gpu_scratch_memory_is_linear_in_the_length(monkeypatch, length):
     assert not taken and (out == 1).all()
     (*_, dv), taken = with_scratch_bytes(nk.attention_backward, q, q, q, q, out, lse)
     statistics, dq_sums, counters = 2 * 8 * (length + 128), 4 * q.numel(), 4 * (2 * length // 128 + 1)
-    assert taken == statistics + dq_sums + counters
+    assert taken == statistics + dq_sums + -(-counters // 256) * 256  # each piece is aligned
     assert (dv - 1).abs().max() <= 2**-7
 
 

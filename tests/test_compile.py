@@ -294,8 +294,9 @@ def test_a_branch_on_the_thread_is_not_taken_for_a_constant(compiled):
 def test_csr_products(compiled, arch, cols):
     a, b = nk.Csr(sp.csr_array(np.ones((8, 8), np.float32))), np.ones((8, cols), np.float32)
     found = compiled(arch, lambda: (nk.spmm(a, b), nk.sddmm(a, b, b)))
-    for name in ("csr_spmm_tiles", "csr_sddmm"):
-        assert ("ld.global.v4" in found[name]) == (cols > 1) and "fma.rn.f32" in found[name]
+    for name in ("csr_spmm_tiles" if cols > 1 else "csr_spmv_tiles", "csr_sddmm"):
+        assert ("ld.global.v4" in found[name]) == (cols > 1)
+        assert "fma.rn.f32" in found[name] or name == "csr_spmv_tiles"
     assert not [name for name, ptx in found.items() if ".f64" in ptx]
 
 

@@ -167,7 +167,7 @@ CASES = {
     ),
     "frontier_start frontier_alone frontier_advance mark_unreached inspect_lengths update_ranks "
     "compress_keys gather": ("sm_90", searches),
-    "csr_spmm_tiles csr_spmm_finish csr_spmm_rows csr_sddmm find_first_rows "
+    "csr_spmm_start csr_spmv_tiles csr_spmm_tiles csr_spmm_finish csr_spmm_rows csr_sddmm find_first_rows "
     "spgemm_survey spgemm_list_tasks spgemm_tables": ("sm_90", csr_products),
     "count_digits deal_digits": ("sm_80", lambda: nk.Csr(sp.csr_array(np.tri(24))).T.indices),
     "inspect_entries entry_keys mark_first_keys gather_pattern gather_values": ("sm_80", unordered_entries),

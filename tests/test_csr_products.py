@@ -78,14 +78,16 @@ def test_full_tiles_and_panels_of_columns(kernel_backend, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_hub_and_a_desert(backend):
-    """The hub's leads are loaded by a whole warp; in the desert, each entry searches for its row."""
+@pytest.mark.parametrize("cols", [1, 2])
+def test_a_hub_and_a_desert(backend, cols):
+    """The hub's leads are loaded by a whole warp; the desert is crossed by a search."""
     a = with_lengths([2, 9000, 1, *[0] * 2100, 2, 0, 3])
-    b = small(a.shape[1], np.float32)
+    b = small((a.shape[1], cols), np.float32)
     np.testing.assert_array_equal(nk.spmm(a, b), a @ b)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("cols", [1, 4])
 @pytest.mark.parametrize(
     ("name", "add", "multiply", "identity", "dtype", "result"),
     [
@@ -98,9 +100,9 @@ def test_a_hub_and_a_desert(backend):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_built_in_semirings(backend, name, add, multiply, identity, dtype, result):
+def test_built_in_semirings(backend, name, add, multiply, identity, dtype, result, cols):
     a = with_lengths(SHORT, dtype)
-    b = small((a.shape[1], 4), dtype)
+    b = small((a.shape[1], cols), dtype)
     found = nk.spmm(a, b, semiring=name)
     assert found.dtype == result and found.tolist() == by_definition(a, b, add, multiply, identity)
 

@@ -145,7 +145,8 @@ def test_libdevice_beside_a_gpu(part):
         for ours, theirs in zip(found, expected, strict=True):
             is_exact = ours.dtype.kind == "i" or name[-3:] in ("_rn", "_rz", "_rd", "_ru")
             bound = 0 if is_exact else 64 * np.finfo(ours.dtype).eps
-            np.testing.assert_allclose(ours, theirs, bound, bound, err_msg=name)
+            near_zero = 5e-12 if name in ("jn", "yn") else bound  # the manual's own bound for these
+            np.testing.assert_allclose(ours, theirs, bound, near_zero, err_msg=name)
 
 
 PARTICLE = np.dtype([("mass", np.float32), ("at", np.float64, 2)], align=True)

@@ -12,6 +12,7 @@ from .._sparse.semiring import CompiledSemiring
 WARPS = 4  # in a block; they never wait for each other
 TILE = 256  # the most entries that a warp has
 STAGED = TILE + TILE // 32  # places in shared memory, with the padding
+ROWS_PER_WARP = 128  # of `csr_spmm_start`
 STRIP_BYTES = 256  # of a row of B. The L2 cache holds more rows of a narrow strip, but each reads A anew
 SAMPLED_LANES = 8  # at most, to one dot product: a cache line in each step
 CARRY_BYTES = 2**28  # past this much scratch memory, B's columns go in panels
@@ -59,12 +60,21 @@ class SpmmConfig:
         return self.lanes * self.piece
 
     @property
+    def is_vector(self) -> bool:
+        """Whether `csr_spmv_tiles` takes it, which gathers before it knows the rows, and so has no mask."""
+        return self.strip == 1 and not self.options.masks
+
+    @property
     def warp_bytes(self) -> int:
+        if self.is_vector:
+            return TILE * self.ring.dtype.itemsize
         return STAGED * (8 + self.ring.dtype.itemsize) + 15 & -16
 
     @property
     def blocks_per_sm(self) -> int:
         """Which limits the registers: wide sums need more."""
+        if self.is_vector and self.ring.dtype.itemsize <= 4:
+            return 12
         is_light = self.piece * self.ring.dtype.itemsize <= 16 and not self.options.masks
         return 8 if is_light and self.ring.dtype.itemsize <= 8 else 4
 

@@ -8,16 +8,17 @@ import numpy as np
 from .._compiler import ceil_div
 from .._dtypes import int32
 from .._runtime import Call, Tensor, as_int32, maximum, minimum, prepared
-from .._sparse.scans import first_rows
 from .._sparse.semiring import CompiledSemiring
 from ..device._arguments import matrix_of
 from ..device._csr import CsrMatrix
 from . import config
-from .config import WARPS, Options, SpmmConfig
+from .config import ROWS_PER_WARP, WARPS, Options, SpmmConfig
+from .kernels.first_rows import FirstRows, csr_spmm_start, find_first_rows
 from .kernels.product import CsrProduct
 from .kernels.rows import csr_spmm_rows
 from .kernels.sddmm import csr_sddmm
 from .kernels.tiles import Carries, Tiles, csr_spmm_finish, csr_spmm_tiles
+from .kernels.vector import csr_spmv_tiles
 
 
 @dataclass
@@ -63,6 +64,11 @@ def _launch(call: Call, kernel: Any, warps: int, product: CsrProduct, *args: Any
     call.launch(kernel, (product, *args, as_int32(blocks)), blocks * strips, 32 * WARPS, **named)
 
 
+def _first_rows(call: Call, entries: int, size: int) -> FirstRows:
+    tiles = ceil_div(entries, size)
+    return FirstRows(call.empty((tiles + 1,), int32), as_int32(tiles), as_int32(size.bit_length() - 1))
+
+
 @prepared
 def spmm(call: Call, ring: CompiledSemiring, options: Options, operands: Operands) -> None:
     operands = replace(operands, b=_by_rows(call, operands.b))
@@ -77,14 +83,14 @@ def spmm(call: Call, ring: CompiledSemiring, options: Options, operands: Operand
     panel = chosen.strip * maximum(config.CARRY_BYTES // (2 * count * chosen.strip * ring.dtype.itemsize), 1)
     width = minimum(panel, cols)
     leads, tails = (Carries(call.empty((count, width), ring.dtype), as_int32(width)) for _ in range(2))
-    starts = first_rows(call, operands.a, size)
-    tiles = Tiles(as_int32(count), as_int32(size), starts, call.empty((count,), int32), leads, tails)
+    firsts, kernel = _first_rows(call, entries, size), csr_spmv_tiles if chosen.is_vector else csr_spmm_tiles
+    tiles = Tiles(as_int32(count), as_int32(size), firsts.rows, call.empty((count,), int32), leads, tails)
     for number in range(ceil_div(cols, panel)):
         product = _product(chosen, operands, number * panel, minimum(number * panel + panel, cols))
         limits = {"shared_bytes": WARPS * chosen.warp_bytes, "blocks_per_sm": chosen.blocks_per_sm}
-        _launch(call, csr_spmm_tiles, count, product, tiles, overlaps=True, **limits)
-        warps = ceil_div(count, chosen.subwarps) + ceil_div(rows, 32)
-        _launch(call, csr_spmm_finish, warps, product, tiles, overlaps=True)
+        _launch(call, csr_spmm_start, ceil_div(rows, ROWS_PER_WARP), product, firsts)
+        _launch(call, kernel, count, product, tiles, overlaps=True, **limits)
+        _launch(call, csr_spmm_finish, ceil_div(count, chosen.subwarps), product, tiles, overlaps=True)
 
 
 @prepared
@@ -94,12 +100,13 @@ def sddmm(call: Call, dtype: np.dtype, tf32: bool, out: CsrMatrix, x: Tensor, y:
         config.sddmm_config(dtype, tf32, x, y),
         config.tile_size(entries, 1, 32, call.multiprocessors),
     )
+    call.each(find_first_rows, out.count.item(), firsts := _first_rows(call, entries, size), out)
     args = (
         chosen,
         out,
         as_int32(entries),
         as_int32(size),
-        first_rows(call, out, size),
+        firsts.rows,
         *map(matrix_of, (x, y)),
     )
     blocks, is_light = ceil_div(entries, WARPS * size), chosen.piece * dtype.itemsize <= 16

@@ -134,6 +134,7 @@ class GemmConfig:
     staging: Staging | None
     promotes: bool  # each step's sums leave the tensor cores, to be added in float32
     shared_bytes: int
+    early: bool = False
 
     @property
     def cols(self) -> int:

@@ -5,9 +5,9 @@ import numpy as np
 from .._compiler import ceil_div
 from .._csrmm import multiply
 from .._dtypes import float64
-from .._runtime import Call, Tensor, progress
+from .._runtime import Call, Tensor, prepared, progress
 from ..device._csr import CsrMatrix
-from .kernels.ranks import Ranking, update_ranks
+from .kernels.ranks import Mixing, Ranking, update_ranks
 
 _MOST_BLOCKS = 512
 
@@ -27,31 +27,31 @@ def ranks_of(
     multiply(
         call, "plus_times", graph, call.input(Tensor.of(np.broadcast_to(1.0, count))), ranking.out_weights
     )
-    change, dangling = _update(call, ranking, 0, 1 / count)
+    blocks = min(ceil_div(count, 128), _MOST_BLOCKS)
+    sums, base = call.empty((4 * blocks, 2), float64), 1 / count
     with progress("ranking", steps, "steps") as report:
-        for _ in range(steps):
-            with call.scope():
-                multiply(call, "plus_times", turned, ranking.shares, ranking.received)
-                change, dangling = _update(call, ranking, damping, (1 - damping + damping * dangling) / count)
-            if change < count * tol:
+        for step in range(steps + 1):  # the first gives every vertex the same rank
+            mixing = Mixing(np.float64(damping if step else 0), np.float64(base))
+            _step(call, turned if step else None, ranking, mixing, sums)
+            change, dangling = (column.sum() for column in call.to_host(sums).T)
+            if step and change < count * tol:
                 return ranking.ranks
-            report(1)
+            base = (1 - damping + damping * dangling) / count
+            report(min(step, 1))
     found = f"after max_iter={steps} steps the ranks still change by {change / count:.3g} on average"
     raise ConvergenceError(f"{found}; expected less than tol={tol}")
 
 
-def _update(call: Call, ranking: Ranking, damping: float, base: float) -> tuple[float, float]:
-    """The sum of the ranks' changes, and that of the dangling vertices' ranks."""
-    if call.backend == "cpu":
-        ranks, weights, shares = (
-            each.numpy() for each in (ranking.ranks, ranking.out_weights, ranking.shares)
-        )
-        new = damping * ranking.received.numpy() + base
-        change, ranks[...] = abs(new - ranks).sum(), new
-        np.divide(new, weights, shares, where=weights != 0)
-        return change, new[weights == 0].sum()
-    blocks = min(ceil_div(int(ranking.count), 128), _MOST_BLOCKS)
-    sums = call.empty((4 * blocks, 2), float64)
-    call.launch(update_ranks, (ranking, np.float64(damping), np.float64(base), sums), blocks, 128)
-    change, dangling = call.to_host(sums).sum(0)
-    return change, dangling
+@prepared
+def _step(call: Call, turned: CsrMatrix | None, ranking: Ranking, mixing: Mixing, sums: Tensor) -> None:
+    """The columns of `sums` add up to the ranks' change, and to the dangling vertices' ranks."""
+    if turned:
+        multiply(call, "plus_times", turned, ranking.shares, ranking.received)
+    if call.backend != "cpu":
+        call.launch(update_ranks, (ranking, mixing, sums), sums.shape[0] // 4, 128)
+        return
+    ranks, weights, shares = (each.numpy() for each in (ranking.ranks, ranking.out_weights, ranking.shares))
+    new = mixing.damping * ranking.received.numpy() + mixing.base
+    call.clear(sums).numpy()[0] = abs(new - ranks).sum(), new[weights == 0].sum()
+    ranks[...] = new
+    np.divide(new, weights, shares, where=weights != 0)

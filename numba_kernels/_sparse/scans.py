@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from .._compiler import ceil_div
 from .._dtypes import int32, int64
-from .._runtime import Call, Tensor, as_int32, as_int64
-from ..device._csr import CsrMatrix
-from .kernels.scans import CHUNK, find_first_rows, scan_chunks, sum_chunks
+from .._runtime import Call, Tensor, as_int64
+from .kernels.scans import CHUNK, scan_chunks, sum_chunks
 
 
 def _chunk_sums(call: Call, values: Tensor, dtype: np.dtype) -> Tensor:
@@ -19,9 +17,14 @@ def total(call: Call, values: Tensor) -> int:
     """The sum of integers, which is waited for."""
     if call.backend == "cpu":
         return int(values.numpy().sum(dtype=np.int64))
-    while values.size != 1:
+    return last_of(call, sum_into(call, values, call.empty((1,), int64)))
+
+
+def sum_into(call: Call, values: Tensor, target: Tensor) -> Tensor:
+    while values.size >= CHUNK:
         values = _chunk_sums(call, values, int64)
-    return last_of(call, values)
+    call.each(sum_chunks, 32, target, values, as_int64(values.size))
+    return target
 
 
 def last_of(call: Call, values: Tensor) -> int:
@@ -37,11 +40,3 @@ def prefix_sums(call: Call, values: Tensor) -> Tensor:
         scan_chunks, 32 * (values.size // CHUNK + 1), before, values, as_int64(values.size), before_chunk
     )
     return before
-
-
-def first_rows(call: Call, rows: CsrMatrix, size: int) -> Tensor:
-    """For each tile of `size` entries, a power of two, the row of its first; and then the last row."""
-    tiles = ceil_div(rows.columns.size, size)
-    firsts, shift = call.empty((tiles + 1,), int32), as_int32(size.bit_length() - 1)
-    call.each(find_first_rows, rows.count.item(), firsts, rows, as_int32(tiles), shift)
-    return firsts

@@ -8,7 +8,7 @@ from .._compiler import ceil_div
 from .._dtypes import int32, int64
 from .._runtime import Call, Tensor, as_int32, prepared
 from .._sparse.assembly import gather_from
-from .._sparse.scans import prefix_sums, total
+from .._sparse.scans import last_of, prefix_sums, sum_into
 from ..device._csr import CsrMatrix
 from . import config
 from .config import SpgemmConfig
@@ -27,8 +27,8 @@ def full_product(call: Call, product: FullProduct, room: Room) -> CsrMatrix:
     bits, entries = min(max(bound_bits + 1, config.FEWEST_BITS), config.MOST_BITS), 0
     for first in range(0, count, config.TASK_BAND):  # so that a hopeless count ends early
         band = [each.part(first, min(first + config.TASK_BAND, count)) for each in (tasks, counts)]
-        _run_tasks(call, product, band[0], bits, band[1], product.a)
-        room.check(entries := entries + total(call, band[1]), is_exact=first + config.TASK_BAND >= count)
+        _count(call, product, band[0], bits, band[1], found := survey.totals.part(0, 1))
+        room.check(entries := entries + last_of(call, found), is_exact=first + config.TASK_BAND >= count)
     shapes = ((rows + 1, int32), (entries, int32), (entries, dtype))
     out = CsrMatrix(np.int32(rows), *(call.empty((size,), kind, lasting=True) for size, kind in shapes))
     filling = SpgemmConfig(product.config.ring, product.config.excludes, fills=True)
@@ -79,7 +79,10 @@ def _launch_tables(call: Call, product: FullProduct, tasks: Tensor, bits: int, *
     call.launch(spgemm_tables, args, ceil_div(count, warps), 32 * warps, warps * nbytes, per_sm)
 
 
-_run_tasks = prepared(_launch_tables)
+@prepared
+def _count(call: Call, product: FullProduct, tasks: Tensor, bits: int, counts: Tensor, total: Tensor) -> None:
+    _launch_tables(call, product, tasks, bits, counts, product.a)
+    sum_into(call, counts, total)
 
 
 @prepared

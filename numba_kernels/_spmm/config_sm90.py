@@ -37,6 +37,7 @@ class SpmmConfig:
     panels: int  # in a warpgroup's share of a tile, if that is a `HeldOutput`'s; else 0
     shared_bytes: int
     adds_bias: bool = False
+    lags: bool = False
 
     @property
     def cols(self) -> int:

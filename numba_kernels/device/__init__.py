@@ -35,7 +35,7 @@ from ._reductions import (
     warp_sum,
     warp_upper_bound,
 )
-from ._ring import Ring
+from ._ring import PipelineState, Ring
 from ._schedule import Schedule
 from ._shared_plan import SharedPlan
 from ._staged_output import StagedOutput
@@ -64,6 +64,7 @@ __all__ = [
     "MmaTiling",
     "Output",
     "OutputTile",
+    "PipelineState",
     "RaggedTensor",
     "RegisterArray",
     "Ring",

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numba import cuda
 
 from .. import _dtypes, ptx
-from .._compiler import static, static_range
+from .._compiler import static, static_range, struct
 from ..ptx.memory import shared_memory
 
 
@@ -30,19 +31,17 @@ class Ring:
     def stage(self, step: Any) -> Any:
         return step % self.stages
 
-    def _full(self, step: Any) -> Any:
-        return shared_memory(_dtypes.int64, self.byte_offset) + self.stage(step)
-
-    def _empty(self, step: Any) -> Any:
-        return self._full(step) + self.stages
+    def at(self, step: Any) -> "PipelineState":
+        return PipelineState(self, np.int32(step % self.stages), np.int32(step // self.stages % 2))
 
     def start(self) -> None:
         """Every thread calls this before the roles part. It holds a barrier."""
         if cuda.threadIdx.x == 0:
             for stage in static_range(self.stages):
-                ptx.mbarrier_init(self._full(stage), self.producers)
+                ptx.mbarrier_init(self.at(stage).full(), self.producers)
                 ptx.mbarrier_init(
-                    self._empty(stage), self.consumer_warps * self.cluster * (32 if self.every_lane else 1)
+                    self.at(stage).empty(),
+                    self.consumer_warps * self.cluster * (32 if self.every_lane else 1),
                 )
             ptx.fence_proxy_async()
         if self.cluster > 1:
@@ -50,33 +49,73 @@ class Ring:
         cuda.syncthreads()
 
     def acquire(self, step: Any, nbytes: Any) -> Any:
-        """The producer waits for the stage to be empty. Gives the barrier for its `nbytes` of loads."""
-        self.reserve(step)
-        ptx.mbarrier_arrive_expect_tx(self._full(step), nbytes)
-        return self._full(step)
+        """Short for `at(step).acquire(nbytes)`, and so on for the methods below."""
+        return self.at(step).acquire(nbytes)
 
     def reserve(self, step: Any) -> None:
-        """A producer that fills the stage with stores of its own waits for it to be empty."""
-        ptx.mbarrier_wait(self._empty(step), (step // self.stages + 1) % 2)
+        self.at(step).reserve()
 
     def commit(self, step: Any) -> None:
-        """One thread of each such producer says that its part of the stage is full."""
-        ptx.mbarrier_arrive(self._full(step))
+        self.at(step).commit()
 
     def drain(self, steps: Any) -> None:
-        """The producer calls this after its last step: a block must outlive the signals of its cluster."""
-        if self.cluster > 1:
-            for step in range(steps, steps + self.stages):
-                self.reserve(step)
+        self.at(steps).drain()
 
     def wait(self, step: Any) -> None:
-        """A consumer waits for the stage to be full."""
-        ptx.mbarrier_wait(self._full(step), step // self.stages % 2)
+        self.at(step).wait()
 
     def release(self, step: Any) -> None:
+        self.at(step).release()
+
+
+@struct
+class PipelineState:
+    """A step's place in a `Ring`. Where steps are short, carrying this along spares each a division."""
+
+    ring: Ring
+    stage: Any
+    phase: Any
+
+    def next(self, steps: Any = 1) -> "PipelineState":
+        """So many steps on, and at most once round."""
+        ring, stage = self.ring, np.int32(self.stage + steps)
+        wraps = stage >= ring.stages
+        return PipelineState(ring, stage - ring.stages if wraps else stage, self.phase ^ np.int32(wraps))
+
+    def full(self) -> Any:
+        return shared_memory(_dtypes.int64, self.ring.byte_offset) + self.stage
+
+    def empty(self) -> Any:
+        return self.full() + self.ring.stages
+
+    def acquire(self, nbytes: Any) -> Any:
+        """The producer waits for the stage to be empty. Gives the barrier for its `nbytes` of loads."""
+        self.reserve()
+        ptx.mbarrier_arrive_expect_tx(self.full(), nbytes)
+        return self.full()
+
+    def reserve(self) -> None:
+        """A producer that fills the stage with stores of its own waits for it to be empty."""
+        ptx.mbarrier_wait(self.empty(), self.phase ^ 1)
+
+    def commit(self) -> None:
+        """One thread of each such producer says that its part of the stage is full."""
+        ptx.mbarrier_arrive(self.full())
+
+    def drain(self) -> None:
+        """The producer calls this after its last step: a block must outlive the signals of its cluster."""
+        if self.ring.cluster > 1:
+            for ahead in static_range(self.ring.stages):
+                self.next(ahead).reserve()
+
+    def wait(self) -> None:
+        """A consumer waits for the stage to be full."""
+        ptx.mbarrier_wait(self.full(), self.phase)
+
+    def release(self) -> None:
         """A consumer warp has finished with the stage."""
-        lane = cuda.threadIdx.x % 32
-        if self.every_lane or (self.cluster == 1 and lane == 0):
-            ptx.mbarrier_arrive(self._empty(step))
-        if self.cluster > 1 and lane < self.cluster:
-            ptx.mbarrier_arrive_cluster(self._empty(step), lane)
+        ring, lane = self.ring, cuda.threadIdx.x % 32
+        if ring.every_lane or (ring.cluster == 1 and lane == 0):
+            ptx.mbarrier_arrive(self.empty())
+        if ring.cluster > 1 and lane < ring.cluster:
+            ptx.mbarrier_arrive_cluster(self.empty(), lane)

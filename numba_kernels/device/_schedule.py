@@ -5,7 +5,7 @@ from typing import Any
 
 from numba import cuda
 
-from .._compiler import static, struct
+from .._compiler import rolled_range, static, struct
 from ._matrix import Matrix
 from ._numbers import Divisor
 from ._output import Output
@@ -77,7 +77,7 @@ class Schedule:
     def mine(self) -> Any:
         """The indices that fall to this block, if the grid is smaller than the number of tiles."""
         cluster = self.shape.cluster
-        return range(cuda.blockIdx.x // cluster, self.count, cuda.gridDim.x // cluster)
+        return rolled_range(cuda.blockIdx.x // cluster, self.count, cuda.gridDim.x // cluster)
 
     def work(self, index: Any) -> GemmTile:
         shape = self.shape

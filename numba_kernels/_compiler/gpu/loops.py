@@ -23,7 +23,7 @@ class _Range(types.SimpleIterableType):
         super().__init__(f"range, unrolling: {unrolling}", _Steps(unrolling))
 
 
-_BOUNDS = ir.LiteralStructType([i32] * 3)  # next value, step, iterations left
+_BOUNDS = ir.LiteralStructType([i32] * 4)  # the next value, the step, the way left to go, and a step of that
 register_model(_Range)(lambda manager, kind: models.PrimitiveModel(manager, kind, _BOUNDS))
 register_model(_Steps)(lambda manager, kind: models.PrimitiveModel(manager, kind, _BOUNDS.as_pointer()))
 
@@ -32,7 +32,7 @@ register_model(_Steps)(lambda manager, kind: models.PrimitiveModel(manager, kind
 def _start(context: Any, builder: Any, typed: Any, values: Any) -> Any:
     # Field by field: LLVM finds no trip count in a counter that is part of a struct value.
     state = cgutils.alloca_once(builder, _BOUNDS)
-    for field, value in enumerate(cgutils.unpack_tuple(builder, values[0], 3)):
+    for field, value in enumerate(cgutils.unpack_tuple(builder, values[0], 4)):
         builder.store(value, cgutils.gep_inbounds(builder, state, 0, field))
     return state
 
@@ -41,13 +41,12 @@ def _start(context: Any, builder: Any, typed: Any, values: Any) -> Any:
 @iternext_impl(RefType.UNTRACKED)
 def _advance(context: Any, builder: Any, typed: Any, values: Any, result: Any) -> None:
     request_unrolling(builder, typed.args[0].unrolling)
-    fields = [cgutils.gep_inbounds(builder, values[0], 0, field) for field in range(3)]
-    current, step, left = map(builder.load, fields)
-    result.set_valid(valid := builder.icmp_signed(">", left, i32(0)))
+    fields = [cgutils.gep_inbounds(builder, values[0], 0, field) for field in range(4)]
+    current, step, left, stride = map(builder.load, fields)
+    result.set_valid(builder.icmp_signed(">", left, i32(0)))
     result.yield_(current)
-    with builder.if_then(valid):
-        builder.store(builder.add(current, step), fields[0])
-        builder.store(builder.sub(left, i32(1)), fields[2])
+    builder.store(builder.add(current, step), fields[0])
+    builder.store(builder.sub(left, stride), fields[2])
 
 
 class _LoopId(ir.values.MDValue):
@@ -91,8 +90,8 @@ def _rule(unrolling: str, *given: Any) -> tuple[Any, Emit]:
         bounds = [i32(0), *bounds] if len(bounds) == 1 else bounds
         start, stop, step = [*bounds, i32(1)][:3]
         sign = builder.select(builder.icmp_signed(">", step, i32(0)), i32(1), i32(-1))
-        count = builder.sdiv(builder.sub(builder.add(builder.sub(stop, start), step), sign), step)
-        return cgutils.make_anonymous_struct(builder, [start, step, count])
+        way = builder.mul(builder.sub(stop, start), sign)  # a count of steps would take a division
+        return cgutils.make_anonymous_struct(builder, [start, step, way, builder.mul(step, sign)])
 
     return _Range(unrolling), emit
 

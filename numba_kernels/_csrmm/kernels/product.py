@@ -80,6 +80,15 @@ class CsrProduct:
             return as_factor(ptx.load_streaming(source), ring.dtype, False, options.tf32)
         return as_factor(source[0], ring.dtype, options.conj_a, options.tf32)
 
+    def read_tile(self, columns: RegisterArray, factors: RegisterArray, first: Any, last: Any) -> None:
+        """Every 32nd entry from `first` on to each lane; past `last`, the last one again.
+
+        No launch of a product writes A, so this need not wait for the launch before.
+        """
+        for turn in static_range(len(columns)):
+            entry = first + min(32 * turn + cuda.threadIdx.x % 32, last - first - 1)
+            columns[turn], factors[turn] = ptx.load_streaming(self.a.columns + entry), self.a_factor(entry)
+
     def gather(self, into: RegisterArray, k: Any, col: Any) -> None:
         """A piece of B's row k. A lane past the edge reads the last piece, which spares it a branch."""
         if self.config.ring.reads_values:

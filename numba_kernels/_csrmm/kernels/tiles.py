@@ -28,7 +28,7 @@ from numba_kernels.device import (
     wait_for_prerequisites,
 )
 
-_NO_ROW = -1
+NO_ROW = -1
 _SPARSE = 8 * TILE  # rows in a tile, nearly all empty, past which each entry searches for its own
 
 
@@ -82,7 +82,6 @@ def csr_spmm_tiles(product: CsrProduct, tiles: Tiles, blocks: Any) -> None:
     The warp stages its entries in shared memory. Each subwarp walks its share, and then a segmented scan
     brings the leads to the shares that own them. Lanes meet only in `syncwarp`, shuffles and votes.
     """
-    wait_for_prerequisites()
     launch_dependents()
     config, (tile, col) = product.config, product.place(blocks)
     if tile >= tiles.count:
@@ -97,7 +96,7 @@ def csr_spmm_tiles(product: CsrProduct, tiles: Tiles, blocks: Any) -> None:
     row = _walk(product, tiles, tile, stage, col, lead, totals)
 
     # A bit for each lane that has a head, from this subwarp on.
-    with_heads = np.uint32(ptx.ballot(row != _NO_ROW)) >> np.uint32(lane - lane % config.lanes)
+    with_heads = np.uint32(ptx.ballot(row != NO_ROW)) >> np.uint32(lane - lane % config.lanes)
     for level in static_range(config.levels):
         distance = config.lanes << level
         reaches = lane + distance < 32 and with_heads << np.uint32(32 - distance) == 0
@@ -108,11 +107,11 @@ def csr_spmm_tiles(product: CsrProduct, tiles: Tiles, blocks: Any) -> None:
         is_tail = with_heads >> config.lanes == 0
     if lane < config.lanes:
         tiles.leads.store(tile, col, lead)
-    if row != _NO_ROW and not is_tail:
+    if row != NO_ROW and not is_tail:
         product.store(row, col, totals)
-    elif row != _NO_ROW:
+    elif row != NO_ROW:
         tiles.tails.store(tile, col, totals)
-    if col == 0 and is_tail and (row != _NO_ROW or lane == 0):
+    if col == 0 and is_tail and (row != NO_ROW or lane == 0):
         tiles.tail_rows[tile] = row
 
 
@@ -130,17 +129,16 @@ def _stage_entries(product: CsrProduct, tiles: Tiles, tile: Any, stage: _Stage) 
     """The last tile is filled up with copies of the last entry, as a row past the edge of the result."""
     a, lane, first = product.a, cuda.threadIdx.x % 32, tile * tiles.size
     count = min(tiles.size, product.entries - first)
-    low, high = tiles.first_rows[tile], tiles.first_rows[tile + 1]
     columns = register_array(TILE // 32, np.int32)
     factors = register_array(TILE // 32, product.config.ring.dtype)
-    for turn in static_range(TILE // 32):
-        entry = first + min(32 * turn + lane, count - 1)
-        columns[turn], factors[turn] = ptx.load_streaming(a.columns + entry), product.a_factor(entry)
+    product.read_tile(columns, factors, first, first + count)
+    wait_for_prerequisites()
+    low, high = tiles.first_rows[tile], tiles.first_rows[tile + 1]
     for turn in static_range(TILE // 32):
         if 32 * turn < tiles.size:
             mine = stage.at(32 * turn + lane)
             mine.columns[0], mine.factors[0] = columns[turn], factors[turn]
-            mine.heads[0] = a.count if 32 * turn + lane == count else _NO_ROW
+            mine.heads[0] = a.count if 32 * turn + lane == count else NO_ROW
     cuda.syncwarp()
     if high - low < _SPARSE:
         for row in rolled_range(low + lane, high + 1, 32):
@@ -167,7 +165,7 @@ def _walk(
 ) -> Any:
     """Store the rows that lie within this subwarp's share. Leaves its lead and tail; gives the tail's row."""
     config, share = product.config, tiles.size // product.config.subwarps
-    start, row = cuda.threadIdx.x % 32 // config.lanes * share, np.int32(_NO_ROW)
+    start, row = cuda.threadIdx.x % 32 // config.lanes * share, np.int32(NO_ROW)
     gathered = register_array((config.ahead, config.piece), product.b.data.dtype)
     wanted, is_wanted = register_array(config.ahead, np.int32), True
     if config.options.masks:
@@ -177,15 +175,15 @@ def _walk(
     for place in rolled_range(start, start + share, config.ahead):
         here = stage.at(place)
         for i in static_range(config.ahead):
-            if config.options.masks and here.heads[i] != _NO_ROW:
+            if config.options.masks and here.heads[i] != NO_ROW:
                 is_wanted = product.wants(here.heads[i], col)
             wanted[i] = is_wanted
             if is_wanted:
                 product.gather(gathered[i], here.columns[i], col)
         for i in static_range(config.ahead):
             head, factor = here.heads[i], here.factors[i]
-            if head != _NO_ROW:
-                if row == _NO_ROW:
+            if head != NO_ROW:
+                if row == NO_ROW:
                     lead.assign(totals)
                 else:
                     product.store(row, col, totals)
@@ -194,36 +192,24 @@ def _walk(
             if wanted[i]:
                 for j in static_range(config.piece):
                     totals[j] = config.ring.add(totals[j], product.term(factor, gathered[i, j]))
-    if row == _NO_ROW:
+    if row == NO_ROW:
         lead.assign(totals)
     return row
 
 
 @cuda.jit
 def csr_spmm_finish(product: CsrProduct, tiles: Tiles, blocks: Any) -> None:
-    """Store the rows that `csr_spmm_tiles` has left.
-
-    In the first warps, a subwarp adds to a tile's tail the leads of the tiles that its row goes on through.
-    Each of the other warps looks at 32 rows, and stores those that are empty.
-    """
+    """A subwarp adds to a tile's tail the leads of the tiles that its row goes on through, and stores it."""
     wait_for_prerequisites()
     config, a, (warp, col) = product.config, product.a, product.place(blocks)
-    lane, totals = cuda.threadIdx.x % 32, register_array(config.piece, config.ring.dtype)
+    totals = register_array(config.piece, config.ring.dtype)
     totals.fill(product.identity)
-    tail_warps = (tiles.count - 1) // config.subwarps + 1
-    if warp < tail_warps:
-        tile = warp * config.subwarps + lane // config.lanes
-        row, stop = tiles.tail_rows[tile] if tile < tiles.count else np.int32(_NO_ROW), np.int32(0)
-        has_tail = _NO_ROW < row < a.count
-        if has_tail:
-            tiles.tails.load(totals, tile, col)
-            stop = (a.starts[row + 1] - 1) // tiles.size + 1
-        fold(config, totals, tiles.leads, col, tile + 1, stop)
-        if has_tail:
-            product.store(row, col, totals)
-    else:
-        mine, member = (warp - tail_warps) * 32 + lane, lane % config.lanes
-        empty = ptx.ballot(mine < a.count and a.starts[mine] == a.starts[mine + 1]) >> lane - member
-        for other in rolled_range(config.lanes):
-            if empty >> other & 1:
-                product.store(mine - member + other, col, totals)
+    tile = warp * config.subwarps + cuda.threadIdx.x % 32 // config.lanes
+    row, stop = tiles.tail_rows[tile] if tile < tiles.count else np.int32(NO_ROW), np.int32(0)
+    has_tail = NO_ROW < row < a.count
+    if has_tail:
+        tiles.tails.load(totals, tile, col)
+        stop = (a.starts[row + 1] - 1) // tiles.size + 1
+    fold(config, totals, tiles.leads, col, tile + 1, stop)
+    if has_tail:
+        product.store(row, col, totals)

@@ -9,8 +9,10 @@ from numba_kernels import ptx
 from numba_kernels._gemm.config_sm90 import GemmConfig
 from numba_kernels._gemm.kernels.block_scales import BlockScales, add_scaled
 from numba_kernels.device import (
+    PipelineState,
     RegisterArray,
     device_function,
+    launch_dependents,
     register_array,
     rolled_range,
     static_range,
@@ -40,7 +42,9 @@ def gemm_wgmma(config: GemmConfig, a: Any, b: Any, out: Any, schedule: Any, scal
         a.prefetch()
         b.prefetch()
     ring.start()
-    step = 0
+    state = ring.at(0)
+    if config.early:
+        launch_dependents()
     if not roles.is_producer():
         roles.become_consumer()
         warp = roles.warp()
@@ -49,41 +53,45 @@ def gemm_wgmma(config: GemmConfig, a: Any, b: Any, out: Any, schedule: Any, scal
             work = schedule.work(index)
             steps = (work.last_k - work.first_k - 1) // config.depth + 1  # `ceil_div` lengthens the main loop
             if not work.has_rows_from(warp // 4 * 64):  # which leaves the tensor cores to the others
-                for idle in rolled_range(step, step + steps):
-                    ring.wait(idle)
-                    ring.release(idle)
+                for _ in rolled_range(steps):
+                    state.wait()
+                    state.release()
+                    state = state.next()
             else:
                 if config.promotes:
-                    _promoting_mainloop(acc, config, shared, scales, work, warp, step, step + steps)
+                    state = _promoting_mainloop(acc, config, shared, scales, work, warp, state, steps)
                 else:
-                    _mainloop(acc, config, shared, warp // 4 * 64, step, step + steps)
+                    state = _mainloop(acc, config, shared, warp // 4 * 64, state, steps)
                 work.of_out(out).store_tiles(acc, work.row + 16 * warp, work.col)
-            step += steps
         out.finish()
     elif roles.become_producer():
         for index in schedule.mine():
             work = schedule.work(index)
             left, right = work.of_a(a), work.of_b(b)
             for k in rolled_range(work.first_k, work.last_k, config.depth):
-                full = ring.acquire(step, a.boxes.nbytes + b.boxes.nbytes)
-                left.load(a_tiles.at(ring.stage(step)), work.row, k, full)
-                right.load(b_tiles.at(ring.stage(step)), k, work.col, full)
-                step += 1
-        ring.drain(step)
+                full = state.acquire(a.boxes.nbytes + b.boxes.nbytes)
+                left.load(a_tiles.at(state.stage), work.row, k, full)
+                right.load(b_tiles.at(state.stage), k, work.col, full)
+                state = state.next()
+        state.drain()
 
 
 @device_function
-def _mainloop(acc: RegisterArray, config: GemmConfig, shared: Any, row: Any, first: Any, last: Any) -> None:
-    """acc = the sum of the products of the steps from `first` to `last`, for the 64 rows from `row`."""
-    ring, a_tiles, b_tiles = config.ring, config.a_tiles.over(shared), config.b_tiles.over(shared)
-    for step in rolled_range(first, last):
-        ring.wait(step)
-        wgmma_async(acc, a_tiles.at(ring.stage(step)), row, b_tiles.at(ring.stage(step)), step > first)
+def _mainloop(
+    acc: RegisterArray, config: GemmConfig, shared: Any, row: Any, state: PipelineState, steps: Any
+) -> PipelineState:
+    """acc = the sum of the products of the next `steps`, for the 64 rows from `row`."""
+    a_tiles, b_tiles, before = config.a_tiles.over(shared), config.b_tiles.over(shared), state
+    for step in rolled_range(steps):
+        state.wait()
+        wgmma_async(acc, a_tiles.at(state.stage), row, b_tiles.at(state.stage), step > 0)
         wgmma_wait(1)  # this step's product stays under way, so that the tensor cores never run dry
-        if step > first:
-            ring.release(step - 1)
+        if step > 0:
+            before.release()
+        before, state = state, state.next()
     wgmma_wait_for(acc)
-    ring.release(last - 1)
+    before.release()
+    return state
 
 
 @device_function
@@ -94,36 +102,36 @@ def _promoting_mainloop(
     scales: BlockScales,
     work: Any,
     warp: Any,
-    first: Any,
-    last: Any,
-) -> None:
+    state: PipelineState,
+    steps: Any,
+) -> PipelineState:
     """The tensor cores keep only some 14 bits of a sum of float8 products, so each step's is added here.
 
     That is also the place for scales that change along k. Loading them takes longer than a step does, so
     the four lanes that share a row read those of four steps between them, four steps ahead.
     """
-    ring, a_tiles, b_tiles = config.ring, config.a_tiles.over(shared), config.b_tiles.over(shared)
+    a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
     part = register_array(acc.shape, config.part_type)
     now, held, ahead = (
         register_array(3, np.float32),
         register_array(3, np.float32),
         register_array(3, np.float32),
     )
-    lane, stride = cuda.threadIdx.x % 32, 4 if scales.exist() else last - first
+    lane, stride = cuda.threadIdx.x % 32, 4 if scales.exist() else steps
     my_k = work.first_k + lane % 4 * config.depth
     acc.fill(0)
     now.fill(1)
     scales.read(ahead, work, 16 * warp, my_k)
-    for start in rolled_range(0, last - first, stride):
+    for start in rolled_range(0, steps, stride):
         held.assign(ahead)
         scales.read(ahead, work, 16 * warp, my_k + (start + 4) * config.depth)
-        for turn in rolled_range(min(stride, last - first - start)):
-            step = first + start + turn
+        for turn in rolled_range(min(stride, steps - start)):
             for i in static_range(3 if scales.exist() else 0):
                 now[i] = ptx.shuffle(held[i], lane - lane % 4 + turn)
-            ring.wait(step)
-            stage = ring.stage(step)
-            wgmma_async(part, a_tiles.at(stage), warp // 4 * 64, b_tiles.at(stage), False)
+            state.wait()
+            wgmma_async(part, a_tiles.at(state.stage), warp // 4 * 64, b_tiles.at(state.stage), False)
             wgmma_wait_for(part)
-            ring.release(step)
+            state.release()
             add_scaled(acc, part, now)
+            state = state.next()
+    return state

@@ -19,6 +19,7 @@ from numba_kernels.device import (
     device_function,
     make_array,
     register_array,
+    rolled_range,
     struct,
     warp_prefix_sum,
 )
@@ -80,7 +81,7 @@ class GroupSchedule:
 
     def mine(self) -> Any:
         cluster = self.grouping.cluster
-        return range(cuda.blockIdx.x // cluster, self.total(), cuda.gridDim.x // cluster)
+        return rolled_range(cuda.blockIdx.x // cluster, self.total(), cuda.gridDim.x // cluster)
 
     def work(self, index: Any) -> GroupTile:
         grouping, line, zero = self.grouping, register_array(4, np.int32), np.int32(0)

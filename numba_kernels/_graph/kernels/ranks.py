@@ -19,15 +19,23 @@ class Ranking:
     received: Any
 
 
+@struct
+class Mixing:
+    """A vertex's rank is `damping` times what it has received, plus `base`."""
+
+    damping: Any
+    base: Any
+
+
 @cuda.jit
-def update_ranks(ranking: Ranking, damping: Any, base: Any, sums: Any) -> None:
-    """ranks = damping * received + base, and the new shares.
+def update_ranks(ranking: Ranking, mixing: Mixing, sums: Any) -> None:
+    """The new ranks and shares.
 
     Each warp leaves two sums: of its ranks' changes, and of the ranks of its dangling vertices.
     """
     change = dangling = np.float64(0)
     for i in range(cuda.grid(1), ranking.count, cuda.gridsize(1)):
-        rank, weight = damping * ranking.received[i] + base, ranking.out_weights[i]
+        rank, weight = mixing.damping * ranking.received[i] + mixing.base, ranking.out_weights[i]
         change += abs(rank - ranking.ranks[i])
         dangling += rank if weight == 0 else 0
         ranking.ranks[i], ranking.shares[i] = rank, 0 if weight == 0 else rank / weight

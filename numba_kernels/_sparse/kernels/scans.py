@@ -7,11 +7,9 @@ from numba import cuda
 
 from numba_kernels import ptx
 from numba_kernels.device import (
-    CsrMatrix,
     RegisterArray,
     convert,
     device_function,
-    launch_dependents,
     register_array,
     static_range,
     warp_prefix_sum,
@@ -56,16 +54,3 @@ def scan_chunks(before: Any, values: Any, count: Any, before_chunk: Any) -> None
                 if first + 32 * turn + lane <= count:
                     before[first + 32 * turn + lane] = through - held[turn]
                 carried = ptx.shuffle(through, 31)
-
-
-@cuda.jit
-def find_first_rows(firsts: Any, rows: CsrMatrix, tiles: Any, shift: Any) -> None:
-    """A thread notes its row for each tile of `1 << shift` entries that begins in it. None has to search."""
-    launch_dependents()
-    row, size = np.int32(cuda.grid(1)), np.int32(1) << shift
-    if row < rows.count:
-        start, stop = rows.span(row)
-        for tile in range(start + size - 1 >> shift, stop + size - 1 >> shift):
-            firsts[tile] = row
-    if row == 0:
-        firsts[tiles] = rows.count - 1

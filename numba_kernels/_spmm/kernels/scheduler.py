@@ -6,7 +6,7 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels._spmm.config_sm90 import SpmmConfig
-from numba_kernels.device import Divisor, struct
+from numba_kernels.device import Divisor, rolled_range, struct
 
 
 @struct
@@ -77,7 +77,7 @@ class GroupScheduler:
     def mine(self) -> Any:
         cluster = self.config.ring.cluster
         count = self.scheduler.count * self.splits.count.value
-        return range(cuda.blockIdx.x // cluster, count, cuda.gridDim.x // cluster)
+        return rolled_range(cuda.blockIdx.x // cluster, count, cuda.gridDim.x // cluster)
 
     def at(self, index: Any) -> GroupTile:
         """The blocks of a cluster take neighbouring strips, and share their loads of A."""

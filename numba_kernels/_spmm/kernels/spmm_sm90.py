@@ -12,6 +12,7 @@ from numba_kernels._spmm.kernels.scheduler import GroupScheduler, GroupTile
 from numba_kernels._spmm.steps import LEFTS, PRESENT, K
 from numba_kernels.device import (
     Matrix,
+    PipelineState,
     RegisterArray,
     TmaTensor,
     convert,
@@ -45,7 +46,6 @@ def spmm_wgmma(
     if cuda.grid(1) * 32 < scheduler.length:  # the first loads hang on two reads from here
         ptx.prefetch(scheduler.steps + cuda.grid(1) * 32)
     ring.start()
-    done = 0
     if not roles.is_producer():
         roles.become_consumer()
         left = roles.warp() // 4 * (config.cols // 2)
@@ -53,23 +53,25 @@ def spmm_wgmma(
         acc = register_array((config.cols // 128, members, height // 2), np.float32)
         held = register_array((len(acc), acc[0].size if config.panels else 0), config.held_type)
         epilogue = DeferredEpilogue(config, out, held, register_array(3, np.int32))
+        state = ring.at(0)
         for index in scheduler.mine():
             tile = scheduler.at(index)
-            _mainloop(acc, config, shared, tile, left, done, epilogue)
-            done += tile.count
+            state = _mainloop(acc, config, shared, tile, left, state, epilogue)
             if config.adds_bias:
                 _add_bias(acc, bias, tile.row)
             epilogue.take(acc, tile.col + left, tile.row, tile.split)
         epilogue.finish()
     else:
         roles.become_producer()
-        turn = roles.warp() % 4
+        turn, done = roles.warp() % 4, 0
         if turn < config.producers and ptx.elect_sync():
+            state = ring.at(turn)
             for index in scheduler.mine():
                 tile = scheduler.at(index)
                 for step in rolled_range((turn - done) % config.producers, tile.count, config.producers):
                     fields = tile.steps + step * config.grouping.fields
-                    _load(config, shared, tile, fields, values, b, done + step)
+                    _load(config, shared, tile, fields, values, b, state)
+                    state = state.next(config.producers)
                 done += tile.count
             if turn == 0:
                 ring.drain(done)
@@ -77,15 +79,21 @@ def spmm_wgmma(
 
 @device_function
 def _load(
-    config: SpmmConfig, shared: Any, tile: GroupTile, fields: Any, values: TmaTensor, b: TmaTensor, step: Any
+    config: SpmmConfig,
+    shared: Any,
+    tile: GroupTile,
+    fields: Any,
+    values: TmaTensor,
+    b: TmaTensor,
+    state: PipelineState,
 ) -> None:
     """Start to fill a stage with a slice of B and the blocks that multiply it."""
     a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
-    grouping, stage = config.grouping, config.ring.stage(step)
+    grouping, stage = config.grouping, state.stage
     k, present, lefts = fields[K], fields[PRESENT], register_array(grouping.members, np.int32)
     for member in static_range(grouping.members):  # before the wait, which hides these loads
         lefts[member] = fields[LEFTS + member]
-    full = config.ring.acquire(step, b.boxes.nbytes + ptx.count_bits(present) * values.boxes.nbytes)
+    full = state.acquire(b.boxes.nbytes + ptx.count_bits(present) * values.boxes.nbytes)
     b.load(b_tiles.at(stage), k, tile.col, full)
     for member in static_range(grouping.members):
         if present >> member & 1:
@@ -115,29 +123,44 @@ def _mainloop(
     shared: Any,
     tile: GroupTile,
     left: Any,
-    done: Any,
+    state: PipelineState,
     epilogue: DeferredEpilogue,
-) -> None:
+) -> PipelineState:
     """acc[part, member] = the transpose of that member's rows, in the 64 columns from `left + 64 * part`."""
     a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
-    ring, grouping, registers = config.ring, config.grouping, acc.reshape(-1)
+    grouping, registers = config.grouping, acc.reshape(-1)
     registers.fill(0)
+    before = state
+    if config.lags:
+        wgmma_wait_for(registers)
     ahead = tile.steps[PRESENT] if grouping.members > 1 and tile.count else 1
     for step in rolled_range(tile.count):
-        present, stage = ahead, ring.stage(done + step)
+        present, stage = ahead, state.stage
         if grouping.members > 1 and step + 1 < tile.count:
             ahead = tile.steps[(step + 1) * grouping.fields + PRESENT]
-        ring.wait(done + step)
+        state.wait()
         for member in static_range(grouping.members):
             if present >> member & 1:
                 piece = a_tiles.at(stage * grouping.members + member).transposed()
                 b_tile = b_tiles.at(stage).transposed()
-                ptx.fence_registers(registers)
+                if not config.lags:
+                    ptx.fence_registers(registers)
                 ptx.wgmma_fence()
                 for part in static_range(len(acc)):
                     wgmma_issue(acc[part, member], b_tile, left + 64 * part, piece, True)
                 ptx.wgmma_commit()
         epilogue.advance(step, tile.count)
         # The other warpgroup keeps the tensor cores busy, and the stage is the sooner refilled.
+        if config.lags:
+            ptx.wgmma_wait(1)
+            if step > 0:
+                before.release()
+        else:
+            wgmma_wait_for(registers)
+            state.release()
+        before, state = state, state.next()
+    if config.lags:
         wgmma_wait_for(registers)
-        ring.release(done + step)
+        if tile.count:
+            before.release()
+    return state
