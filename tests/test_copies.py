@@ -145,6 +145,7 @@ CASES = {
     "attention_backward_mma attention_dq fold": ("sm_80", backward(bias=np.zeros(4), return_dbias=True)),
     "attention_backward_scalar": ("sm_75", backward(np.float32)),
     "spmm_wgmma": ("sm_90", spmm("wgmma", 16)),
+    "spmm_spread": ("sm_90", spmm("spread", 16)),
     "spmm_stream": ("sm_90", spmm("stream", 8)),
     "spmm_mma mark_blocks gather_blocks": ("sm_80", spmm("mma", 8)),
     "spmm_subwarps": ("sm_80", spmm("subwarps", 3, np.float32)),

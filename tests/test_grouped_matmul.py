@@ -8,7 +8,7 @@ from ml_dtypes import float8_e4m3fn as float8
 from support import ARCHS, bfloat16, multiprocessors, needs_hopper
 
 import numba_kernels as nk
-from numba_kernels._gemm import config, config_sm90, grouped
+from numba_kernels._gemm import config, costs_sm90, grouped
 from numba_kernels.testing import assert_guards_intact, laid_out
 
 slow = pytest.mark.slow
@@ -81,7 +81,7 @@ def test_groups_of_any_size(backend, rng, arch, dtype, along_k):
 @needs_hopper
 @pytest.mark.parametrize("along_k", [False, True], ids=["rows", "k"])
 def test_groups_in_a_cluster_with_idle_warpgroups(kernel_backend, monkeypatch, rng, along_k):
-    monkeypatch.setattr(config_sm90, "choose", lambda *args: config_sm90.Choice(128, 64, 2, 1))
+    monkeypatch.setattr(costs_sm90, "choose", lambda *args: costs_sm90.Choice(128, 64, 2, 1))
     offsets = np.int32([0, 9, 150])
     x, b = whole(rng, (150, 8), np.float16), whole(rng, (150, 72) if along_k else (2, 8, 72), np.float16)
     a = np.ascontiguousarray(x.T) if along_k else x  # a copy has to put k across the lines

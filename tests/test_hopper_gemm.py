@@ -8,8 +8,8 @@ from ml_dtypes import float8_e4m3fn
 from support import bfloat16, kernels_of, name_of, needs_hopper
 
 import numba_kernels as nk
-from numba_kernels._gemm import config_sm90
-from numba_kernels._gemm.config_sm90 import Choice
+from numba_kernels._gemm import costs_sm90
+from numba_kernels._gemm.costs_sm90 import Choice, Problem, Side
 from numba_kernels._runtime import ARCHITECTURES
 from numba_kernels.testing import assert_guards_intact, laid_out
 
@@ -23,23 +23,26 @@ pytestmark = needs_hopper
         (Choice(128, 256, 1, 1), np.float16, np.float32, "FF"),
         (Choice(192, 192, 1, 1), np.float16, np.float16, "FC"),
         (Choice(128, 192, 2, 1), float8_e4m3fn, bfloat16, "CF"),
-        (Choice(192, 96, 2, 1), np.float16, np.float16, "CC"),
-        (Choice(128, 160, 1, 1), bfloat16, bfloat16, "CC"),
+        (Choice(192, 176, 2, 1, True), np.float16, np.float16, "CC"),
+        (Choice(128, 144, 2, 1, True), bfloat16, bfloat16, "FF"),
+        (Choice(128, 256, 1, 1, True), bfloat16, np.float16, "CF"),
+        (Choice(64, 48, 2, 1, True), np.float16, np.float16, "FC"),
+        (Choice(64, 16, 1, 2, True), np.float16, np.float16, "CF"),
         (Choice(128, 128, 2, 2), np.int8, np.int32, "CF"),
         (Choice(128, 64, 1, 1), np.float32, np.float32, "CF"),
         (Choice(64, 128, 1, 1), np.float16, np.float64, "CF"),
         (Choice(64, 64, 1, 2), bfloat16, np.float32, "FC"),
-        (Choice(64, 32, 1, 1), np.float16, np.float16, "CC"),
     ],
     ids=lambda value: name_of(value) or str(value),
 )
 def test_each_plan_is_exact_on_whole_numbers(kernel_backend, monkeypatch, choice, dtype, out_dtype, order):
     """More tiles than blocks, more steps than stages, and every edge ragged."""
-    monkeypatch.setattr(config_sm90, "choose", lambda *args: choice)
+    monkeypatch.setattr(costs_sm90, "choose", lambda *args: choice)
     few = dataclasses.replace(ARCHITECTURES["sm_90"], multiprocessors=choice.cluster)
     monkeypatch.setitem(ARCHITECTURES, "sm_90", few)
     depth, rng = 128 // np.dtype(dtype).itemsize, np.random.default_rng(0)
     m, n, k = choice.rows * choice.cluster - 8, choice.cols + 16, 4 * depth + 16
+    m, n = (n, m) if choice.turned else (m, n)
     if kernel_backend == "cuda":
         m, n, k = 2568, 3088, 14 * depth + 16
     a, b = (
@@ -77,7 +80,8 @@ def test_tf32_rounds_ties_to_even_on_every_path(backend):
     ],
 )
 def test_the_cost_model_fills_about_half_the_gpu_or_more(m, n, k):
-    problem = config_sm90.Problem(1, m, n, 2 * k, 2, 0)
-    rows, cols, _, num_splits = config_sm90.choose(np.dtype(bfloat16), problem, True, False, 132)
+    problem = Problem(1, Side(m), Side(n), 2 * k, 2, may_turn=True)
+    rows, cols, _, num_splits, turned = costs_sm90.choose(problem, 132)
+    m, n = (n, m) if turned else (m, n)
     assert -(-m // rows) * -(-n // cols) * num_splits >= 64  # enough to draw all of the memory's bandwidth
     assert num_splits == 1 or k >= 4096

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import ARCHS, archs, bfloat16, kernels_of, layouts, name_of, needs_hopper, rngs
 
 import numba_kernels as nk
-from numba_kernels._gemm import config, config_sm90
+from numba_kernels._gemm import config, costs_sm90
 from numba_kernels._runtime import ARCHITECTURES, Call
 from numba_kernels.testing import (
     assert_guards_intact,
@@ -261,8 +261,8 @@ def test_many_batch_axes(backend):
 def test_a_split_k_gives_the_same_bits_each_time(kernel_backend, monkeypatch, arch, dtype):
     rng, k = np.random.default_rng(0), 300 // np.dtype(dtype).itemsize if kernel_backend == "sim" else 50_000
     if kernel_backend == "sim":  # a k that short is not worth splitting
-        choose, tiling_of = config_sm90.choose, config.tiling_of
-        monkeypatch.setattr(config_sm90, "choose", lambda *args: choose(*args)._replace(num_splits=3))
+        choose, tiling_of = costs_sm90.choose, config.tiling_of
+        monkeypatch.setattr(costs_sm90, "choose", lambda *args: choose(*args)._replace(num_splits=3))
         monkeypatch.setattr(config, "tiling_of", lambda *args: (tiling_of(*args)[0], 3))
     a, b = random_array(rng, (2, 5, k), dtype), random_array(rng, (k, 7), dtype)
     with nk.using(arch=arch), nk.trace() as trace:

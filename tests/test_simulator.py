@@ -12,7 +12,7 @@ from support import replacing
 
 import numba_kernels as nk
 from numba_kernels import device, ptx
-from numba_kernels._gemm import config_sm90
+from numba_kernels._gemm import costs_sm90
 from numba_kernels._simulator.language import numba_api
 from numba_kernels._simulator.sites import site_of
 from numba_kernels._simulator.threads import Thread
@@ -123,9 +123,9 @@ def test_a_shipped_kernel_without_its_wait_fails(monkeypatch):
 )
 def test_the_hopper_kernel_without_an_instruction_fails(monkeypatch, instruction, message):
     monkeypatch.setattr(ptx if hasattr(ptx, instruction) else numba_api.cuda, instruction, lambda *args: None)
-    monkeypatch.setattr(config_sm90, "choose", lambda *args: config_sm90.Choice(64, 32, 1, 1))
+    monkeypatch.setattr(costs_sm90, "choose", lambda *args: costs_sm90.Choice(64, 32, 1, 1))
     with nk.using("sim", "sm_90"), pytest.raises(nk.SimulationError, match=message):
-        nk.matmul(np.ones((64, 1024), np.float16), np.ones((1024, 32), np.float16))
+        nk.matmul(np.ones((64, 1280), np.float16), np.ones((1280, 32), np.float16))
 
 
 @pytest.mark.parametrize("configuration", [(0, 32), (1, 2048), ((1, 1, 1, 1), 32), (1, 32, 0, 2**20)])

@@ -39,6 +39,7 @@ def check_random_product(data, rng, size, types, cols, precision="ieee", blocks=
     options = {"conj_a": conj_a, "trans_b": trans_b, "precision": precision}
     facts, route_of = a._pattern.facts, routes.route_of
     forced = route if facts.blocks and not (route == "dense" and facts.has_repeats) else None
+    forced = None if route == "spread" and not facts.has_places else forced
     with nk.trace() as trace, replacing(routes, "route_of", lambda *args: forced or route_of(*args)):
         assert nk.spmm(a, given_b, alpha=alpha, beta=beta, out=out, **options) is out
     side_by_side = (by_slot.conj() if conj_a else by_slot).reshape(shape[0], slots * shape[1])
@@ -118,6 +119,49 @@ def test_streaming(kernel_backend, kind, data, rng):
         check_random_product(
             data, rng, size, tensor_core_types(kind)[0], cols, blocks=3 if small else 100, route="stream"
         )
+
+
+@needs_hopper
+@pytest.mark.parametrize("kind", ["float16", "bfloat16 bfloat16 float32"])
+@given(data=st.data(), rng=rngs)
+def test_spreading(kernel_backend, kind, data, rng):
+    size, small = data.draw(st.sampled_from([16, 32])), kernel_backend == "sim"
+    cols = st.sampled_from([24, 17] if small else [24, 17, 264, 1000])
+    with nk.using(arch="sm_90"):
+        check_random_product(
+            data, rng, size, tensor_core_types(kind)[0], cols, blocks=3 if small else 100, route="spread"
+        )
+
+
+@needs_hopper
+@pytest.mark.parametrize(("size", "width", "order"), [(16, 160, "C"), (32, 224, "F")])
+def test_spreading_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, monkeypatch, size, width, order):
+    """With several tiles to a block, and more steps than stages."""
+    monkeypatch.setattr("numba_kernels._spmm.config_sm90.spread_width", lambda *args: width)
+    rng = np.random.default_rng(0)
+    kept = np.kron(rng.random((160 // size, 416 // size)) < 0.4, np.ones((size, size), bool))
+    dense, b = (
+        kept * rng.choice([-1, 1], kept.shape),
+        rng.integers(-2, 3, (416, width + 8)).astype("f2", order),
+    )
+    with nk.using("cpu"):
+        a = nk.BlockedEll.from_dense(dense.astype(np.float16), size)
+    expected, b[70, 5] = dense @ b, np.nan
+    expected[kept[:, 70], 5] = np.nan
+    with nk.using(arch="sm_90"), multiprocessors(2), by_route("spread"):
+        np.testing.assert_array_equal(a @ b, expected)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_repacked_b(kernel_backend, monkeypatch, dtype, order):
+    monkeypatch.setattr(routes, "repacks", lambda *args: True)
+    monkeypatch.setattr("numba_kernels._runtime.copies._LARGE", 0)
+    a = nk.BlockedEll(np.eye(48, dtype=dtype)[::-1], np.arange(3) + np.zeros((3, 1), int), (48, 48), 16)
+    b = np.arange(-1728, 1728).reshape(48, 72).astype(dtype, order)
+    with nk.using(arch="sm_80"), nk.trace() as trace, by_route("mma"):
+        np.testing.assert_array_equal(nk.spmm(a, b, precision="tf32"), b[::-1])
+    assert kernels_of(trace)[0] == "copy_squares"
 
 
 @needs_hopper
@@ -219,6 +263,7 @@ def test_the_transpose_is_read_where_it_lies(kernel_backend, route, dtype, size)
     [
         pytest.param("wgmma", 16, marks=needs_hopper),
         pytest.param("stream", 8, marks=needs_hopper),
+        pytest.param("spread", 16, marks=needs_hopper),
         *((route, 8) for route in ("mma", "subwarps", "general", "dense")),
     ],
 )
@@ -313,6 +358,7 @@ def test_the_dense_route_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, mo
         (8, 0.1, 4096, "stream"),
         (8, 0.01, 4096, "mma"),
         (16, 0.1, 4096, "stream"),
+        (16, 0.4, 4096, "spread"),
         (32, 0.1, 16, "mma"),
         (32, 0.1, 128, "mma"),
         (32, 0.01, 4096, "wgmma"),

@@ -1,7 +1,7 @@
 """Fit the cost models of the dense product to a GPU.
 
     python -m tools.fit_costs measure times.json    time every tile on drawn shapes; needs PyTorch and sm_90
-    python -m tools.fit_costs fit times.json        print the constants for _gemm/config.py and config_sm90.py
+    python -m tools.fit_costs fit times.json        print the constants for _gemm/config.py and costs_sm90.py
 
 The fit is by least squares on the logarithm of the time. It also prints what matters in the end: how much
 slower the model's choice is than the best one, before and after.
@@ -9,6 +9,7 @@ slower the model's choice is than the best one, before and after.
 
 import argparse
 import json
+import math
 import multiprocessing
 import random
 from collections import defaultdict
@@ -22,22 +23,24 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import numba_kernels as nk
-from benchmarks.draws import WIDTHS, between
-from numba_kernels._gemm import config, config_sm90
+from benchmarks import draws
+from benchmarks.draws import between
+from numba_kernels._gemm import config, costs_sm90
 from numba_kernels._runtime import ARCHITECTURES, Product
 from numba_kernels._runtime.prepared import programs
 
 _SMS = 132
-_KINDS = ("wgmma", "float16", "float32", "float64", "complex64", "complex128")  # the rest go by their type
-Shape = tuple[int, int, int, bool]  # m, n, k, and whether B is stored by columns
+# The most candidates of each kind. All but the first go by their type.
+_KINDS = {"wgmma": 22, "float16": 6, "float32": 8, "float64": 8, "complex64": 8, "complex128": 6}
+_FAMILIES = "layer", "weight gradient", "any 16-bit"
+Shape = tuple[int, int, int, str]  # m, n, k, and a "T" for each factor that is stored by columns
 
 
 class Job(NamedTuple):
-    """One tile, with k whole or split."""
+    """One of the candidates, by its place in their list."""
 
     kind: str
-    tile: int
-    splits: bool
+    place: int
 
     @property
     def dtype(self) -> np.dtype:
@@ -47,29 +50,31 @@ class Job(NamedTuple):
     def arch(self) -> str:
         return "sm_80" if self.kind == "float16" else "sm_90"
 
-    def among(self, choices: list[Any], tile_of: Callable[[Any], Any]) -> Any:
-        tile = list(dict.fromkeys(map(tile_of, choices)))[self.tile]
-        return [choice for choice in choices if tile_of(choice) == tile][-self.splits]
-
     def on_hopper(self, *args: Any) -> Any:
-        return self.among(config_sm90.choices_for(*args), lambda choice: choice[:3])
+        choices = [choice for group in costs_sm90.choices_for(*args) for choice in group]
+        return choices[min(self.place, len(choices) - 1)]
 
     def elsewhere(self, *args: Any) -> Any:
-        return self.among(config.choices_for(*args), lambda choice: choice[0])
+        choices = config.choices_for(*args)
+        return choices[min(self.place, len(choices) - 1)]
 
     def model(self, shape: Shape) -> tuple[str, Any, Callable[[Any], float]]:
         """The name of the constants, the constants, and the estimate as a function of them."""
-        (m, n, k, by_columns), dtype, arch = shape, self.dtype, ARCHITECTURES[self.arch]
+        (m, n, k, order), dtype, arch = shape, self.dtype, ARCHITECTURES[self.arch]
+        k_major = order[0] == "N", order[1] == "T"
         if self.kind == "wgmma":
-            problem = config_sm90.Problem(1, m, n, 2 * k, 2, k % 64 + (0 if by_columns else n % 64))
-            choice = self.on_hopper(dtype, problem, True, False, _SMS)
+            lines = [k if along else length for length, along in zip((m, n), k_major, strict=True)]
+            misalignments = [bool(length % 64) + bool(length % 16) for length in lines]
+            a, b = (costs_sm90.Side(*side) for side in zip((m, n), k_major, misalignments, strict=True))
+            problem = costs_sm90.Problem(1, a, b, 2 * k, 2, may_turn=True)
+            choice = self.on_hopper(problem, _SMS)
             return (
                 "wgmma",
-                config_sm90.COSTS,
-                lambda costs: config_sm90.nanoseconds(costs, choice, problem, _SMS),
+                costs_sm90.COSTS,
+                lambda costs: costs_sm90.nanoseconds(costs, choice, problem, _SMS),
             )
         route = config.route_of(Product(dtype, dtype, dtype, 1, 0, False), dtype, dtype, False, 0, arch)
-        like = config.Layouts(True, by_columns, False, False)
+        like = config.Layouts(*k_major, False, False)
         tiling, splits = self.elsewhere(route, like, (1, 1, m, n), k, True, arch, _SMS)
         name = config.kind_of(tiling)
         return (
@@ -79,31 +84,20 @@ class Job(NamedTuple):
         )
 
 
-def _jobs() -> list[Job]:
-    jobs = []
-    for kind in _KINDS:
-        for tile in range(100):
-            try:
-                Job(kind, tile, False).model((512, 512, 512, False))
-            except IndexError:
-                break
-            jobs += [Job(kind, tile, False), Job(kind, tile, True)]
-    return jobs
-
-
 def _shapes(kind: str) -> list[Shape]:
     rng, shapes = random.Random(kind), list[Shape]()
     if kind != "wgmma":
         step = 8 if kind == "float16" else 2  # the wide types get odd lengths, as they mostly do
         for _ in range(30):
             m, n, k = (between(rng, 128, 4096, step) + (step == 2) for _ in range(3))
-            shapes.append((m, n, k, rng.random() < 0.5))
+            shapes.append((m, n, k, rng.choice(["NN", "NT"])))
         return shapes
-    for _ in range(50):
-        m, n, k = (between(rng, 128, 8192, 8) for _ in range(3))
-        shapes.append((m, n, k, rng.random() < 0.5))
-        shapes.append((between(rng, 1, 8192), rng.choice(WIDTHS[:-2]), rng.choice(WIDTHS[:-2]), True))
-    return [*shapes, *((n, n, n, False) for n in (1024, 2048, 4096, 8192)), (256, 256, 65536, False)]
+    for seed in range(1, 6):
+        for draw in draws.matmul(seed, 8):
+            m, (k, n) = math.prod(draw.a[:-1]), (*draw.b, 1)[:2]
+            if draw.family in _FAMILIES and m * n * k < 4e11 and max(m, n) * k < 2**28:
+                shapes.append((m, n, k, draw.order))
+    return [*shapes, *((n, n, n, "NN") for n in (1024, 2048, 4096)), (256, 256, 65536, "NN")]
 
 
 def _measure(jobs: list[Job], ready: Any, turn: Any) -> list[Any]:
@@ -115,11 +109,12 @@ def _measure(jobs: list[Job], ready: Any, turn: Any) -> list[Any]:
     noise, prepared, rows = torch.randn(2**28, device="cuda", dtype=torch.float16), {}, []
 
     def calls(job: Job) -> Any:
-        config_sm90.choose, config.tiling_of = job.on_hopper, job.elsewhere  # type: ignore[assignment]
+        costs_sm90.choose, config.tiling_of = job.on_hopper, job.elsewhere  # type: ignore[assignment]
         numbers = noise.view(getattr(torch, job.dtype.name))  # whose exponents are as tame in every type
-        for m, n, k, by_columns in _shapes(job.kind):
-            a, b = numbers[: m * k].view(m, k), numbers[-(k * n + 63) // 64 * 64 :][: k * n]
-            yield (m, n, k, by_columns), partial(nk.matmul, a, b.view(n, k).T if by_columns else b.view(k, n))
+        for m, n, k, order in _shapes(job.kind):
+            a, b = numbers[: m * k], numbers[-(k * n + 63) // 64 * 64 :][: k * n]
+            a = a.view(k, m).T if order[0] == "T" else a.view(m, k)
+            yield (m, n, k, order), partial(nk.matmul, a, b.view(n, k).T if order[1] == "T" else b.view(k, n))
 
     try:
         for job in jobs:
@@ -143,7 +138,8 @@ def _measure(jobs: list[Job], ready: Any, turn: Any) -> list[Any]:
 
 
 def measure(path: Path, processes: int) -> None:
-    jobs, context = _jobs(), multiprocessing.get_context("spawn")
+    jobs = [Job(kind, place) for kind, count in _KINDS.items() for place in range(count)]
+    context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
         work = partial(_measure, ready=manager.Barrier(processes), turn=manager.Lock())
         shares = pool.map(work, [jobs[n::processes] for n in range(processes)])

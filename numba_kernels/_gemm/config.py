@@ -178,7 +178,6 @@ def tiling_of(
 class Grouping:
     along_k: bool
     rows: int  # of a tile
-    cols: int
     cluster: int
 
     @property

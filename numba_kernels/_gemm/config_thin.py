@@ -1,7 +1,7 @@
 """The kernels that are bound by memory: which products they take, and how they are cut up."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from .._runtime import Tensor, if_less, maximum, minimum
 MOST_VECTORS = 8
 LONG = 256  # the least that a matrix must have along its contiguous axis to keep a vector kernel's lanes busy
 MANY = 256  # the members, or 1/16 of the rows or of k, from which `gemm_small` wins
+THREADS, FEWEST = 256, 128  # of `gemm_small`
 _PIECE_BYTES, MOST_BYTES = 36 * 1024, 64 * 1024  # of shared memory: as a rule, and for one whole member
 
 
@@ -67,7 +68,7 @@ class SmallTiling:
     sum_type: np.dtype
     tf32: bool
     has_slices: bool
-    threads: ClassVar[int] = 256
+    threads: int
 
 
 class Cut(NamedTuple):
@@ -78,6 +79,7 @@ class Cut(NamedTuple):
     depth: int
     slices: int
     num_splits: int
+    threads: int = THREADS
 
 
 def is_packed(lines: Tensor) -> bool:
@@ -88,7 +90,7 @@ def is_packed(lines: Tensor) -> bool:
 
 def small_cut(a: Tensor, b: Tensor, out_bytes: int, sum_bytes: int, multiprocessors: int) -> Cut | None:
     """For operands of three axes. None if the product is not of that kernel's kind."""
-    (members, m, k), n, threads = a.shape, b.shape[2], SmallTiling.threads
+    (members, m, k), n, threads = a.shape, b.shape[2], THREADS
     a_bytes, b_bytes, across = a.dtype.itemsize, b.dtype.itemsize, ceil_div(n, 4)
     tiles, per_k = ceil_div(m, 4) * across, m * a_bytes + n * b_bytes
     if threads * 16 * max(out_bytes, sum_bytes) > MOST_BYTES // 2 or not (
@@ -98,8 +100,11 @@ def small_cut(a: Tensor, b: Tensor, out_bytes: int, sum_bytes: int, multiprocess
     if members >= MANY and tiles <= threads and k * per_k <= MOST_BYTES * 3 // 4:
         if not (is_packed(a) or is_packed(a.transposed())):
             return None
-        together = minimum(threads // tiles, _PIECE_BYTES // (k * per_k), members // (2 * multiprocessors))
-        return Cut(maximum(together, 1), m, k, 1, 1)
+        # A block's loads, sums and stores follow each other, so many small blocks overlap them best.
+        threads = next(n for n in (FEWEST, 128, THREADS) if tiles <= n)
+        fitting = _PIECE_BYTES * threads // THREADS // (k * per_k)
+        together = minimum(threads // tiles, fitting, members // (2 * multiprocessors))
+        return Cut(maximum(together, 1), m, k, 1, 1, threads)
     if (
         members * m >= 16 * MANY
         and n <= 128

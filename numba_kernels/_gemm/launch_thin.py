@@ -70,20 +70,24 @@ def _as_small(call: Call, gemm: Gemm, has_tensor_cores: bool) -> bool:
     right, stop = _packed(b.transposed(), (cut.members, n, cut.depth), start)
     if stop > config_thin.MOST_BYTES:
         return False
-    # One of two sizes, since each is a branch of the prepared call. The results need at most 32 KiB.
-    shared_bytes = 40 * 1024 if stop <= 40 * 1024 else config_thin.MOST_BYTES
+    # One of a few sizes, since each is a branch of the prepared call. The results need room too.
+    needed = maximum(stop, cut.threads * 16 * max(sizes))
+    shared_bytes = next(kib * 1024 for kib in (13, 19, 27, 40, 64) if needed <= kib * 1024)
     down, across, bands = ceil_div(cut.rows, 4), ceil_div(n, 4), ceil_div(m, cut.rows)
     per_split = ceil_div(members, cut.members) * bands
 
     def launch(out: Output, part: int) -> None:
-        tiling, target = SmallTiling(product.accumulator, product.tf32, bool(part)), out.matrix.data
+        tiling, target = (
+            SmallTiling(product.accumulator, product.tf32, bool(part), cut.threads),
+            out.matrix.data,
+        )
         slices, pitch = (cut.slices, target.steps[2]) if part else (1, n)
         out = Output(out.style, _with_pitch(target, pitch), out.bias, out.alpha, out.beta, out.factors)
         fields: Any = (divisor_of(cut.members), *map(as_int32, (cut.rows, cut.depth, slices)))
         fields += (*map(divisor_of, (down, across, bands, per_split)), as_int32(part or k))
         pieces = Pieces(tuple(map(as_int32, (members, m, n, k))), *fields)
         args, blocks = (tiling, pieces, left, right, out), target.shape[0] * per_split
-        per_sm = 3 if product.accumulator.itemsize == 8 else 4
+        per_sm = (768 if product.accumulator.itemsize == 8 else 1024) // cut.threads
         call.launch(gemm_small, args, blocks, tiling.threads, shared_bytes, per_sm)
 
     with_split_k(call, gemm, cut.num_splits, cut.depth, launch)

@@ -5,19 +5,29 @@ from typing import Any
 import numpy as np
 
 from .._compiler import ceil_div
-from .._dtypes import int32
-from .._runtime import RAGGED_EXTENT, Call, as_int32, as_int64, maximum, minimum, suits_tensor_map
-from ..device._arguments import can_stage, divisor_of, matrix_of, ragged_tensor_of, schedule_of, tma_tensor_of
+from .._dtypes import HALVES, int32
+from .._runtime import RAGGED_EXTENT, Call, as_int32, as_int64, ceil_to, maximum, minimum, suits_tensor_map
+from ..device._arguments import (
+    can_stage,
+    divisor_of,
+    matrix_of,
+    output_of,
+    ragged_tensor_of,
+    schedule_of,
+    tma_tensor_of,
+)
 from ..device._output import Output
 from ..device._staged_output import StagedOutput
-from . import config, config_sm90
+from ..device._turned_output import TurnedOutput
+from . import config, config_sm90, costs_sm90
 from .config import Grouping, Layouts, Route
-from .config_sm90 import Problem
+from .costs_sm90 import Problem, Side
 from .kernels.block_scales import BlockScales
 from .kernels.gemm_sm80 import gemm_fma, gemm_mma
 from .kernels.gemm_sm90 import gemm_wgmma
 from .kernels.general import gemm_tiled
 from .kernels.groups import GroupSchedule, plan_groups
+from .kernels.stages import Stages
 from .operands import Gemm
 from .split_k import with_split_k
 
@@ -37,7 +47,9 @@ def launch(call: Call, gemm: Gemm, route: Route) -> None:
     stored = [t if along else t.transposed() for t, along in zip(sides, k_major, strict=True)]
     too_long = gemm.groups and maximum(*gemm.a.shape[2:]) >= RAGGED_EXTENT // 2
     if route.kernel == "wgmma" and all(map(suits_tensor_map, stored)) and not too_long:
-        return _on_hopper(call, gemm, like, sum(tensor.misalignment(128) for tensor in stored))
+        return _on_hopper(
+            call, gemm, like, [sum(minimum(t.misalignment(n), 1) for n in (32, 128)) for t in stored]
+        )
     return _on_any_gpu(call, gemm, route, like)
 
 
@@ -54,39 +66,73 @@ def _typical(gemm: Gemm) -> tuple[tuple[int, ...], int]:
     )
 
 
-def _on_hopper(call: Call, gemm: Gemm, like: Layouts, misalignment: int) -> None:
-    a, b, tf32, sms = gemm.a, gemm.b, gemm.product.tf32, call.multiprocessors
+def _problem_of(gemm: Gemm, like: Layouts, misalignments: list[int]) -> Problem:
     (outer, inner, m, n), k = _typical(gemm)
-    by_rows = bool(gemm.groups and not gemm.groups.along_k)
-    promotes = config_sm90.needs_promotion(a.dtype, like.has_blocks)
-    problem = Problem(
-        outer * inner, m, n, k * a.dtype.itemsize, gemm.out.dtype.itemsize, misalignment, by_rows, promotes
+    a, b = (Side(*side) for side in zip((m, n), like[:2], misalignments, strict=True))
+    return Problem(
+        outer * inner,
+        a,
+        b,
+        k * gemm.a.dtype.itemsize,
+        gemm.out.dtype.itemsize,
+        may_split=not gemm.groups and outer == 1,
+        may_turn=not gemm.groups and gemm.out.dtype in HALVES and can_stage(gemm.out),
+        is_uneven=bool(gemm.groups and not gemm.groups.along_k),
+        promotes=config_sm90.needs_promotion(gemm.a.dtype, like.has_blocks),
+        has_blocks=like.has_blocks,
     )
-    choice = config_sm90.choose(a.dtype, problem, not gemm.groups and outer == 1, like.has_blocks, sms)
+
+
+def _on_hopper(call: Call, gemm: Gemm, like: Layouts, misalignments: list[int]) -> None:
+    problem, tf32, sms = _problem_of(gemm, like, misalignments), gemm.product.tf32, call.multiprocessors
+    rows, cols, cluster, num_splits, turned = costs_sm90.choose(problem, sms)
+    formed, along_k = gemm.transposed() if turned else gemm, bool(gemm.groups and gemm.groups.along_k)
+    a, b, (a_side, b_side) = formed.a, formed.b, problem.sides(turned)
 
     def launch(out: Output, part: int) -> None:
-        target, cluster = out.matrix.data, choice.cluster
-        staged = target.dtype if can_stage(target) else None
+        stored = out.matrix.data
+        staged = stored.dtype if can_stage(stored) and (stored.dtype in HALVES or not turned) else None
+        if turned:
+            zero = out.alpha.dtype.type(0)
+            out = output_of(stored.transposed(), out.alpha, zero) if part else formed.output()
+        room, k_major = (
+            cols if problem.promotes else config_sm90.WIDEST[rows],
+            (a_side.k_major, b_side.k_major),
+        )
         chosen = config_sm90.gemm_config(
-            choice._replace(num_splits=1), a.dtype, b.dtype, *like[:2], staged, like.has_blocks
+            rows, room, cluster, (a.dtype, b.dtype), k_major, staged, turned, problem.promotes
         )
         # With few rows, the rest of A's tile is never loaded, and what it gives is never stored.
-        lines = 16 if like.a_k_major and a.shape[2] <= 16 else 0
-        for_a: Any = ragged_tensor_of if gemm.groups else tma_tensor_of
-        for_b: Any = ragged_tensor_of if gemm.groups and not by_rows else tma_tensor_of
-        left = for_a(a, chosen.a_tiles.layout, lines=lines, tf32=tf32)
-        right = for_b(b, chosen.b_tiles.layout, cluster=cluster, tf32=tf32)
-        result: Any = out
+        lines = minimum(ceil_to(maximum(a.shape[2], rows - 48), 8), rows) if a_side.k_major else rows
+        if along_k:
+            left: Any = ragged_tensor_of(a, chosen.a_layout, tf32=tf32)
+            right: Any = ragged_tensor_of(b, chosen.b_layout, cluster=cluster, tf32=tf32)
+        else:
+            left = tma_tensor_of(a, chosen.a_layout, 1, lines if a_side.k_major else None, tf32)
+            right = tma_tensor_of(b, chosen.b_layout, cluster, cols if b_side.k_major else None, tf32)
+        target, result = out.matrix.data, out
         if chosen.staging:
-            for_out = ragged_tensor_of if by_rows else tma_tensor_of
-            result = StagedOutput(out, for_out(target, chosen.staging.tiles.layout), chosen.staging)
-        schedule, count = _schedule(call, gemm, target.shape, choice.rows, choice.cols, cluster, part)
-        args, blocks = (chosen, left, right, result, schedule, _scales(gemm)), minimum(count, sms // cluster)
+            for_out = ragged_tensor_of if problem.is_uneven else tma_tensor_of
+            kind: Any = TurnedOutput if turned else StagedOutput
+            result = kind(out, for_out(target, chosen.staging.tiles.layout), chosen.staging)
+        # Two tiles may store the same results, unless they read the old ones.
+        overlaps = not out.style.reads, not out.style.reads and not problem.has_blocks
+        schedule, count = _schedule(call, formed, target.shape, rows, cols, cluster, part, room, overlaps)
+        stages = Stages(*chosen.stages_of(lines, cols))
+        args, blocks = (
+            (chosen, stages, left, right, result, schedule, _scales(gemm)),
+            minimum(count, sms // cluster),
+        )
         call.launch(
-            gemm_wgmma, args, blocks * cluster, chosen.roles.threads, chosen.shared_bytes, cluster=cluster
+            gemm_wgmma,
+            args,
+            blocks * cluster,
+            chosen.roles.threads,
+            config_sm90.SHARED_BYTES,
+            cluster=cluster,
         )
 
-    with_split_k(call, gemm, choice.num_splits, 128 // a.dtype.itemsize, launch)
+    with_split_k(call, gemm, num_splits, config_sm90.STEP_BYTES // a.dtype.itemsize, launch)
 
 
 def _on_any_gpu(call: Call, gemm: Gemm, route: Route, like: Layouts) -> None:
@@ -110,12 +156,12 @@ def _scales(gemm: Gemm) -> BlockScales:
 
 
 def _schedule(
-    call: Call, gemm: Gemm, shape: tuple[int, ...], rows: int, cols: int, cluster: int, part: int
+    call: Call, gemm: Gemm, shape: tuple[int, ...], rows: int, cols: int, cluster: int, part: int, *more: Any
 ) -> tuple[Any, int]:
     """The schedule, and the most tiles that it can have. That of groups is planned by a launch."""
     k = gemm.a.shape[-1]
     if not gemm.groups:
-        plain = schedule_of(shape, k, rows, cols, cluster, part)
+        plain = schedule_of(shape, k, rows, cols, cluster, part, *more)
         return plain, plain.count.item()
     (offsets, along_k), (_, groups, m, n) = gemm.groups, shape
     down, across = ceil_div(m, rows * cluster), ceil_div(n, cols)
@@ -123,8 +169,10 @@ def _schedule(
     if (count := lines * across * (down if along_k else 1)) >= 2**29 - 2**16:
         raise ValueError(f"the result has up to {count:,} tiles; expected fewer than 2 ** 29")
     plan = call.empty((lines + 1, 4), int32)
-    grouping = Grouping(along_k, rows, cols, cluster)
-    schedule = GroupSchedule(grouping, plan, divisor_of(across), divisor_of(down), as_int32(k))
+    grouping = Grouping(along_k, rows, cluster)
+    schedule = GroupSchedule(
+        grouping, plan, divisor_of(across), divisor_of(down), as_int32(cols), as_int32(k)
+    )
     dtype = gemm.out.dtype
     spoiled = dtype.type(np.iinfo(dtype).min) if dtype.kind == "i" else np.float32(np.nan)
     args = (

@@ -21,6 +21,7 @@ from .symbols import (
     as_int64,
     as_scalar,
     as_uint32,
+    ceil_to,
     cheapest,
     if_less,
     maximum,

@@ -8,9 +8,22 @@ import numpy as np
 from .. import _dtypes
 from .._compiler import ceil_div
 from . import driver
-from .kernels.copy import LINES, ROW_THREADS, RUN, TILE, copy_rows, fill_zeros, strided_copy, tiled_copy
+from .kernels.copy import (
+    LINES,
+    ROW_THREADS,
+    RUN,
+    TILE,
+    Squares,
+    copy_rows,
+    copy_squares,
+    fill_zeros,
+    strided_copy,
+    tiled_copy,
+)
 from .symbols import Unpreparable, as_int32, as_int64, is_symbolic, minimum
 from .tensor import Tensor, merge_axes, packed_strides
+
+_LARGE, _WORD = 2**16, np.dtype(np.uint32)  # a smaller matrix is not worth another kernel's compiling
 
 
 class Copying:
@@ -108,6 +121,8 @@ class Copying:
             bits = np.dtype(f"u{target.dtype.itemsize}")
             into, source = (t.restrided(t.shape, t.strides, 0, bits) for t in (target, source))
         has_long_rows = into.ndim > 0 and RUN // 2 <= into.shape[-1] < 2**30
+        if self._copied_by_squares(into, source):
+            return target
         if has_long_rows and into.steps[-1] == source.steps[-1] == 1 and source.dtype.itemsize > 1:
             self._copy_by_rows(into, source)
         elif into.ndim > 1 and minimum(*into.shape[-2:]) >= TILE // 2:
@@ -116,6 +131,29 @@ class Copying:
             axes = merge_axes(into.shape, into.steps, source.steps)
             self.each(strided_copy, into.size, into, source, as_int64(into.size), *axes)
         return target
+
+    def _copied_by_squares(self, target: Tensor, source: Tensor) -> bool:
+        """This takes one large matrix, in whole and aligned chunks of 16 bytes on both sides."""
+        side = 16 // source.dtype.itemsize
+        if side not in (4, 8) or target.dtype != source.dtype or source.ndim < 2 or source.size < _LARGE:
+            return False
+        if source.is_column_major():
+            target, source = target.transposed(), source.transposed()
+        (*batch, rows, cols), turns = source.shape, bool(target.is_column_major())
+        both = target.transposed() if turns else target, source
+        if (
+            math.prod(batch) != 1
+            or rows % side + cols % side
+            or not all(t.has_aligned_rows(16) for t in both)
+        ):
+            return False
+        words = [
+            t.restrided((t.shape[-2], t.shape[-1] * 4 // side), (t.strides[-2], 4), 0, _WORD) for t in both
+        ]
+        counts, steps = (rows // side, cols // side), tuple(as_int64(t.steps[0]) for t in words)
+        threads = 32 * ceil_div(counts[0], 4) * ceil_div(counts[1], 8)
+        self.each(copy_squares, threads, Squares(side, turns), *words, tuple(map(as_int32, counts)), steps)
+        return True
 
     def _copy_by_rows(self, target: Tensor, source: Tensor) -> None:
         *rows, length = target.shape

@@ -65,7 +65,8 @@ def _replaced(value: Any, change: Callable[[Any], Any]) -> Any:
         address, shape, strides = _replaced((value.address, value.shape, value.strides), change)
         return Tensor(address, shape, strides, value.dtype, value.device, None, value.readonly)
     if isinstance(value, TensorMap):
-        return type(value)(_replaced(value.tensor, change), value.rows, value.cols, value.rounds)
+        tensor, rows = _replaced((value.tensor, value.rows), change)
+        return type(value)(tensor, rows, value.cols, value.rounds)
     if declaration_of(type(value)):  # a struct
         return type(value)(*(_replaced(getattr(value, name), change) for name in value.__slots__))
     return value
@@ -166,7 +167,7 @@ class _Writer:
         """The slot at which the driver is to read it."""
         if isinstance(value, TensorMap):
             kind, address, shape, strides, box, modes = value.description()
-            lists = shape, strides, (box[0] | box[1] << 32, _TWO_ONES), (_TWO_ONES, _TWO_ONES)
+            lists = shape, strides, (box[0] + (box[1] << 32), _TWO_ONES), (_TWO_ONES, _TWO_ONES)
             pointers = [function.address(self.array(self.first, each)) for each in lists]
             encoded, address = self.reserve(16, 8), self._address(function, address)
             encode = driver.address_of("cuTensorMapEncodeTiled")

@@ -287,6 +287,10 @@ def maximum(first: Any, *others: Any) -> Any:
     return first
 
 
+def ceil_to(number: Any, multiple: int) -> Any:
+    return (number + multiple - 1) // multiple * multiple
+
+
 def square_root(number: Any) -> Any:
     return _apply("sqrt", as_float(number))
 

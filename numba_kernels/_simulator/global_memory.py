@@ -29,20 +29,25 @@ class Log:
             thread.launch.start_cluster()
             thread.pause()
 
-    def add(self, thread: Any, address: int, nbytes: int, operation: str, site: Site) -> None:
-        self.items += address, nbytes, operation, site, None, thread.serial, thread.time, thread.clock
+    def add(
+        self, thread: Any, address: int, nbytes: int, operation: str, site: Site, value: bytes | None = None
+    ) -> None:
+        self.items += address, nbytes, operation, site, value, thread.serial, thread.time, thread.clock
 
     def forget_latest(self, thread: Any) -> None:
         first = next(n for n in range(len(self.items) - 8, -1, -8) if self.items[n + 5] == thread.serial)
         del self.items[first : first + 8]
 
-    def add_rows(self, thread: Any, rows: np.ndarray, operation: str, site: Site | None = None) -> Site:
+    def add_rows(
+        self, thread: Any, rows: np.ndarray, operation: str, site: Site | None = None, values: Any = None
+    ) -> Site:
         """A matrix with contiguous rows, which TMA moves. Gives the site, for when it has arrived."""
         site = site or site_of(sys._getframe(1))
         if rows.size:
             first, step = rows.ctypes.data, rows.strides[0]
             for row in range(len(rows)):
-                self.add(thread, first + row * step, rows[0].nbytes, operation, site)
+                value = None if values is None else values[row].tobytes()
+                self.add(thread, first + row * step, rows[0].nbytes, operation, site, value)
         return site
 
 

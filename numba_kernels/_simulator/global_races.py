@@ -77,9 +77,8 @@ class _Element:
         self._kinds: dict[str, _Accesses] = {}
         self._stored: Any = None
 
-    def meet(self, access: Access) -> None:
+    def meet(self, access: Access, stored: bytes | None) -> None:
         kind, kinds = access.operation, self._kinds
-        stored = access.value and (access.address, access.value)
         if kind == "st" and (stored is None or stored != self._stored):
             for earlier in kinds.values():
                 earlier.require_before(access)
@@ -126,8 +125,9 @@ def _search(group: list[Access], cluster_threads: int) -> None:
     numbers = {edge: number for number, edge in enumerate(edges)}
     elements = [_Element(cluster_threads) for _ in edges[1:]]
     for access in group:
-        for element in elements[numbers[access.address] : numbers[access.address + access.nbytes]]:
-            element.meet(access)
+        for number in range(numbers[access.address], numbers[access.address + access.nbytes]):
+            start, stop = (edge - access.address for edge in edges[number : number + 2])
+            elements[number].meet(access, access.value and access.value[start:stop])
 
 
 def refuse_races(items: list[Any], launch: Any, name_of: Callable[[int], str]) -> None:

@@ -124,6 +124,22 @@ class SpgemmConfig:
         return (6 + self.ring.dtype.itemsize) * slots + 128
 
 
+def term_share(entries: int) -> int:
+    """A task's terms, in `TASK_SHARE`s, where A has so many entries. Each task searches B's rows anew."""
+    return maximum(entries // TERMS[0], TERMS[1])
+
+
+TERMS = [2**14, 4]
+THREADS = [2048, 1024]
+
+
+def table_threads(config: SpgemmConfig, arch: Architecture) -> int:
+    """On a multiprocessor, which limits their registers. Before sm_90 they need more than 64."""
+    if config.ring.dtype.itemsize > 8 or arch.number < 90:
+        return 512 if config.ring.dtype.itemsize > 8 else 640
+    return THREADS[config.fills]
+
+
 def survey_shape(rows: int, entries: int, multiprocessors: int) -> tuple[int, int]:
     """The lanes to a row, and the blocks of 128. A hub wants many lanes, so only many short rows get few."""
     group = if_less(rows, 2**16, 32, maximum(group_size(rows, entries) // 2, 4))

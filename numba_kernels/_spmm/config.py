@@ -51,10 +51,10 @@ def mma_tiling(options: Options, cols: int, b_k_major: bool, arch: Architecture,
     line_bytes = 128 if dtype.itemsize == 8 or (arch.shared_bytes > 128 * 1024 and width <= 128) else 64
     # Flat tiles gain more from further blocks beside them than from a longer ring.
     is_crowded = rows == 16 and facts.block_rows * ceil_div(cols, width) >= 8 * sms
-    warp_rows, stages = 2 if rows == 128 else 1, 3 if arch.number >= 80 and not is_crowded else 2
-    depth = line_bytes // dtype.itemsize
+    stages, depth = 3 if arch.number >= 80 and not is_crowded else 2, line_bytes // dtype.itemsize
+    warps = (2, 2) if rows == 128 else (1, 4) if width > 32 else (min(rows // 16, 2), 2)
     return MmaTiling(
-        dtype, dtype, rows, width, depth, warp_rows, 4 // warp_rows, stages, not options.transposed, b_k_major
+        dtype, dtype, rows, width, depth, *warps, stages, not options.transposed, b_k_major
     )
 
 

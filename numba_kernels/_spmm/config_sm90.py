@@ -7,21 +7,22 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
-from .._runtime import cheapest, if_less, maximum, minimum
+from .._runtime import ceil_to, cheapest, if_less, maximum, minimum
 from ..device import Ring, Roles, SharedPlan
 from ..device._held_output import panel_layout
 from ..device._staged_output import Staging, staging_layout
 from ..device._tiles import Tiles
 from ..layout import Swizzled
+from . import costs
+from .costs import STREAM_COLS, STREAM_DEPTH, STREAM_WARPS
 from .pattern import Facts
 from .steps import Grouping, grouping_of
 
 _SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 16
 
-STREAM_WARPS = {8: 27, 16: 19}  # consumers, by the block size: as many as the registers allow
-STREAM_COLS = 128
-STREAM_DEPTH, _STREAM_STAGES = 96, 8
+_SPREAD_WIDTHS = 256, 224, 192, 160, 128
+_STREAM_STAGES = 8
 _STREAM_A_STAGES = {8: 1, 16: 3}  # of 512 bytes, for each consumer warp
 
 
@@ -37,7 +38,6 @@ class SpmmConfig:
     panels: int  # in a warpgroup's share of a tile, if that is a `HeldOutput`'s; else 0
     shared_bytes: int
     adds_bias: bool = False
-    lags: bool = False
 
     @property
     def cols(self) -> int:
@@ -58,22 +58,9 @@ class SpmmConfig:
         return self.panels > 0 and self.grouping.height > 16
 
 
-def grouped_time(facts: Facts, cols: int, width: int, splits: int, sms: int) -> float:
-    """Of `spmm_wgmma`, in nanoseconds."""
-    grouping = grouping_of(facts.size)
-    groups, piece = ceil_div(facts.shape[0], grouping.rows), grouping.height * grouping.depth
-    pieces = facts.blocks * facts.size**2 / piece / facts.steps  # in a step
-    loading = 2 * (grouping.depth * width + pieces * piece) / 72
-    multiplying = 2 * pieces * piece * width / (5500 * grouping.height / (grouping.height + 16))
-    tile = facts.steps / groups * maximum(250 + 30 * pieces, loading, multiplying) / splits + 2500
-    return 1000 + ceil_div(groups * ceil_div(cols, width) * splits, sms) * tile
-
-
 def tile_width(facts: Facts, cols: int, sms: int) -> int:
-    """256, unless that leaves half of the GPU idle, or pads the columns or the last wave by much."""
-    tiles = ceil_div(facts.shape[0], grouping_of(facts.size).rows) * ceil_div(cols, 256)
-    narrow, wide = (grouped_time(facts, cols, width, 1, sms) for width in (128, 256))
-    return if_less(128, cols, if_less(sms // 2, tiles, if_less(1.1 * narrow, wide, 128, 256), 128), 128)
+    narrow, wide = (costs.grouped(costs.COSTS, facts, cols, 1, 0.0, sms, width) for width in (128, 256))
+    return if_less(128, cols, if_less(narrow, wide, 128, 256), 128)
 
 
 def spmm_config(
@@ -158,6 +145,35 @@ def stream_config(
     a_tiles = memory.tiles(Swizzled(16, 16, dtype), warps * _STREAM_A_STAGES[size])
     ring = memory.ring(_STREAM_STAGES, warps)
     return StreamConfig(size, transposed, is_split, ring, a_tiles, b_tiles, memory.nbytes)
+
+
+@static
+@dataclass(frozen=True)
+class SpreadConfig:
+    size: int
+    cols: int
+    roles: Roles
+    ring: Ring
+    b_tiles: Tiles
+    staging: Staging | None
+    shared_bytes: int
+
+
+def spread_width(shape: tuple[int, ...], sms: int) -> int:
+    """The one that fills the last wave best."""
+    return _SPREAD_WIDTHS[
+        cheapest([costs.spreading(costs.COSTS, shape, 4096, n, sms) for n in _SPREAD_WIDTHS])
+    ]
+
+
+def spread_config(
+    size: int, cols: int, dtype: np.dtype, b_k_major: bool, staged: np.dtype | None
+) -> SpreadConfig:
+    memory = SharedPlan()
+    staging = None if staged is None else memory.staging(cols, staged, 8)
+    b = Swizzled(64, cols if b_k_major else ceil_to(cols, 64), dtype, by_columns=b_k_major)
+    b_tiles, ring = memory.tiles(b, 5), memory.ring(5, 8, cluster=2)  # which leaves some of the L1 cache to A
+    return SpreadConfig(size, cols, Roles(2), ring, b_tiles, staging, memory.nbytes)
 
 
 @static

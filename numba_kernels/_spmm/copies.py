@@ -1,13 +1,14 @@
-"""Launches that move a matrix's values to other places."""
+"""Launches that put the factors in the places and the forms that a kernel needs."""
 
 import numpy as np
 
 from .._compiler import ceil_div
 from .._dtypes import widened
-from .._runtime import Call, Tensor, as_int32
+from .._runtime import Call, Tensor, as_int32, suits_tensor_map
 from ..device._arguments import divisor_of, matrix_of
 from .config import Placing
 from .kernels.copies import IN_FLIGHT, TILE, place_blocks, transpose_blocks
+from .operands import Operands, Options
 from .pattern import Facts
 
 
@@ -42,3 +43,30 @@ def in_chunks_of_blocks(call: Call, dense: Tensor, dtype: np.dtype, size: int) -
     if size * dtype.itemsize % 16:
         return call.with_aligned_rows(dense, dtype), True
     return call.in_either_order(dense, dtype)
+
+
+def padded_copy(call: Call, b: Tensor, dtype: np.dtype, multiple: int) -> Tensor:
+    """With rows of a whole `multiple` of elements. What follows B's own columns is left as it is."""
+    padded = call.empty((b.shape[0], ceil_div(b.shape[1], multiple) * multiple), dtype)
+    call.copy(padded.part(0, b.shape[1], axis=1), b)
+    return padded
+
+
+def repacked(call: Call, matrix: Tensor, dtype: np.dtype) -> Tensor:
+    """A copy whose rows start at lines of the cache."""
+    return padded_copy(call, matrix, dtype, 128 // dtype.itemsize).part(0, matrix.shape[1], axis=1)
+
+
+def for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tensor, Tensor, bool]:
+    """The values and B as TMA can take them, and whether B is then row-major."""
+    (values, b, _, index, _), facts, dtype = operands, options.facts, options.product.factors
+    if options.transposed:  # where the tensor map ends, so does a ragged edge
+        values = values.part(0, facts.shape[1])
+        if values.dtype != dtype or not suits_tensor_map(values):
+            values = padded_copy(call, values, dtype, 8)
+    elif facts.is_ragged or values.dtype != dtype or not suits_tensor_map(values):
+        values = placed(call, "slot", facts, index, values, dtype, 0, values.shape[0])
+    b, by_rows = call.in_either_order(b, dtype)
+    if not suits_tensor_map(b if by_rows else b.transposed()):  # its lines repeat, or go backwards
+        b, by_rows = padded_copy(call, b, dtype, 8).part(0, b.shape[1], axis=1), True
+    return values, b, by_rows

@@ -9,7 +9,7 @@ from .. import _dtypes
 from .._compiler import ceil_div
 from .._gemm.operands import Gemm
 from .._gemm.split_k import add_parts, empty_parts
-from .._runtime import Call, Tensor, as_int32, as_int64, maximum, minimum, suits_tensor_map
+from .._runtime import Call, Tensor, as_int32, as_int64, maximum, minimum
 from ..device._arguments import (
     can_stage,
     divisor_of,
@@ -20,7 +20,7 @@ from ..device._arguments import (
 )
 from . import as_dense, config, config_sm90, routes
 from .config import BlockSize
-from .copies import in_chunks_of_blocks, placed
+from .copies import for_hopper, in_chunks_of_blocks, padded_copy, placed, repacked
 from .kernels.general import spmm_general
 from .kernels.scheduler import GroupScheduler, Splits, StripScheduler
 from .kernels.spmm_sm80 import spmm_mma
@@ -31,14 +31,20 @@ from .operands import Operands, Options
 
 
 def spmm(call: Call, options: Options, operands: Operands) -> None:
-    route = routes.route_of(options, operands.b, call.arch, call.multiprocessors)
-    if route in ("subwarps", "general", "dense"):
-        {"subwarps": _subwarps, "general": _general, "dense": as_dense.multiply}[route](
-            call, options, operands
-        )
+    facts = options, operands.b, call.arch, call.multiprocessors
+    route = routes.route_of(*facts)
+    plain = {
+        "subwarps": _subwarps,
+        "general": _general,
+        "dense": as_dense.in_panels,
+        "spread": as_dense.in_registers,
+    }
+    if route in plain:
+        plain[route](call, options, operands)
         return
-    launch = {"wgmma": _wgmma, "stream": _stream, "mma": _mma}[route]
-    splits = routes.splits_of(route, options, operands.b.shape[1], call.arch, call.multiprocessors)
+    launch, splits = {"wgmma": _wgmma, "stream": _stream, "mma": _mma}[route], routes.splits_of(route, *facts)
+    if routes.repacks(route, *facts):
+        operands = operands._replace(b=repacked(call, operands.b, options.product.factors))
     if splits == 1:
         launch(call, options, operands, 1)
     else:
@@ -77,24 +83,9 @@ def strip_scheduler_of(
     )
 
 
-def _for_hopper(call: Call, options: Options, operands: Operands) -> tuple[Tensor, Tensor, bool]:
-    """The values and B as TMA can take them, and whether B is then row-major."""
-    (values, b, _, index, _), facts, dtype = operands, options.facts, options.product.factors
-    if options.transposed:  # where the tensor map ends, so does a ragged edge
-        values = values.part(0, facts.shape[1])
-        if values.dtype != dtype or not suits_tensor_map(values):
-            values = _padded_copy(call, values, dtype, 8)
-    elif facts.is_ragged or values.dtype != dtype or not suits_tensor_map(values):
-        values = placed(call, "slot", facts, index, values, dtype, 0, values.shape[0])
-    b, by_rows = call.in_either_order(b, dtype)
-    if not suits_tensor_map(b if by_rows else b.transposed()):  # its lines repeat, or go backwards
-        b, by_rows = _padded_copy(call, b, dtype, 8).part(0, b.shape[1], axis=1), True
-    return values, b, by_rows
-
-
 def _stream(call: Call, options: Options, operands: Operands, splits: int) -> None:
     product, facts = options.product, options.facts
-    values, b, by_rows = _for_hopper(call, options, operands)
+    values, b, by_rows = for_hopper(call, options, operands)
     chosen = config_sm90.stream_config(
         facts.size, product.factors, options.transposed, not by_rows, bool(splits > 1)
     )
@@ -115,7 +106,7 @@ def _stream(call: Call, options: Options, operands: Operands, splits: int) -> No
 def _wgmma(call: Call, options: Options, operands: Operands, splits: int) -> None:
     (_, _, out, index, _), product, facts = operands, options.product, options.facts
     dtype, sms = product.factors, call.multiprocessors
-    values, b, by_rows = _for_hopper(call, options, operands)
+    values, b, by_rows = for_hopper(call, options, operands)
     order = facts.section(index, "group_order")
     turned = out.dtype in _dtypes.HALVES and can_stage(out)
     staged = out.dtype if turned or can_stage(out.transposed()) else None
@@ -132,7 +123,13 @@ def _wgmma(call: Call, options: Options, operands: Operands, splits: int) -> Non
     scheduler = strip_scheduler_of(order, facts.heavy_groups, ceil_div(b.shape[1], chosen.cols * cluster))
     steps, starts = facts.section(index, "steps"), facts.section(index, "step_starts")
     tiles = GroupScheduler(
-        chosen, scheduler, Splits(divisor_of(splits)), steps, starts, as_int64(steps.size + starts.size)
+        chosen,
+        scheduler,
+        Splits(divisor_of(splits)),
+        steps,
+        starts,
+        as_int64(steps.size + starts.size),
+        as_int32(b.shape[1]),
     )
     factors = (
         tma_tensor_of(values.transposed() if options.transposed else values, chosen.a_tiles.layout, cluster),
@@ -169,17 +166,10 @@ def _mma(call: Call, options: Options, operands: Operands, splits: int) -> None:
     call.launch(spmm_mma, args, scheduler.count.item() * parts * splits, tiling.threads, tiling.shared_bytes)
 
 
-def _padded_copy(call: Call, b: Tensor, dtype: np.dtype, multiple: int) -> Tensor:
-    """With rows of a whole `multiple` of elements. What follows B's own columns is left as it is."""
-    padded = call.empty((b.shape[0], ceil_div(b.shape[1], multiple) * multiple), dtype)
-    call.copy(padded.part(0, b.shape[1], axis=1), b)
-    return padded
-
-
 def _subwarps(call: Call, options: Options, operands: Operands) -> None:
     (values, b, _, index, _), product, facts = operands, options.product, options.facts
     if not config.reads_in_vectors(b):
-        b = _padded_copy(call, b, b.dtype, config.vector_of(b))
+        b = padded_copy(call, b, b.dtype, config.vector_of(b))
     order, sms = facts.section(index, "order"), call.multiprocessors
     usual = config.subwarps(options, values, b, order.size, facts.blocks / order.size, sms)
     shares = [(usual, order, facts.heavy)]

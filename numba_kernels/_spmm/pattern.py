@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._compiler import ceil_div
-from .._runtime import Call, Fixed, Tensor, device_of, driver, handles, view
+from .._runtime import Call, Fixed, Tensor, as_int32, device_of, driver, handles, if_less, view
 from .kernels.blocks import StoredBlocks
 from .row_order import heavy_first
 from .steps import grouping_of, list_steps
@@ -23,6 +23,7 @@ class Facts(NamedTuple):
     heavy_groups: int
     has_gaps: bool  # padding before a block
     has_repeats: bool
+    has_places: bool  # whether `spmm_spread` can take it
     is_sorted: bool  # whether the columns rise along each row
     sections: tuple[tuple[str, int, int], ...]  # of the index
 
@@ -51,9 +52,9 @@ class Facts(NamedTuple):
     def stored_blocks(self, index: Tensor, in_order: bool = False) -> StoredBlocks:
         """A row's entries go by their slots or, `in_order`, by their columns."""
         prefix = "sorted_" if in_order and not self.is_sorted else ""
-        return StoredBlocks(
-            *(self.section(index, name) for name in ("starts", f"{prefix}slots", f"{prefix}columns"))
-        )
+        lists = (self.section(index, name) for name in ("starts", f"{prefix}slots", f"{prefix}columns"))
+        each = if_less(self.blocks, self.longest * self.block_rows, 0, self.longest)
+        return StoredBlocks(next(lists), next(lists), next(lists), as_int32(each))
 
 
 class Listing:
@@ -81,6 +82,12 @@ class Listing:
             keys, arrays["sorted_slots"], arrays["sorted_columns"] = (
                 a[by_column] for a in (keys, slot, block_col)
             )
+        has_repeats, room = bool((keys[1:] == keys[:-1]).any()), (len(starts) - 1) * ceil_div(shape[1], size)
+        has_places = size in (16, 32) and table is not None and 0 < room <= 6 * len(slot) and not has_repeats
+        if has_places:
+            arrays = {
+                "places": _places(self.entries, len(starts) - 1, shape[1], size)
+            } | arrays  # first, so aligned
         ends = np.cumsum([0, *(array.size for array in arrays.values())]).tolist()
         self.facts = Facts(
             shape,
@@ -90,7 +97,8 @@ class Listing:
             heavy,
             heavy_groups,
             bool((slot != np.arange(len(slot)) - starts[block_row]).any()),
-            bool((keys[1:] == keys[:-1]).any()),
+            has_repeats,
+            has_places,
             is_sorted,
             tuple(zip(arrays, ends, ends[1:], strict=False)),
         )
@@ -112,6 +120,14 @@ class Listing:
                 raise ValueError("a pattern is not yet on the GPU; make this call once before capturing it")
             index = call.constant(self._copies[None].value[1], tensor.device)
         return self._copies.setdefault(tensor.device, Fixed((self.facts, index)))
+
+
+def _places(entries: tuple[np.ndarray, ...], block_rows: int, cols: int, size: int) -> np.ndarray:
+    """For each block row and each 16 columns, their place in the values or -1; in whole steps of 64."""
+    (block_row, slot, block_col), pieces = (each[:, None] for each in entries), np.arange(size // 16)
+    places = np.full((block_rows, ceil_div(cols, 64) * 4), -1, np.int32)
+    places[block_row, block_col * len(pieces) + pieces] = slot * size + 16 * pieces
+    return places
 
 
 def opened(listing: Fixed) -> tuple[Facts, Tensor]:

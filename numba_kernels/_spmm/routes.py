@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,20 +11,15 @@ from .. import _dtypes
 from .._compiler import ceil_div
 from .._gemm.config import SCRATCH_BYTES
 from .._runtime import Architecture, Tensor, cheapest, if_less, maximum, minimum
-from . import config_sm90
+from . import config_sm90, costs
 from .config import has_mma, mma_tile, reads_in_vectors
 from .operands import Options
 from .steps import grouping_of
 
 _FEW_COLUMNS = 16
 _WORTH_A_COPY = 2**22  # multiply-adds
-_FROM_CACHE = 8000  # bytes from L2
-_FROM_MEMORY = 2200
-_STREAMED = 2600  # bytes from memory, where nothing is written
+_FROM_MEMORY = 2200  # bytes
 _MMA_RATE = 400e3  # operations, by `mma.sync`
-_STEP = 400  # of `spmm_mma`, where it waits for memory
-_STREAMING = {8: (11.8, 0), 16: (28, 3000)}  # by the block size: for each block, and for each tile
-_SUMMING, _SUMS_RATE = 2500, 3000  # the kernel that adds up the splits, and the bytes of their sums
 _FEWEST_STEPS, _MOST_SPLITS = 4, 16
 _DENSE = {2: 850e3, 4: 400e3, 8: 52e3}  # operations, by the size of an element
 
@@ -31,10 +27,11 @@ _DENSE = {2: 850e3, 4: 400e3, 8: 52e3}  # operations, by the size of an element
 class Estimate(NamedTuple):
     time: float
     splits: int = 1  # the thread blocks that share each tile's steps
+    repacks: int = 0  # 1 if B is first copied into whole lines of the cache
 
 
 def route_of(options: Options, b: Tensor, arch: Architecture, sms: int) -> str:
-    """One of "wgmma", "stream", "mma", "dense", "subwarps" and "general"."""
+    """One of "wgmma", "stream", "mma", "spread", "dense", "subwarps" and "general"."""
     found = estimates(options, b, arch, sms)
     return list(found)[cheapest([estimate.time for estimate in found.values()])]
 
@@ -57,20 +54,32 @@ def estimates(options: Options, b: Tensor, arch: Architecture, sms: int) -> dict
     pays = facts.size > (4 if narrow else 8) or (
         narrow and facts.blocks * facts.size >= 256 * facts.block_rows
     )
-    found = {"mma" if pays else plain: _gathering(options, cols, arch, sms)}
+    found = {"mma" if pays else plain: _gathering(options, b, arch, sms)}
     if arch.has_wgmma and narrow and facts.size % 16 == 0:
-        found["wgmma"] = _grouped(options, cols, arch, sms)
-    if arch.has_wgmma and narrow and facts.size in config_sm90.STREAM_WARPS:
-        found["stream"] = _streaming(options, cols, arch, sms)
+        found["wgmma"] = _grouped(options, b, arch, sms)
+    if arch.has_wgmma and narrow and facts.size in costs.STREAM_WARPS:
+        found["stream"] = _streaming(options, b, arch, sms)
+    if arch.has_wgmma and narrow and facts.has_places:
+        shape = facts.shape[0], cols
+        width = config_sm90.spread_width(shape, sms)
+        found["spread"] = Estimate(costs.spreading(costs.COSTS, shape, facts.shape[1], width, sms))
+        return found
     can_spread = not options.transposed and product.result.kind != "c" and dense_panel(options, cols)
     if can_spread and not facts.has_repeats:  # which would be rounded when added up
         found["dense"] = Estimate(_dense(options, cols, arch))
     return found
 
 
-def splits_of(route: str, options: Options, cols: int, arch: Architecture, sms: int) -> int:
-    estimate = {"mma": _gathering, "wgmma": _grouped, "stream": _streaming}[route]
-    return estimate(options, cols, arch, sms).splits
+def _estimate_of(route: str, options: Options, b: Tensor, arch: Architecture, sms: int) -> Estimate:
+    return {"mma": _gathering, "wgmma": _grouped, "stream": _streaming}[route](options, b, arch, sms)
+
+
+def splits_of(route: str, options: Options, b: Tensor, arch: Architecture, sms: int) -> int:
+    return _estimate_of(route, options, b, arch, sms).splits
+
+
+def repacks(route: str, options: Options, b: Tensor, arch: Architecture, sms: int) -> bool:
+    return bool(_estimate_of(route, options, b, arch, sms).repacks)
 
 
 def gains_from_transposing(size: int, itemsize: int, cols: int) -> bool:
@@ -82,64 +91,55 @@ def _dense_rate(dtype: np.dtype, arch: Architecture) -> float:
     return _DENSE[dtype.itemsize] * (1 if arch.has_wgmma or dtype.itemsize == 8 else 0.5)
 
 
-def _whole_or_split(
-    time: Callable[[int], float], options: Options, cols: int, room: int, steps: int
-) -> Estimate:
-    """`time(splits)` is the kernel's. The GPU has `room` for its grid so many times, and a tile `steps`."""
-    facts, product = options.facts, options.product
-    splits = maximum(minimum(room, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
-    least = (
-        3000 + (facts.blocks * facts.size**2 + facts.shape[1] * cols) * product.factors.itemsize / _STREAMED
+def waste_of(b: Tensor, size: int) -> float:
+    """What more B's lines cost than whole lines of the cache. By columns, a block meets only part of one."""
+    known = costs.COSTS
+    if b.is_column_major():
+        return known.split_sector if size * b.dtype.itemsize % 128 else 0.0
+    return if_less(
+        0, b.misalignment(32), known.split_sector, if_less(0, b.misalignment(128), known.split_line, 0)
     )
-    summing = _SUMMING + 2 * splits * facts.shape[0] * cols * product.accumulator.itemsize / _SUMS_RATE
-    whole, split = maximum(time(1), least), maximum(time(splits), least) + summing
-    return Estimate(minimum(whole, split), if_less(split, whole, splits, 1))
 
 
-def _gathering(options: Options, cols: int, arch: Architecture, sms: int) -> Estimate:
-    """Each element of B that comes from the cache meets only one block's rows."""
-    facts, dtype = options.facts, options.product.factors
-    products = facts.blocks * facts.size**2 * cols
-    loading = products * dtype.itemsize * (1 / min(facts.size, 128) + 1 / 128) / _FROM_CACHE
-    waves = ceil_div(facts.block_rows * ceil_div(cols, 256 if facts.size < 64 else 64), 4 * sms)
+def _best_way(
+    time: Callable[[int, float], float], options: Options, b: Tensor, room: int, steps: int
+) -> Estimate:
+    """`time(splits, more)` is the kernel's. Its grid fits the GPU `room` times, and a tile has `steps`."""
+    splits = maximum(minimum(room, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
+    more, nbytes = waste_of(b, options.facts.size), b.size * b.dtype.itemsize
+    copying = if_less(
+        nbytes, 2 * SCRATCH_BYTES, costs.COSTS.repacking + nbytes / costs.COSTS.repacked, math.inf
+    )
+    whole, split, repacked = time(1, more), time(splits, more), time(1, 0.0) + copying
+    repacks, least = if_less(repacked, minimum(whole, split), 1, 0), minimum(whole, split, repacked)
+    return Estimate(least, if_less(least, split, 1, splits), repacks)
+
+
+def _gathering(options: Options, b: Tensor, arch: Architecture, sms: int) -> Estimate:
+    facts, dtype, cols = options.facts, options.product.factors, b.shape[1]
     rows, width = mma_tile(options, cols, arch, sms)
-    padded = facts.blocks * facts.size**2 * ceil_div(cols, width) * width
-    busy = maximum(loading, 2 * padded / min(_dense_rate(dtype, arch), _MMA_RATE))
+    tile, slowness = (rows, width, dtype.itemsize), max(_MMA_RATE / _dense_rate(dtype, arch), 1)
     tiles = facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, width)
     steps = ceil_div(facts.longest * facts.size * dtype.itemsize, 128)
-
-    def time(splits: int) -> float:
-        """A short ring makes each step wait for memory, and an idle multiprocessor helps no other."""
-        return 3000 * (waves + 1) + maximum(busy * maximum(sms / (tiles * splits), 1), _STEP * steps / splits)
-
-    return _whole_or_split(time, options, cols, (3 if rows == 128 else 4) * sms // tiles, steps)
+    time = partial(costs.gathering, costs.COSTS, facts, cols, sms=sms, tile=tile, slowness=slowness)
+    return _best_way(time, options, b, (3 if rows == 128 else 4) * sms // tiles, steps)
 
 
-def _grouped(options: Options, cols: int, arch: Architecture, sms: int) -> Estimate:
-    facts, width = options.facts, config_sm90.tile_width(options.facts, cols, sms)
-    groups = ceil_div(facts.shape[0], grouping_of(facts.size).rows)
-
-    def time(splits: int) -> float:
-        return config_sm90.grouped_time(facts, cols, width, splits, sms)
-
-    return _whole_or_split(
-        time, options, cols, sms // (groups * ceil_div(cols, width)), facts.steps // groups
+def _grouped(options: Options, b: Tensor, arch: Architecture, sms: int) -> Estimate:
+    facts, cols = options.facts, b.shape[1]
+    width, groups = (
+        config_sm90.tile_width(facts, cols, sms),
+        ceil_div(facts.shape[0], grouping_of(facts.size).rows),
     )
+    time = partial(costs.grouped, costs.COSTS, facts, cols, sms=sms, width=width)
+    return _best_way(time, options, b, sms // (groups * ceil_div(cols, width)), facts.steps // groups)
 
 
-def _streaming(options: Options, cols: int, arch: Architecture, sms: int) -> Estimate:
-    facts, warps = options.facts, config_sm90.STREAM_WARPS[options.facts.size]
-    tiles = ceil_div(facts.block_rows, warps) * ceil_div(cols, config_sm90.STREAM_COLS)
-    blocks = maximum(
-        facts.blocks / facts.block_rows * warps, 4 * facts.longest
-    )  # one warp cannot keep the pace
-    per_block, per_tile = _STREAMING[facts.size]
-    tile = maximum(4.6 * facts.shape[1], 2.1 * facts.shape[1] + per_block * blocks)
-
-    def time(splits: int) -> float:
-        return 1000 + ceil_div(tiles * splits, sms) * (tile / splits + per_tile)
-
-    return _whole_or_split(time, options, cols, sms // tiles, facts.shape[1] // config_sm90.STREAM_DEPTH)
+def _streaming(options: Options, b: Tensor, arch: Architecture, sms: int) -> Estimate:
+    facts, cols = options.facts, b.shape[1]
+    tiles = ceil_div(facts.block_rows, costs.STREAM_WARPS[facts.size]) * ceil_div(cols, costs.STREAM_COLS)
+    time = partial(costs.streaming, costs.COSTS, facts, cols, sms=sms)
+    return _best_way(time, options, b, sms // tiles, facts.shape[1] // costs.STREAM_DEPTH)
 
 
 def dense_panel(options: Options, cols: int) -> int:

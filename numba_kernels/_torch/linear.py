@@ -9,7 +9,10 @@ from torch import Tensor, nn
 from .._compiler import ceil_div
 from .._dtypes import integer
 from .._spmm import BlockedEll
+from .._spmm.api import sampled_values
+from .._spmm.pattern import Pattern
 from .._spmm.product import product_with
+from .._spmm.routes import gains_from_transposing
 from .operands import checked_operands, gradient_for, product_type
 from .operators import needs_only_values, register
 from .patterns import SCHEMA, checked_pattern, pattern_of
@@ -139,6 +142,10 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, values), dx, dvalues, dbias = ctx.saved_tensors, None, None, None
+    if needs_only_values(grad, x, values) and grad.dtype == x.dtype == values.dtype and not x.is_complex():
+        pattern = pattern_of(*ctx.described)
+        if not gains_from_transposing(pattern.facts.size, values.itemsize, len(x)):
+            return *_plain_gradients(ctx, pattern, grad, x, values), *[None] * 5
     if ctx.needs_input_grad[0]:
         dx = product(values.conj(), grad.mT, True, True, 1, None, "ieee", *ctx.described)
         dx = gradient_for(x.shape, x.dtype, dx.mT)
@@ -148,6 +155,18 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[2]:
         dbias = gradient_for(grad.shape[1:], ctx.bias_type, grad)
     return dx, dvalues, dbias, *[None] * 5
+
+
+def _plain_gradients(ctx: Any, pattern: Pattern, grad: Tensor, x: Tensor, values: Tensor) -> tuple[Any, ...]:
+    """The same with no operator between, since a very sparse layer's kernels are quicker than those are."""
+    (wants_x, wants_values, wants_bias, *_), dx, dvalues = ctx.needs_input_grad, None, None
+    if wants_x:
+        dx = product_with(pattern.by_columns.beside(values), values, grad, True, by_rows=True)
+    if wants_values:
+        dvalues = sampled_values(
+            pattern.beside(values), grad.mT, x.mT, None, values.shape[1], None, "ieee", stream=None
+        )
+    return dx, dvalues, grad.sum(0).to(ctx.bias_type) if wants_bias else None
 
 
 def _tangent(inputs: Any, tangents: Any) -> Tensor:

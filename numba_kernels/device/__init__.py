@@ -44,10 +44,12 @@ from ._steps import fetch_tile, load_tiles, scale_rows, store_tiles
 from ._tiles import SharedTile, SharedTiles, commit_fetches, fetch_chunk, tile_over, wait_fetches
 from ._tilings import FmaTiling, MmaTiling
 from ._tma import RaggedTensor, TmaTensor
+from ._turned_output import TurnedOutput
 from ._warpgroups import (
     Roles,
     wgmma_async,
     wgmma_async_from_registers,
+    wgmma_async_narrowed,
     wgmma_descriptor,
     wgmma_issue,
     wgmma_wait,
@@ -75,6 +77,7 @@ __all__ = [
     "SharedTiles",
     "StagedOutput",
     "TmaTensor",
+    "TurnedOutput",
     "binary_search",
     "ceil_div",
     "commit_fetches",
@@ -124,6 +127,7 @@ __all__ = [
     "warp_upper_bound",
     "wgmma_async",
     "wgmma_async_from_registers",
+    "wgmma_async_narrowed",
     "wgmma_descriptor",
     "wgmma_issue",
     "wgmma_wait",

@@ -13,6 +13,7 @@ from .._runtime import (
     as_int32,
     as_int64,
     as_uint32,
+    ceil_to,
     maximum,
     minimum,
     suits_tensor_map,
@@ -64,31 +65,53 @@ _BAND = 2048  # rows of the output that are walked together
 
 
 def schedule_of(
-    out_shape: tuple[int, ...], k: int, rows: int, cols: int, cluster: int = 1, k_per_split: int = 0
+    out_shape: tuple[int, ...],
+    k: int,
+    rows: int,
+    cols: int,
+    cluster: int = 1,
+    k_per_split: int = 0,
+    room: int = 0,
+    overlaps: tuple[bool, bool] = (False, False),
 ) -> Schedule:
-    """On the host, for an output of four axes and tiles of `rows` x `cols`."""
+    """On the host, for an output of four axes and tiles of `rows` x `cols`.
+
+    If the kernel has `room` for so many columns, it is not compiled for `cols`. Along an axis that
+    `overlaps`, the last tile moves back to end at the edge, since TMA is slow to give zeros past that.
+    """
     down, across = ceil_div(out_shape[2], rows * cluster), ceil_div(out_shape[3], cols)
     if (count := out_shape[0] * out_shape[1] * down * across) >= 2**31 - 2**16:
         raise ValueError(f"the result has {count:,} tiles; expected fewer than 2 ** 31")
     height = minimum(max(_BAND // (rows * cluster), 1), down)
     divisors = (out_shape[1], down * across, height * across, height, maximum(down % height, 1))
     numbers = as_int32(down // height), as_int32(k), as_int32(k_per_split)
-    fields: Any = (*map(divisor_of, divisors), *numbers)
-    return Schedule(TileShape(rows, cols, cluster), as_int32(count), *fields)
+    last = tuple(
+        as_int32(ceil_to(maximum(length - size, 0), 8) if moves else 2**31 - 1)
+        for length, size, moves in zip(out_shape[2:], (rows, cols), overlaps, strict=True)
+    )
+    fields: Any = (*map(divisor_of, divisors), *numbers, as_int32(cols), last)
+    return Schedule(TileShape(rows, room or cols, cluster), as_int32(count), *fields)
 
 
 def tma_tensor_of(
-    tensor: Tensor, layout: Swizzled, cluster: int = 1, lines: int = 0, tf32: bool = False
+    tensor: Tensor, layout: Swizzled, cluster: int = 1, only: Any = None, tf32: bool = False
 ) -> TmaTensor:
     """On the host, from a tensor of up to four axes whose lines are the layout's.
 
-    If `lines` is given, only so many of a tile's are moved. With `tf32`, loads round to that type.
+    If `only` is given, so many of a tile's lines are moved, though the kernel's `boxes` do not say so.
+    With `tf32`, loads round to that type.
     """
     stored = tensor.transposed() if layout.by_columns else tensor
     stored = stored.without_repeats().broadcast_to((1, 1, *stored.without_repeats().shape)[-4:])
-    boxes, zero = TmaBoxes(layout, (lines or layout.lines) // cluster, cluster), np.int32(0)
+    boxes, zero = TmaBoxes(layout, layout.lines // cluster, cluster), np.int32(0)
     last = tuple(as_int32(length - 1) for length in stored.shape[:2])
-    return TmaTensor(boxes, TensorMap(stored, boxes.lines, layout.width, tf32), last, zero, zero)
+    return TmaTensor(
+        boxes,
+        TensorMap(stored, boxes.lines if only is None else only // cluster, layout.width, tf32),
+        last,
+        zero,
+        zero,
+    )
 
 
 def ragged_tensor_of(

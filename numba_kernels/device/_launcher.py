@@ -75,10 +75,10 @@ def staged(array: Any, staging: Staging) -> Any:
 def schedule(shape: tuple[int, int], k: int, rows: int, cols: int, cluster: int = 1) -> Schedule:
     """An argument of `launch`: the `rows` x `cols` tiles of a result, in an order that suits the cache."""
     names = "shape[0]", "shape[1]", "k", "rows", "cols", "cluster"
-    m, n, *others = (
+    m, n, k, rows, cols, cluster = (
         integer(*pair, 1, 2**31 - 2**16) for pair in zip(names, (*shape, k, rows, cols, cluster), strict=True)
     )
-    return schedule_of((1, 1, m, n), *others)
+    return schedule_of((1, 1, m, n), k, rows, cols, cluster)
 
 
 def launch(

@@ -118,14 +118,16 @@ class Output:
             self.store(row, col, left)
             self.store(row, col + 1, right)
 
-    def store_tiles(self, acc: RegisterArray, row: Any, col: Any) -> None:
-        """A warp's accumulators acc[i, j], the 16 x 8 tiles at (row + 16 i, col + 8 j)."""
+    def store_tiles(self, acc: RegisterArray, row: Any, col: Any, cols: Any = 2**30) -> None:
+        """The first `cols` columns of a warp's acc[i, j], the 16 x 8 tiles at (row + 16 i, col + 8 j)."""
         down, across = ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)
         mine = self.window(row + down, col + across)
         for i in static_range(acc.shape[0]):
             for half in static_range(2):
                 line = mine.window(16 * i + 8 * half, 0)
                 for j in static_range(acc.shape[1]):
+                    if 8 * j >= cols:
+                        break
                     line.store_pair(0, 8 * j, acc[i, j, 2 * half], acc[i, j, 2 * half + 1])
 
     def finish(self) -> None:

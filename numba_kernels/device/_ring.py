@@ -7,7 +7,7 @@ import numpy as np
 from numba import cuda
 
 from .. import _dtypes, ptx
-from .._compiler import static, static_range, struct
+from .._compiler import rolled_range, static, static_range, struct
 from ..ptx.memory import shared_memory
 
 
@@ -32,7 +32,13 @@ class Ring:
         return step % self.stages
 
     def at(self, step: Any) -> "PipelineState":
-        return PipelineState(self, np.int32(step % self.stages), np.int32(step // self.stages % 2))
+        return PipelineState(
+            self, np.int32(step % self.stages), np.int32(step // self.stages % 2), self.stages
+        )
+
+    def first(self, stages: Any) -> "PipelineState":
+        """Step 0 of a pipeline that goes round only so many of the stages, known at run time."""
+        return PipelineState(self, np.int32(0), np.int32(0), stages)
 
     def start(self) -> None:
         """Every thread calls this before the roles part. It holds a barrier."""
@@ -75,12 +81,15 @@ class PipelineState:
     ring: Ring
     stage: Any
     phase: Any
+    stages: Any
 
     def next(self, steps: Any = 1) -> "PipelineState":
         """So many steps on, and at most once round."""
-        ring, stage = self.ring, np.int32(self.stage + steps)
-        wraps = stage >= ring.stages
-        return PipelineState(ring, stage - ring.stages if wraps else stage, self.phase ^ np.int32(wraps))
+        stage, stages = np.int32(self.stage + steps), self.stages
+        wraps = stage >= stages
+        return PipelineState(
+            self.ring, stage - stages if wraps else stage, self.phase ^ np.int32(wraps), stages
+        )
 
     def full(self) -> Any:
         return shared_memory(_dtypes.int64, self.ring.byte_offset) + self.stage
@@ -105,7 +114,7 @@ class PipelineState:
     def drain(self) -> None:
         """The producer calls this after its last step: a block must outlive the signals of its cluster."""
         if self.ring.cluster > 1:
-            for ahead in static_range(self.ring.stages):
+            for ahead in rolled_range(self.stages):
                 self.next(ahead).reserve()
 
     def wait(self) -> None:

@@ -70,6 +70,8 @@ class Schedule:
     whole_bands: Any
     k: Any
     k_per_split: Any  # 0 if k is not split
+    cols: Any  # of a tile, which may be fewer than its shape has room for
+    last: Any  # no tile's corner lies past this row and this column
 
     def total(self) -> Any:
         return self.count
@@ -92,4 +94,5 @@ class Schedule:
         ) * shape.rows
         first_k = outer * self.k_per_split
         last_k = first_k + min(self.k_per_split, self.k - first_k) if self.k_per_split else self.k
-        return GemmTile(outer, inner, row, across * shape.cols, first_k, last_k)
+        row, col = min(row, self.last[0]), min(across * self.cols, self.last[1])
+        return GemmTile(outer, inner, row, col, first_k, last_k)

@@ -38,8 +38,8 @@ class StagedOutput:
     def run(self, first: Any, count: Any) -> "StagedOutput":
         return StagedOutput(self.out.run(first, count), self.target.run(first, count), self.staging)
 
-    def store_tiles(self, acc: RegisterArray, row: Any, col: Any) -> None:
-        """A warp's accumulators acc[0, j], the 16 x 8 tiles at (row, col + 8 j).
+    def store_tiles(self, acc: RegisterArray, row: Any, col: Any, cols: Any = 256) -> None:
+        """The first `cols` columns of a warp's accumulators acc[0, j], the 16 x 8 tiles at (row, col + 8 j).
 
         If they end within a panel, so must the matrix.
         """
@@ -47,6 +47,8 @@ class StagedOutput:
         tiles, count = self.staging.tiles, self.staging.count
         width, parts = tiles.layout.cols, acc.reshape(-1, 2, 4)
         for i in static_range((16 * len(parts) + width - 1) // width):
+            if i * width >= cols:
+                break
             tile = tiles.at(warp * count + i % count)
             if lane == 0 and i == 0:
                 ptx.tma_store_wait(0)

@@ -46,16 +46,22 @@ class TmaTensor:
         """Spare the first copy the wait for the tensor map."""
         ptx.prefetch_tensormap(self.map)
 
-    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
-        """Start to copy the tile whose corner is (row, col)."""
+    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any = 0) -> None:
+        """Start to copy the tile whose corner is (row, col), or only its first `cols` columns.
+
+        If the columns are the lines, the tensor map must have been made for so many.
+        """
         boxes, layout = self.boxes, tile.layout
+        lines = cols // boxes.cluster if cols and layout.by_columns else boxes.lines
         line, place = (col, row) if layout.by_columns else (row, col)
         for first in static_range(0, layout.line_length, layout.width):
+            if first > 0 and cols and first >= cols and not layout.by_columns:
+                break
             panel = tile.data + first * layout.lines
             if boxes.cluster == 1:
                 ptx.tma_load(panel, barrier, self.map, self.outer, self.inner, line, place + first)
             else:
-                share, everyone = ptx.cluster_rank() * boxes.lines, (1 << boxes.cluster) - 1
+                share, everyone = ptx.cluster_rank() * lines, (1 << boxes.cluster) - 1
                 target = panel + share * layout.width
                 ptx.tma_load_multicast(
                     everyone, target, barrier, self.map, self.outer, self.inner, line + share, place + first
@@ -116,11 +122,11 @@ class RaggedTensor:
         outer, inner = np.int32(back >> 30 & RAGGED_EXTENT - 1), np.int32(back & RAGGED_EXTENT - 1)
         return TmaTensor(self.boxes, self.map, (outer, inner), outer, inner)
 
-    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
+    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any = 0) -> None:
         if tile.layout.by_columns:  # then `rows` counts the columns
-            self._placed().load(tile, row, RAGGED_EXTENT - self.rows + col, barrier)
+            self._placed().load(tile, row, RAGGED_EXTENT - self.rows + col, barrier, cols)
         else:
-            self._placed().load(tile, RAGGED_EXTENT - self.rows + row, col, barrier)
+            self._placed().load(tile, RAGGED_EXTENT - self.rows + row, col, barrier, cols)
 
     def store(self, tile: SharedTile, row: Any, col: Any, passing: bool = False) -> None:
         self._placed().store(tile, RAGGED_EXTENT - self.rows + row, col, passing)

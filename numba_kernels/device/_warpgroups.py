@@ -84,6 +84,22 @@ def wgmma_async(
 
 
 @device_function
+def wgmma_async_narrowed(
+    acc: RegisterArray, cols: Any, a: SharedTile, row: Any, b: SharedTile, accumulate: Any
+) -> None:
+    """`wgmma_async` on the first `cols` columns, a multiple of 16, for tiles with 128 bytes of k."""
+    left, right, chunk = wgmma_descriptor(a, row, 0), wgmma_descriptor(b.transposed(), 0, 0), a.layout.chunk
+    a_step, b_step = a.layout.offset(0, 2 * chunk) // chunk, b.layout.offset(2 * chunk, 0) // chunk
+    a_type, b_type, a_turned, b_turned = (
+        a.layout.dtype,
+        b.layout.dtype,
+        a.layout.by_columns,
+        not b.layout.by_columns,
+    )
+    ptx.wgmma_group(acc, cols, a_type, left, a_step, a_turned, b_type, right, b_step, b_turned, accumulate)
+
+
+@device_function
 def wgmma_issue(
     acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any, depth: Any = 0
 ) -> None:

@@ -62,6 +62,7 @@ from .warpgroups import (
     wgmma_commit,
     wgmma_fence,
     wgmma_from_registers,
+    wgmma_group,
     wgmma_wait,
 )
 
@@ -133,5 +134,6 @@ __all__ = [
     "wgmma_commit",
     "wgmma_fence",
     "wgmma_from_registers",
+    "wgmma_group",
     "wgmma_wait",
 ]

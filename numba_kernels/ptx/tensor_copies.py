@@ -108,12 +108,13 @@ def tma_store(
     thread.issue("cp.async.bulk.tensor", since=90)
     inside, places, cells = _box(tensor_map, source, outer, inner, row, col)
     access = source.memory.record_bulk(thread, cells, "tensor store", reader=thread)
-    site = thread.log.add_rows(thread, inside, "st")
+    box = source.memory.data[places].view(inside.dtype).reshape(tensor_map.rows, tensor_map.cols)
+    values = box[: inside.shape[0], : inside.shape[1]]
+    site = thread.log.add_rows(thread, inside, "st", values=values)
 
     def land() -> None:
-        thread.log.add_rows(thread, inside, "st", site)
-        box = source.memory.data[places].view(inside.dtype).reshape(tensor_map.rows, tensor_map.cols)
-        inside[...] = box[: inside.shape[0], : inside.shape[1]]
+        thread.log.add_rows(thread, inside, "st", site, values)
+        inside[...] = values
         access.complete(thread.agent, thread.time)
 
     thread.store_groups[-1].append(land)

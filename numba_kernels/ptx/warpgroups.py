@@ -12,6 +12,7 @@ would hold n / 8 tiles side by side. An operand in shared memory is named by a 6
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ def _multiply_meaning(lanes: dict[int, Any]) -> None:
     products.groups[-1].append(land)
 
 
-def _multiply_text(acc: Any, a_type: np.dtype, b_type: np.dtype, a: str, roles: str) -> Asm:
+def _product_text(acc: Any, a_type: np.dtype, b_type: np.dtype, a: str) -> str:
     if (
         a_type not in TYPE_NAMES
         or a_type in (_dtypes.float64, _dtypes.int32)
@@ -114,7 +115,11 @@ def _multiply_text(acc: Any, a_type: np.dtype, b_type: np.dtype, a: str, roles: 
     options = "" if a_type == _dtypes.int8 else ", 1, 1"
     if a_type.itemsize == 2:  # no other type can be transposed
         options += ", $a_transposed, $b_transposed" if a == "$a" else ", $b_transposed"
-    product = f"wgmma.mma_async.sync.aligned.{shape} {{$acc}}, {a}, $b, add{options};"
+    return f"wgmma.mma_async.sync.aligned.{shape} {{$acc}}, {a}, $b, add{options};"
+
+
+def _multiply_text(acc: Any, a_type: np.dtype, b_type: np.dtype, a: str, roles: str) -> Asm:
+    product = _product_text(acc, a_type, b_type, a)
     return Asm(f"{{ .reg .pred add; setp.ne.b32 add, $accumulate, 0; {product} }}", roles)
 
 
@@ -150,6 +155,58 @@ def wgmma_from_registers(
     """`wgmma`, with each warp's rows of A in an `mma.sync` fragment."""
     _multiply_text(acc, a.dtype, b_type, "", "")
     _as_a_warp("wgmma.mma_async", _multiply_meaning, acc, a, (b_type, b, b_transposed), accumulate)
+
+
+def _group_text(acc: Any, cols: Any, a_type: np.dtype, *rest: Any) -> Asm:
+    widths, cases = range(16, 2 * acc.size + 1, 16), []
+    for width in widths:
+        part = SimpleNamespace(dtype=acc.dtype, size=width // 2)
+        registers = ", ".join(f"$${number}" for number in range(part.size))
+        product = _product_text(part, a_type, rest[3], "$a").replace("$acc", registers)
+        products = [product.replace("$a, $b, add", f"a{k}, b{k}, {'1' if k else 'add'}") for k in range(4)]
+        group = f"wgmma.fence.sync.aligned; {' '.join(products)} wgmma.commit_group.sync.aligned;"
+        cases.append(f"N{width}: {group} bra.uni DONE;")
+    steps = " ".join(
+        f"mov.b64 {{low, high}}, ${x}; add.s32 low, low, {k} * ${x}_step; mov.b64 {x}{k}, {{low, high}};"
+        for x in "ab"
+        for k in range(4)
+    )
+    return Asm(
+        "{ .reg .pred add; .reg .b32 low, high, way; .reg .b64 a<4>, b<4>; "
+        f"setp.ne.b32 add, $accumulate, 0; {steps} shr.u32 way, $cols, 4; sub.u32 way, way, 1; "
+        f"WAYS: .branchtargets {', '.join(f'N{width}' for width in widths)}; brx.idx.uni way, WAYS; "
+        f"{' '.join(cases)} DONE: }}",
+        "inout r - l n n - l n n r",
+    )
+
+
+@instruction(_group_text)
+def wgmma_group(
+    acc: RegisterArray,
+    cols: Any,
+    a_type: np.dtype,
+    a: Any,
+    a_step: Any,
+    a_transposed: Any,
+    b_type: np.dtype,
+    b: Any,
+    b_step: Any,
+    b_transposed: Any,
+    accumulate: Any,
+) -> None:
+    """A fence, four `wgmma` along k and a commit, on the first `cols` columns of acc, a multiple of 16.
+
+    A `wgmma`'s width is a constant, so this jumps to one of as many copies as there are widths.
+    """
+    if cols % 16 or not 0 < cols <= 2 * acc.size:
+        raise SimulationError(f"cols is {cols}; expected a multiple of 16, up to {2 * acc.size}")
+    part = RegisterArray(acc.data.reshape(-1)[: cols // 2])
+    wgmma_fence()
+    for k in range(4):
+        wgmma(
+            part, a_type, a + k * a_step, a_transposed, b_type, b + k * b_step, b_transposed, k or accumulate
+        )
+    wgmma_commit()
 
 
 @instruction(

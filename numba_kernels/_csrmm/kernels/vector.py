@@ -43,10 +43,10 @@ def csr_spmv_tiles(product: CsrProduct, tiles: Tiles, blocks: Any) -> None:
     factors, columns = register_array(TILE // 32, ring.dtype), register_array(TILE // 32, np.int32)
     gathered = register_array((TILE // 32, 1), product.b.data.dtype)
     product.read_tile(columns, factors, first, last)
-    wait_for_prerequisites()
-    top, high = tiles.first_rows[tile], tiles.first_rows[tile + 1]
     for turn in static_range(TILE // 32):
         product.gather(gathered[turn], columns[turn], 0)
+    wait_for_prerequisites()
+    top, high = tiles.first_rows[tile], tiles.first_rows[tile + 1]
     start, stop = a.span(min(top + lane, high))
     for turn in static_range(TILE // 32):
         terms[32 * turn + lane] = product.term(factors[turn], gathered[turn, 0])

@@ -8,6 +8,7 @@ from numba import cuda
 from numba_kernels import ptx
 from numba_kernels._gemm.config_sm90 import GemmConfig
 from numba_kernels._gemm.kernels.block_scales import BlockScales, add_scaled
+from numba_kernels._gemm.kernels.stages import Stages
 from numba_kernels.device import (
     PipelineState,
     RegisterArray,
@@ -17,13 +18,16 @@ from numba_kernels.device import (
     rolled_range,
     static_range,
     wgmma_async,
+    wgmma_async_narrowed,
     wgmma_wait,
     wgmma_wait_for,
 )
 
 
 @cuda.jit
-def gemm_wgmma(config: GemmConfig, a: Any, b: Any, out: Any, schedule: Any, scales: BlockScales) -> None:
+def gemm_wgmma(
+    config: GemmConfig, stages: Stages, a: Any, b: Any, out: Any, schedule: Any, scales: BlockScales
+) -> None:
     """out = epilogue(alpha * a @ b + beta * out + bias).
 
     A block is persistent. It forms one tile of `out` after another, `config.depth` of k a step.
@@ -33,18 +37,18 @@ def gemm_wgmma(config: GemmConfig, a: Any, b: Any, out: Any, schedule: Any, scal
 
     The two blocks of a cluster take tiles one below the other, and each multicasts half of their B.
 
+    A tile has `stages.cols` columns, which the host picks so that the tiles fill the GPU. Programs vary a
+    product's rows more than its columns, so for a 16-bit result the host mostly asks for the transpose.
+
     `a` and `b` are `TmaTensor`s; or, where a `GroupSchedule` has to cut them short, `RaggedTensor`s.
     """
-    shared = cuda.shared.array(0, np.uint8, alignment=1024)
-    a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
-    ring, roles = config.ring, config.roles
+    shared, roles = cuda.shared.array(0, np.uint8, alignment=1024), config.roles
     if cuda.threadIdx.x == 32:
         a.prefetch()
         b.prefetch()
-    ring.start()
-    state = ring.at(0)
-    if config.early:
-        launch_dependents()
+    config.ring.start()
+    launch_dependents()
+    state = config.ring.first(stages.count)
     if not roles.is_producer():
         roles.become_consumer()
         warp = roles.warp()
@@ -59,32 +63,33 @@ def gemm_wgmma(config: GemmConfig, a: Any, b: Any, out: Any, schedule: Any, scal
                     state = state.next()
             else:
                 if config.promotes:
-                    state = _promoting_mainloop(acc, config, shared, scales, work, warp, state, steps)
+                    state = _promoting_mainloop(acc, stages, shared, scales, work, warp, state, steps)
                 else:
-                    state = _mainloop(acc, config, shared, warp // 4 * 64, state, steps)
-                work.of_out(out).store_tiles(acc, work.row + 16 * warp, work.col)
+                    state = _mainloop(acc, stages, shared, warp // 4 * 64, state, steps)
+                work.of_out(out).store_tiles(acc, work.row + 16 * warp, work.col, stages.cols)
         out.finish()
     elif roles.become_producer():
         for index in schedule.mine():
             work = schedule.work(index)
             left, right = work.of_a(a), work.of_b(b)
             for k in rolled_range(work.first_k, work.last_k, config.depth):
-                full = state.acquire(a.boxes.nbytes + b.boxes.nbytes)
-                left.load(a_tiles.at(state.stage), work.row, k, full)
-                right.load(b_tiles.at(state.stage), k, work.col, full)
+                full, (a_tile, b_tile) = state.acquire(stages.nbytes), stages.tiles(shared, state.stage)
+                left.load(a_tile, work.row, k, full)
+                right.load(b_tile, k, work.col, full, stages.cols)
                 state = state.next()
         state.drain()
 
 
 @device_function
 def _mainloop(
-    acc: RegisterArray, config: GemmConfig, shared: Any, row: Any, state: PipelineState, steps: Any
+    acc: RegisterArray, stages: Stages, shared: Any, row: Any, state: PipelineState, steps: Any
 ) -> PipelineState:
     """acc = the sum of the products of the next `steps`, for the 64 rows from `row`."""
-    a_tiles, b_tiles, before = config.a_tiles.over(shared), config.b_tiles.over(shared), state
+    before = state
     for step in rolled_range(steps):
+        a_tile, b_tile = stages.tiles(shared, state.stage)
         state.wait()
-        wgmma_async(acc, a_tiles.at(state.stage), row, b_tiles.at(state.stage), step > 0)
+        wgmma_async_narrowed(acc, stages.cols, a_tile, row, b_tile, step > 0)
         wgmma_wait(1)  # this step's product stays under way, so that the tensor cores never run dry
         if step > 0:
             before.release()
@@ -97,7 +102,7 @@ def _mainloop(
 @device_function
 def _promoting_mainloop(
     acc: RegisterArray,
-    config: GemmConfig,
+    stages: Stages,
     shared: Any,
     scales: BlockScales,
     work: Any,
@@ -110,28 +115,47 @@ def _promoting_mainloop(
     That is also the place for scales that change along k. Loading them takes longer than a step does, so
     the four lanes that share a row read those of four steps between them, four steps ahead.
     """
-    a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
-    part = register_array(acc.shape, config.part_type)
-    now, held, ahead = (
-        register_array(3, np.float32),
-        register_array(3, np.float32),
-        register_array(3, np.float32),
-    )
-    lane, stride = cuda.threadIdx.x % 32, 4 if scales.exist() else steps
-    my_k = work.first_k + lane % 4 * config.depth
+    config, row = stages.config, warp // 4 * 64
+    parts = register_array((config.parts, 1, config.cols // 8, 4), config.part_type)
+    held, ahead = register_array(3, np.float32), register_array(3, np.float32)
+    stride, my_k = 4 if scales.exist() else steps, work.first_k + cuda.threadIdx.x % 4 * config.depth
     acc.fill(0)
-    now.fill(1)
     scales.read(ahead, work, 16 * warp, my_k)
     for start in rolled_range(0, steps, stride):
         held.assign(ahead)
         scales.read(ahead, work, 16 * warp, my_k + (start + 4) * config.depth)
-        for turn in rolled_range(min(stride, steps - start)):
-            for i in static_range(3 if scales.exist() else 0):
-                now[i] = ptx.shuffle(held[i], lane - lane % 4 + turn)
-            state.wait()
-            wgmma_async(part, a_tiles.at(state.stage), warp // 4 * 64, b_tiles.at(state.stage), False)
-            wgmma_wait_for(part)
-            state.release()
-            add_scaled(acc, part, now)
-            state = state.next()
+        count = min(stride, steps - start)
+        for turn in rolled_range(0, count - config.parts + 1, config.parts):
+            state = _add_steps(acc, parts, stages, shared, row, state, scales.exist(), held, turn)
+        if count % config.parts:
+            last = parts[0].reshape(1, 1, -1, 4)
+            state = _add_steps(acc, last, stages, shared, row, state, scales.exist(), held, count - 1)
+    return state
+
+
+@device_function
+def _add_steps(
+    acc: RegisterArray,
+    parts: RegisterArray,
+    stages: Stages,
+    shared: Any,
+    row: Any,
+    state: PipelineState,
+    is_scaled: bool,
+    scales: RegisterArray,
+    turn: Any,
+) -> PipelineState:
+    """A step for each of `parts`, so that one is added while the next is multiplied."""
+    now, first_lane = register_array(3, np.float32), cuda.threadIdx.x % 32 // 4 * 4
+    for i in static_range(len(parts)):
+        a_tile, b_tile = stages.tiles(shared, state.next(i).stage)
+        state.next(i).wait()
+        wgmma_async(parts[i], a_tile, row, b_tile, False)
+    for i in static_range(len(parts)):
+        for j in static_range(3):
+            now[j] = ptx.shuffle(scales[j], first_lane + turn + i) if is_scaled else 1
+        wgmma_wait_for(parts[i], len(parts) - 1 - i)
+        state.release()
+        add_scaled(acc, parts[i], now)
+        state = state.next()
     return state

@@ -39,7 +39,8 @@ class GroupTile:
     end: Any  # of the rows, or of k
 
     def of_a(self, a: Any) -> Any:
-        return a.run(0, self.end)
+        """Rows past a group's end are never stored, and TMA is quicker to load them than to give zeros."""
+        return a.run(0, self.end) if self.grouping.along_k else a
 
     def of_b(self, b: Any) -> Any:
         return b.run(0, self.end) if self.grouping.along_k else b.member(0, self.inner)
@@ -53,7 +54,7 @@ class GroupTile:
         return self.grouping.along_k or self.row + row < self.end
 
     def operands(self, a: Matrix, b: Matrix, out: Output) -> tuple[Matrix, Matrix, Output]:
-        a = a.cut(a.rows, self.end) if self.grouping.along_k else self.of_a(a)
+        a = a.cut(a.rows, self.end) if self.grouping.along_k else a.run(0, self.end)
         return (
             a.window(self.row, self.first_k),
             self.of_b(b).window(self.first_k, self.col),
@@ -74,6 +75,7 @@ class GroupSchedule:
     plan: Any
     across: Divisor  # tiles
     down: Divisor  # tiles of a group that lies along k
+    cols: Any  # of a tile
     k: Any
 
     def total(self) -> Any:
@@ -89,7 +91,7 @@ class GroupSchedule:
         if grouping.along_k:
             group, down = self.down.divmod(number)
             ptx.load_vector(line, self.plan + 4 * (group + 1))
-            row, col = down * grouping.height + mine, (index - number * self.across.value) * grouping.cols
+            row, col = down * grouping.height + mine, (index - number * self.across.value) * self.cols
             return GroupTile(grouping, zero, group, row, col, line[0], max(line[1], line[0] + 1), line[1])
         ptx.load_vector(line, self.plan + 4 * (number + 1))
         within, height = (
@@ -98,7 +100,7 @@ class GroupSchedule:
         )
         across = np.int32(within // np.uint32(height))
         row = line[1] + (np.int32(within) - across * height) * grouping.height + mine
-        return GroupTile(grouping, zero, line[0], row, across * grouping.cols, zero, self.k, line[2])
+        return GroupTile(grouping, zero, line[0], row, across * self.cols, zero, self.k, line[2])
 
 
 @cuda.jit

@@ -1,12 +1,13 @@
 """The copies behind every change of type, strides or alignment."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._compiler import device_function, register_array, static_range
+from numba_kernels._compiler import device_function, register_array, static, static_range
 
 ROW_THREADS, _IN_FLIGHT = 64, 8  # the compiler will not move a load above a store by itself
 RUN = ROW_THREADS * _IN_FLIGHT
@@ -57,6 +58,41 @@ def copy_rows(
     for i in static_range(_IN_FLIGHT):
         if first + i * ROW_THREADS < length:
             place[i * ROW_THREADS] = held[i]
+
+
+@static
+@dataclass(frozen=True)
+class Squares:
+    """A thread moves `side` chunks of 16 bytes, each of `side` elements, and transposes them if `turns`."""
+
+    side: int
+    turns: bool
+
+
+@cuda.jit
+def copy_squares(squares: Squares, target: Any, source: Any, counts: Any, steps: Any) -> None:
+    """A warp has 4 x 8 of the source's `counts` squares, down and across. The pointers are to words."""
+    side, warp, lane = squares.side, np.int32(cuda.grid(1) // 32), cuda.threadIdx.x % 32
+    warps = (counts[1] - 1) // 8 + 1
+    down, across = warp // warps * 4 + lane // 8, warp % warps * 8 + lane % 8
+    if down >= counts[0] or across >= counts[1]:
+        return
+    held, line = register_array((side, 4), np.uint32), register_array(4, np.uint32)
+    for i in static_range(side):
+        ptx.load_vector(held[i], source + ((down * side + i) * steps[1] + 4 * across))
+    if squares.turns:
+        down, across = across, down
+    for i in static_range(side):
+        for j in static_range(4):
+            if not squares.turns:
+                line[j] = held[i, j]
+            elif side == 4:
+                line[j] = held[j, i]
+            else:
+                shift, half = np.uint32(i % 2 * 16), np.uint32(16)
+                low, high = held[2 * j, i // 2] >> shift, held[2 * j + 1, i // 2] >> shift
+                line[j] = low << half >> half | high << half
+        ptx.store_vector(target + ((down * side + i) * steps[0] + 4 * across), line)
 
 
 @cuda.jit

@@ -25,10 +25,11 @@ class Survey:
 
 @cuda.jit
 def spgemm_survey(
-    survey: Survey, a: CsrMatrix, b: CsrMatrix, excluded: CsrMatrix, group: Any, share: Any
+    survey: Survey, a: CsrMatrix, b: CsrMatrix, excluded: CsrMatrix, group: Any, share: Any, most_terms: Any
 ) -> None:
     """Give each row a task for each `share` of the entries that it can have. `group` lanes take a row.
 
+    A row with many terms to each entry gets one for each `most_terms`, so that it does not hold up the end.
     A row has no more entries than terms, nor than columns between its ends; and no fewer than any row of B
     that it meets, less those that are `excluded`. With no mask, `excluded` has no rows.
     """
@@ -52,7 +53,9 @@ def spgemm_survey(
         if row < a.count and lane % group == 0:
             low = min(low, high)
             bound = min(terms, high - low)
+            by_terms = min(terms // most_terms, bound // 32)
             pieces = max(bound - 1, np.int32(0)) // share + 1
+            pieces = max(pieces, by_terms)
             survey.pieces[row], survey.lows[row], survey.highs[row] = pieces, low, high
             if row < excluded.count:
                 longest = longest - min(excluded.starts[row + 1] - excluded.starts[row], longest)

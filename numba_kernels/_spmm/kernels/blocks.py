@@ -12,3 +12,10 @@ class StoredBlocks:
     starts: Any
     slots: Any
     columns: Any
+    each: Any  # the entries of a row if all have as many, and else 0
+
+    def span(self, block_row: Any) -> tuple[Any, Any]:
+        """Most matrices have no padding, which spares a wait for memory."""
+        if self.each:
+            return block_row * self.each, (block_row + 1) * self.each
+        return self.starts[block_row], self.starts[block_row + 1]

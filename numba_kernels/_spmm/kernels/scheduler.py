@@ -58,6 +58,7 @@ class GroupTile:
 
     row: Any
     col: Any
+    cols: Any  # a warpgroup whose half lies past B's edge has nothing to do
     steps: Any
     count: Any
     split: Any
@@ -73,6 +74,7 @@ class GroupScheduler:
     steps: Any
     starts: Any
     length: Any  # of those two, which lie one after the other
+    cols: Any  # of B
 
     def mine(self) -> Any:
         cluster = self.config.ring.cluster
@@ -87,4 +89,6 @@ class GroupScheduler:
         row, col = group * config.grouping.rows, (strip * cluster + cuda.blockIdx.x % cluster) * config.cols
         start = self.starts[group]
         first, last = self.splits.share(split, self.starts[group + 1] - start)
-        return GroupTile(row, col, self.steps + np.int64(start + first) * fields, last - first, split)
+        is_half = not config.b_tiles.layout.by_columns and self.cols - col <= config.cols // 2
+        cols = config.cols // 2 if is_half else config.cols
+        return GroupTile(row, col, cols, self.steps + np.int64(start + first) * fields, last - first, split)

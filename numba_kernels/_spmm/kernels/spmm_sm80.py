@@ -83,8 +83,8 @@ def spmm_mma(
     tile, split = splits.at(cuda.blockIdx.x)
     block_row, strip = scheduler.at(tile // parts)
     top, row, col = block_row * size, tile % parts * tiling.rows, strip * tiling.cols
-    first = blocks.starts[block_row]
-    count = (blocks.starts[block_row + 1] - first) * size
+    first, last = blocks.span(block_row)
+    count = (last - first) * size
     if tiling.a_k_major:
         values = values.window(top, 0).cut(size, count).window(row, 0)
     else:

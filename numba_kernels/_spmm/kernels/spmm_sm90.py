@@ -93,8 +93,10 @@ def _load(
     k, present, lefts = fields[K], fields[PRESENT], register_array(grouping.members, np.int32)
     for member in static_range(grouping.members):  # before the wait, which hides these loads
         lefts[member] = fields[LEFTS + member]
-    full = state.acquire(b.boxes.nbytes + ptx.count_bits(present) * values.boxes.nbytes)
-    b.load(b_tiles.at(stage), k, tile.col, full)
+    full = state.acquire(
+        b.boxes.nbytes // config.cols * tile.cols + ptx.count_bits(present) * values.boxes.nbytes
+    )
+    b.load(b_tiles.at(stage), k, tile.col, full, tile.cols)
     for member in static_range(grouping.members):
         if present >> member & 1:
             piece = a_tiles.at(stage * grouping.members + member)
@@ -130,12 +132,9 @@ def _mainloop(
     a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
     grouping, registers = config.grouping, acc.reshape(-1)
     registers.fill(0)
-    before = state
-    if config.lags:
-        wgmma_wait_for(registers)
     ahead = tile.steps[PRESENT] if grouping.members > 1 and tile.count else 1
     for step in rolled_range(tile.count):
-        present, stage = ahead, state.stage
+        present, stage = ahead if left < tile.cols else 0, state.stage
         if grouping.members > 1 and step + 1 < tile.count:
             ahead = tile.steps[(step + 1) * grouping.fields + PRESENT]
         state.wait()
@@ -143,24 +142,14 @@ def _mainloop(
             if present >> member & 1:
                 piece = a_tiles.at(stage * grouping.members + member).transposed()
                 b_tile = b_tiles.at(stage).transposed()
-                if not config.lags:
-                    ptx.fence_registers(registers)
+                ptx.fence_registers(registers)
                 ptx.wgmma_fence()
                 for part in static_range(len(acc)):
                     wgmma_issue(acc[part, member], b_tile, left + 64 * part, piece, True)
                 ptx.wgmma_commit()
         epilogue.advance(step, tile.count)
         # The other warpgroup keeps the tensor cores busy, and the stage is the sooner refilled.
-        if config.lags:
-            ptx.wgmma_wait(1)
-            if step > 0:
-                before.release()
-        else:
-            wgmma_wait_for(registers)
-            state.release()
-        before, state = state, state.next()
-    if config.lags:
         wgmma_wait_for(registers)
-        if tile.count:
-            before.release()
+        state.release()
+        state = state.next()
     return state

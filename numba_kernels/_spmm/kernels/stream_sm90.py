@@ -93,7 +93,7 @@ def spmm_stream(
         if warp < ring.consumer_warps:
             block_row, first, last = group * ring.consumer_warps + warp, 0, 0
             if block_row < block_rows:
-                first, last = blocks.starts[block_row], blocks.starts[block_row + 1]
+                first, last = blocks.span(block_row)
             if config.is_split:
                 first, last = _entries_between(blocks, first, last, start, stop, config.depth // size)
             mine = values if config.transposed else values.window(block_row * size, 0)

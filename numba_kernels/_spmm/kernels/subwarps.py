@@ -48,9 +48,9 @@ def spmm_subwarps(
         (strip * config.across + thread % config.across) * config.cols,
     )
     is_used = subwarp // config.parts < scheduler.count and col < b.cols  # the others stay for the sums
-    first, runs = blocks.starts[block_row], size // config.run
+    (first, last), runs = blocks.span(block_row), size // config.run
     acc = register_array((config.rows, config.cols), config.dtype)
-    for run in range(along, (blocks.starts[block_row + 1] - first) * runs if is_used else 0, config.along):
+    for run in range(along, (last - first) * runs if is_used else 0, config.along):
         entry, within = first + run // runs, run % runs * config.run
         k, place = blocks.columns[entry] * size + within, blocks.slots[entry] * size
         if config.transposed:

@@ -1,0 +1,114 @@
+"""Estimates of the Blocked-ELL kernels' times on an H100.
+
+`more` is what more a line of B costs than an aligned one, and `splits` thread blocks share each tile's steps.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from .._compiler import ceil_div
+from .._runtime import as_float, ceil_to, if_less, maximum, minimum, square_root
+from .pattern import Facts
+from .steps import grouping_of
+
+STREAM_WARPS = {8: 27, 16: 19}  # consumers, by the block size: as many as the registers allow
+STREAM_COLS, STREAM_DEPTH = 128, 96
+
+
+class Costs(NamedTuple):
+    """Nanoseconds, or bytes in a nanosecond. `python -m tools.fit_spmm_costs` fits them."""
+
+    launch: float = 5150
+    memory: float = 1770
+    summing: float = 1880  # the kernel that adds up the splits, and the bytes of their sums
+    sums: float = 5260
+    split_line: float = 0.112  # `more`, where B's lines start within the cache's lines; and within sectors
+    split_sector: float = 0.437
+    repacking: float = 2000  # the kernel that copies B, and its bytes
+    repacked: float = 1500
+    # `spmm_mma`
+    gather_tile: float = 114
+    gather_latency: float = 1290
+    gather_loads: float = 76.4
+    gather_products: float = 1500  # multiply-adds
+    gather_cache: float = 10_900
+    gather_stores: float = 6.58
+    # `spmm_wgmma`
+    group_tile: float = 165
+    group_step: float = 142
+    group_piece: float = 48
+    group_loads: float = 79.2
+    group_products: float = 3540
+    group_cache: float = 10_800
+    group_stores: float = 14
+    # `spmm_stream`
+    stream_tile: float = 9280
+    stream_row: float = 0.801
+    stream_block: float = 33
+    stream_least: float = 4.05  # for each row of B
+    # `spmm_spread`
+    spread_tile: float = 4000
+    spread_products: float = 3400
+    spread_step: float = 450
+
+
+COSTS = Costs()
+
+
+def _together(costs: Costs, facts: Facts, cols: int, itemsize: int, splits: int, *times: Any) -> float:
+    """Memory and these other limits hide each other, but not wholly."""
+    moved = (facts.blocks * facts.size**2 + (facts.shape[1] + facts.shape[0] / 2) * cols) * itemsize
+    squares = [time * time for time in (moved / costs.memory, *map(as_float, times))]
+    summing = if_less(1, splits, costs.summing + splits * facts.shape[0] * cols * 4 / costs.sums, 0)
+    return costs.launch + square_root(square_root(sum(square * square for square in squares))) + summing
+
+
+def gathering(
+    costs: Costs, facts: Facts, cols: int, splits: int, more: float, sms: int, tile: Any, slowness: float = 1
+) -> float:
+    """Of `spmm_mma`, for a `tile` of so many rows, columns and bytes to an element."""
+    (rows, width, itemsize), parts = tile, ceil_div(facts.size, tile[0]) * ceil_div(cols, tile[1])
+    blocks, line = facts.block_rows * parts * splits, if_less(128, width, 64, 128)
+    nbytes = line * (rows + minimum(width, cols) * (1 + more))  # of a step
+    steps, longest = (n * facts.size * itemsize / line / splits for n in (facts.blocks, facts.longest))
+    steps *= parts * splits  # of all the blocks
+    waves = ceil_div(blocks, sms * minimum(2**17 // (line * (rows + width)) // 2, 8))
+    step = maximum(
+        nbytes / costs.gather_loads, rows * width * line / itemsize * slowness / costs.gather_products
+    )
+    busy = ceil_div(blocks, sms) * (steps / blocks * step + rows * width / costs.gather_stores)
+    waiting = waves * (costs.gather_tile + longest * costs.gather_latency / 2)
+    return _together(costs, facts, cols, itemsize, splits, busy, waiting, steps * nbytes / costs.gather_cache)
+
+
+def grouped(costs: Costs, facts: Facts, cols: int, splits: int, more: float, sms: int, width: int) -> float:
+    """Of `spmm_wgmma`."""
+    grouping, strips = grouping_of(facts.size), ceil_div(cols, width)
+    groups, piece = ceil_div(facts.shape[0], grouping.rows), grouping.height * grouping.depth
+    pieces = facts.blocks * facts.size**2 / piece / facts.steps  # in a step
+    nbytes = 2 * (grouping.depth * minimum(width, ceil_to(cols, 64)) * (1 + more) + pieces * piece)
+    products = pieces * grouping.depth * width * (grouping.height + 16) / costs.group_products
+    step = maximum(costs.group_step + costs.group_piece * pieces, nbytes / costs.group_loads, products)
+    tile = facts.steps / groups * step / splits + costs.group_tile + 128 * width / costs.group_stores
+    busy, cached = ceil_div(groups * strips * splits, sms) * tile, facts.steps * strips * nbytes
+    return _together(costs, facts, cols, 2, splits, busy, cached / costs.group_cache)
+
+
+def streaming(costs: Costs, facts: Facts, cols: int, splits: int, more: float, sms: int) -> float:
+    """Of `spmm_stream`. One warp cannot keep the pace, so a long row counts fourfold."""
+    warps = STREAM_WARPS[facts.size]
+    tiles = ceil_div(facts.block_rows, warps) * ceil_div(cols, STREAM_COLS)
+    blocks = maximum(facts.blocks / facts.block_rows * warps, 4 * facts.longest) * (
+        1 if facts.size == 16 else 0.42
+    )
+    multiplying = costs.stream_row * facts.shape[1] + costs.stream_block * blocks
+    tile = maximum(costs.stream_least * (1 + more) * facts.shape[1], multiplying) / splits
+    busy = ceil_div(tiles * splits, sms) * (tile + costs.stream_tile * (facts.size == 16))
+    return _together(costs, facts, cols, 2, splits, busy)
+
+
+def spreading(costs: Costs, shape: tuple[int, ...], inner: int, width: int, sms: int) -> float:
+    """Of `spmm_spread`, for a result of that shape."""
+    waves = ceil_div(ceil_div(shape[0], 256) * ceil_div(shape[1], width), max(sms // 2, 1))
+    step = math.hypot(128 * 64 * width / costs.spread_products, costs.spread_step / 2)
+    return as_float(costs.launch + waves * (ceil_div(inner, 64) * step + costs.spread_tile))
