@@ -292,7 +292,7 @@ def test_a_branch_on_the_thread_is_not_taken_for_a_constant(compiled):
 @pytest.mark.slow
 @pytest.mark.parametrize(("arch", "cols"), [("sm_75", 1), ("sm_90", 128)])
 def test_csr_products(compiled, arch, cols):
-    a, b = nk.Csr(sp.csr_array(np.ones((8, 8), np.float32))), np.ones((8, cols), np.float32)
+    a, b = nk.Csr(sp.csr_array(np.ones((32, 32), np.float32))), np.ones((32, cols), np.float32)
     found = compiled(arch, lambda: (nk.spmm(a, b), nk.sddmm(a, b, b)))
     for name in ("csr_spmm_tiles" if cols > 1 else "csr_spmv_tiles", "csr_sddmm"):
         assert ("ld.global.v4" in found[name]) == (cols > 1)

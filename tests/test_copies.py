@@ -10,6 +10,7 @@ import scipy.sparse as sp
 from support import by_route, replacing, require_compiler
 
 import numba_kernels as nk
+from numba_kernels._csrmm import config as csrmm_config
 from numba_kernels._gemm import config_thin
 from numba_kernels._graph import config as graph_config
 from numba_kernels._graph import trusses
@@ -108,7 +109,14 @@ def searches():
 
 def csr_products():
     a, b, ordered = sp.csr_array(np.tri(3)), np.arange(3.0), nk.Semiring(max, min, 0)
-    return nk.spmm(a, b), nk.spmm(a, b, semiring=ordered), nk.sddmm(a, b, b), nk.spgemm(a, a)
+    with replacing(csrmm_config, "FEW", 0):
+        tiled = nk.spmm(a, b), nk.spmm(a, np.tri(3))
+    return *tiled, nk.spmm(a, b, semiring=ordered), nk.sddmm(a, b, b), nk.spgemm(a, a)
+
+
+def merged_rows():
+    with replacing(spgemm_config, "FEW_ROWS", 0):
+        return nk.spgemm(sp.csr_array(np.tri(3)), sp.csr_array(np.tri(3)))
 
 
 def unordered_entries():
@@ -170,6 +178,7 @@ CASES = {
     "compress_keys gather": ("sm_90", searches),
     "csr_spmm_start csr_spmv_tiles csr_spmm_tiles csr_spmm_finish csr_spmm_rows csr_sddmm find_first_rows "
     "spgemm_survey spgemm_list_tasks spgemm_tables": ("sm_90", csr_products),
+    "spgemm_merge": ("sm_90", merged_rows),
     "count_digits deal_digits": ("sm_80", lambda: nk.Csr(sp.csr_array(np.tri(24))).T.indices),
     "inspect_entries entry_keys mark_first_keys gather_pattern gather_values": ("sm_80", unordered_entries),
 }

@@ -27,6 +27,12 @@ LENGTHS = [0, 0, 3, 5, 1, 0, 247, 2, 600, 0, 1, 1, 40, 7, 0]
 SHORT = [0, 3, 5, 1, 0, 70, 2, 0]
 
 
+@pytest.fixture(autouse=True)
+def in_tiles(monkeypatch):
+    """Or the small matrices here would all go row by row."""
+    monkeypatch.setattr(config, "FEW", 0)
+
+
 def with_lengths(lengths, dtype=np.float32, cols=None, seed=0):
     rng, cols = np.random.default_rng(seed), cols or max(lengths) + 3
     columns = np.concatenate([np.sort(rng.choice(cols, length, replace=False)) for length in lengths])

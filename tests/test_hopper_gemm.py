@@ -27,6 +27,9 @@ pytestmark = needs_hopper
         (Choice(128, 144, 2, 1, True), bfloat16, bfloat16, "FF"),
         (Choice(128, 256, 1, 1, True), bfloat16, np.float16, "CF"),
         (Choice(64, 48, 2, 1, True), np.float16, np.float16, "FC"),
+        (Choice(64, 32, 4, 1, True), np.float16, np.float16, "CC"),
+        (Choice(64, 16, 4, 1, True), np.float16, np.float16, "FF"),
+        (Choice(128, 64, 4, 1), np.float16, np.float32, "CF"),
         (Choice(64, 16, 1, 2, True), np.float16, np.float16, "CF"),
         (Choice(128, 128, 2, 2), np.int8, np.int32, "CF"),
         (Choice(128, 64, 1, 1), np.float32, np.float32, "CF"),
@@ -41,7 +44,8 @@ def test_each_plan_is_exact_on_whole_numbers(kernel_backend, monkeypatch, choice
     few = dataclasses.replace(ARCHITECTURES["sm_90"], multiprocessors=choice.cluster)
     monkeypatch.setitem(ARCHITECTURES, "sm_90", few)
     depth, rng = 128 // np.dtype(dtype).itemsize, np.random.default_rng(0)
-    m, n, k = choice.rows * choice.cluster - 8, choice.cols + 16, 4 * depth + 16
+    abreast = 2 if choice.cluster == 4 else 1
+    m, n, k = choice.rows * choice.cluster // abreast - 8, choice.cols * abreast + 16, 4 * depth + 16
     m, n = (n, m) if choice.turned else (m, n)
     if kernel_backend == "cuda":
         m, n, k = 2568, 3088, 14 * depth + 16

@@ -42,6 +42,21 @@ def test_an_ordered_semiring_is_a_left_fold(backend, masking):
     assert_same_sparse(found, reference(a, b, FOLD, np.int64, allowed))
 
 
+@pytest.mark.parametrize("complement", [False, True])
+def test_short_rows_are_merged(kernel_backend, monkeypatch, complement):
+    monkeypatch.setattr(config, "FEW_ROWS", 0)
+    rng = np.random.default_rng(0)
+    lengths = np.r_[0, config.WAYS, rng.integers(config.WAYS, size=33)][:, None]
+    a = sp.csr_array((rng.random((35, 20)).argsort() < lengths) * rng.integers(1, 9, (35, 20)))
+    b = random_sparse(rng, (20, 30), rng.choice([0, 0.1, 0.4], (20, 1)), np.int64)
+    mask = random_sparse(rng, (35, 30), 0.3) if complement else None
+    with nk.trace() as trace:
+        found = nk.spgemm(a, b, semiring=FOLD, mask=mask, complement=complement)
+    assert kernels_of(trace).count("spgemm_merge") == 2
+    allowed = ~pattern_of(mask).toarray() if complement else None
+    assert_same_sparse(found, reference(a, b, FOLD, np.int64, allowed))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ring", "dtype", "result"),

@@ -383,3 +383,13 @@ def test_compiled_code_tells_closures_and_plans_apart(leaf):
     compiled, x = torch.compile(attend, fullgraph=True, backend="aot_eager"), leaf(6, 4)
     for mask in (band(1), band(3), *(nk.plan_mask(band(width), (6, 6)) for width in (1, 3))):
         assert_close(*(with_gradients(partial(f, mask=mask), x) for f in (compiled, attend)))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_layer_of_whole_chunks_has_second_derivatives(device, bias):
+    """On a GPU such a layer goes round the operators, until its backward pass is itself differentiated."""
+    layer = nkt.BlockSparseLinear(16, 8, 8, 0.5, bias, device, torch.float64)
+    x = torch.randn(2, 16, dtype=torch.float64, device=device, requires_grad=True)
+    inputs = x, *layer.parameters()
+    assert torch.autograd.gradcheck(lambda x, *_: layer(x), inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(lambda x, *_: layer(x), inputs, fast_mode=True)

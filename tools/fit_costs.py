@@ -1,7 +1,7 @@
-"""Fit the cost models of the dense product to a GPU.
+"""Fit the cost models of the dense and the Blocked-ELL products to a GPU.
 
     python -m tools.fit_costs measure times.json    time every tile on drawn shapes; needs PyTorch and sm_90
-    python -m tools.fit_costs fit times.json        print the constants for _gemm/config.py and costs_sm90.py
+    python -m tools.fit_costs fit times.json        print the constants of each `Costs`
 
 The fit is by least squares on the logarithm of the time. It also prints what matters in the end: how much
 slower the model's choice is than the best one, before and after.
@@ -9,98 +9,23 @@ slower the model's choice is than the best one, before and after.
 
 import argparse
 import json
-import math
 import multiprocessing
-import random
 from collections import defaultdict
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
 
 import numba_kernels as nk
-from benchmarks import draws
-from benchmarks.draws import between
-from numba_kernels._gemm import config, costs_sm90
-from numba_kernels._runtime import ARCHITECTURES, Product
 from numba_kernels._runtime.prepared import programs
 
-_SMS = 132
-# The most candidates of each kind. All but the first go by their type.
-_KINDS = {"wgmma": 22, "float16": 6, "float32": 8, "float64": 8, "complex64": 8, "complex128": 6}
-_FAMILIES = "layer", "weight gradient", "any 16-bit"
-Shape = tuple[int, int, int, str]  # m, n, k, and a "T" for each factor that is stored by columns
+from .cost_jobs import KINDS, job_of, jobs_of
 
 
-class Job(NamedTuple):
-    """One of the candidates, by its place in their list."""
-
-    kind: str
-    place: int
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype("float16" if self.kind == "wgmma" else self.kind)
-
-    @property
-    def arch(self) -> str:
-        return "sm_80" if self.kind == "float16" else "sm_90"
-
-    def on_hopper(self, *args: Any) -> Any:
-        choices = [choice for group in costs_sm90.choices_for(*args) for choice in group]
-        return choices[min(self.place, len(choices) - 1)]
-
-    def elsewhere(self, *args: Any) -> Any:
-        choices = config.choices_for(*args)
-        return choices[min(self.place, len(choices) - 1)]
-
-    def model(self, shape: Shape) -> tuple[str, Any, Callable[[Any], float]]:
-        """The name of the constants, the constants, and the estimate as a function of them."""
-        (m, n, k, order), dtype, arch = shape, self.dtype, ARCHITECTURES[self.arch]
-        k_major = order[0] == "N", order[1] == "T"
-        if self.kind == "wgmma":
-            lines = [k if along else length for length, along in zip((m, n), k_major, strict=True)]
-            misalignments = [bool(length % 64) + bool(length % 16) for length in lines]
-            a, b = (costs_sm90.Side(*side) for side in zip((m, n), k_major, misalignments, strict=True))
-            problem = costs_sm90.Problem(1, a, b, 2 * k, 2, may_turn=True)
-            choice = self.on_hopper(problem, _SMS)
-            return (
-                "wgmma",
-                costs_sm90.COSTS,
-                lambda costs: costs_sm90.nanoseconds(costs, choice, problem, _SMS),
-            )
-        route = config.route_of(Product(dtype, dtype, dtype, 1, 0, False), dtype, dtype, False, 0, arch)
-        like = config.Layouts(*k_major, False, False)
-        tiling, splits = self.elsewhere(route, like, (1, 1, m, n), k, True, arch, _SMS)
-        name = config.kind_of(tiling)
-        return (
-            name,
-            config.COSTS[name],
-            lambda costs: config.nanoseconds(costs, tiling, splits, (1, m, n, k), _SMS),
-        )
-
-
-def _shapes(kind: str) -> list[Shape]:
-    rng, shapes = random.Random(kind), list[Shape]()
-    if kind != "wgmma":
-        step = 8 if kind == "float16" else 2  # the wide types get odd lengths, as they mostly do
-        for _ in range(30):
-            m, n, k = (between(rng, 128, 4096, step) + (step == 2) for _ in range(3))
-            shapes.append((m, n, k, rng.choice(["NN", "NT"])))
-        return shapes
-    for seed in range(1, 6):
-        for draw in draws.matmul(seed, 8):
-            m, (k, n) = math.prod(draw.a[:-1]), (*draw.b, 1)[:2]
-            if draw.family in _FAMILIES and m * n * k < 4e11 and max(m, n) * k < 2**28:
-                shapes.append((m, n, k, draw.order))
-    return [*shapes, *((n, n, n, "NN") for n in (1024, 2048, 4096)), (256, 256, 65536, "NN")]
-
-
-def _measure(jobs: list[Job], ready: Any, turn: Any) -> list[Any]:
+def _measure(jobs: list[Any], ready: Any, turn: Any) -> list[Any]:
     """Compile beside the other processes, and then time alone."""
     import torch
 
@@ -108,13 +33,10 @@ def _measure(jobs: list[Job], ready: Any, turn: Any) -> list[Any]:
 
     noise, prepared, rows = torch.randn(2**28, device="cuda", dtype=torch.float16), {}, []
 
-    def calls(job: Job) -> Any:
-        costs_sm90.choose, config.tiling_of = job.on_hopper, job.elsewhere  # type: ignore[assignment]
-        numbers = noise.view(getattr(torch, job.dtype.name))  # whose exponents are as tame in every type
-        for m, n, k, order in _shapes(job.kind):
-            a, b = numbers[: m * k], numbers[-(k * n + 63) // 64 * 64 :][: k * n]
-            a = a.view(k, m).T if order[0] == "T" else a.view(m, k)
-            yield (m, n, k, order), partial(nk.matmul, a, b.view(n, k).T if order[1] == "T" else b.view(k, n))
+    def calls(job: Any) -> Any:
+        for patch in job.patches():
+            setattr(*patch)
+        return job.calls(noise.view(getattr(torch, job.dtype.name)))  # exponents are as tame in every type
 
     try:
         for job in jobs:
@@ -130,20 +52,18 @@ def _measure(jobs: list[Job], ready: Any, turn: Any) -> list[Any]:
         for job in jobs:
             programs.update(prepared[job])
             with nk.using(arch=job.arch):
-                rows += [
-                    (job, shape, 1e9 * min(on_gpu(call, 200_000) for _ in range(3)))
-                    for shape, call in calls(job)
-                ]
+                for shape, call in calls(job):
+                    rows.append((job, shape, 1e9 * sorted(on_gpu(call, 200_000) for _ in range(4))[1]))
     return rows
 
 
-def measure(path: Path, processes: int) -> None:
-    jobs = [Job(kind, place) for kind, count in _KINDS.items() for place in range(count)]
-    context = multiprocessing.get_context("spawn")
+def measure(path: Path, kinds: list[str], processes: int) -> None:
+    """Neighbours tend to need the same kernels, so a process gets them three at a time."""
+    jobs, context = [job for kind in kinds for job in jobs_of(kind)], multiprocessing.get_context("spawn")
+    shares = [[job for n, job in enumerate(jobs) if n // 3 % processes == mine] for mine in range(processes)]
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
         work = partial(_measure, ready=manager.Barrier(processes), turn=manager.Lock())
-        shares = pool.map(work, [jobs[n::processes] for n in range(processes)])
-        path.write_text(json.dumps([row for share in shares for row in share]))
+        path.write_text(json.dumps([row for share in pool.map(work, shares) for row in share]))
 
 
 def _regret(problems: list[Any], estimates: np.ndarray, times: np.ndarray) -> str:
@@ -156,16 +76,22 @@ def _regret(problems: list[Any], estimates: np.ndarray, times: np.ndarray) -> st
 
 def _fit(name: str, rows: list[Any]) -> None:
     problems, (start, *_), models, measured = map(list, zip(*rows, strict=True))
-    times = np.array(measured)
+    times, numbers = np.array(measured), {problem: n for n, problem in enumerate(set(problems))}
+    ids, least = np.array([numbers[problem] for problem in problems]), np.full(len(numbers), np.inf)
+    np.minimum.at(least, ids, times)
+    weights = (least[ids] / times) ** 2  # a hopeless candidate need only stay hopeless
 
     def estimates(logs: np.ndarray) -> np.ndarray:
         costs = type(start)(*np.exp(logs).tolist())
         return np.array([model(costs) for model in models])
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        return np.r_[np.log(estimates(logs) / times), 0.05 * (logs - np.log(start))]  # few data, small moves
+        """An error that all of a problem's candidates share changes no choice, so it counts less."""
+        each = np.log(estimates(logs) / times)
+        shared = (np.bincount(ids, weights * each) / np.bincount(ids, weights))[ids]
+        return np.r_[weights * (each - 0.75 * shared), 0.05 * (logs - np.log(start))]  # few data, small moves
 
-    best = least_squares(errors, np.log(start), loss="soft_l1", f_scale=0.05, max_nfev=30).x
+    best = least_squares(errors, np.log(start), loss="soft_l1", f_scale=0.03, max_nfev=30).x
     before, after = (_regret(problems, estimates(logs), times) for logs in (np.log(start), best))
     print(f"# {name}: the choice takes {before} times the best one's time now, and {after} with")
     print(f"{name!r}: {type(start)(*(float(f'{value:.3g}') for value in np.exp(best)))},")
@@ -174,9 +100,8 @@ def _fit(name: str, rows: list[Any]) -> None:
 def fit(path: Path) -> None:
     by_name = defaultdict(list)
     for job, shape, time in json.loads(path.read_text()):
-        name, costs, model = Job(*job).model(shape)
-        if np.isfinite(model(costs)):
-            by_name[name].append(((job[0], *shape), costs, model, time))
+        name, costs, model = job_of(*job).model(shape)
+        by_name[name].append(((job[0], *shape), costs, model, time))
     for name, rows in by_name.items():
         _fit(name, rows)
 
@@ -188,5 +113,8 @@ if __name__ == "__main__":
     parser.add_argument("step", choices=["measure", "fit"])
     parser.add_argument("path", type=Path)
     parser.add_argument("--processes", type=int, default=15, help="that compile side by side")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="to measure")
     options = parser.parse_args()
-    measure(options.path, options.processes) if options.step == "measure" else fit(options.path)
+    measure(options.path, options.kinds, options.processes) if options.step == "measure" else fit(
+        options.path
+    )

@@ -12,6 +12,7 @@ from .._sparse.semiring import CompiledSemiring
 WARPS = 4  # in a block; they never wait for each other
 TILE = 256  # the most entries that a warp has
 STAGED = TILE + TILE // 32  # places in shared memory, with the padding
+FEW = 256  # entries, up to which one launch by rows is quicker than three by tiles
 ROWS_PER_WARP = 128  # of `csr_spmm_start`
 STRIP_BYTES = 256  # of a row of B. The L2 cache holds more rows of a narrow strip, but each reads A anew
 SAMPLED_LANES = 8  # at most, to one dot product: a cache line in each step

@@ -74,7 +74,7 @@ def spmm(call: Call, ring: CompiledSemiring, options: Options, operands: Operand
     operands = replace(operands, b=_by_rows(call, operands.b))
     chosen = config.spmm_config(ring, options, operands.b, operands.out)
     (rows, cols), entries = operands.out.shape, operands.a.columns.size
-    if not (ring.reorder and entries):
+    if not ring.reorder or entries <= config.FEW:
         _launch(call, csr_spmm_rows, ceil_div(rows, chosen.subwarps), _product(chosen, operands, 0, cols))
         return
     strips = ceil_div(cols, chosen.strip)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import static
-from .._runtime import as_int32, ceil_to, minimum
+from .._runtime import as_int32, ceil_to, maximum, minimum
 from ..device import Ring, Roles, SharedPlan
 from ..device._staged_output import Staging, staging_layout
 from ..device._turned_output import turned_layout
@@ -18,6 +18,11 @@ SHARED_BYTES = 227 * 1024
 STEP_BYTES = 128  # along k: the widest swizzle
 MOST_STAGES = 16
 WIDEST = {64: 256, 128: 256, 192: 192}  # by a tile's rows: the columns for which there are registers
+
+
+def abreast_in(cluster: int) -> int:
+    """Two blocks take tiles one below the other, and four a square of them."""
+    return 2 if cluster == 4 else 1
 
 
 def needs_promotion(dtype: np.dtype, has_blocks: bool) -> bool:
@@ -34,6 +39,10 @@ class GemmConfig:
     staging: Staging | None
     promotes: bool  # each step's sums leave the tensor cores, to be added in float32
     first_stage: int  # its offset in bytes
+
+    @property
+    def abreast(self) -> int:
+        return abreast_in(self.ring.cluster)
 
     @property
     def cols(self) -> int:
@@ -57,12 +66,19 @@ class GemmConfig:
     def sum_type(self) -> np.dtype:
         return _dtypes.float32 if self.promotes else self.part_type
 
-    def stages_of(self, rows: int, cols: int) -> tuple[Any, ...]:
-        """The fields of `Stages` where so many of A's rows are loaded, and tiles are so wide."""
-        b_bytes = STEP_BYTES * (cols if self.b_layout.by_columns else ceil_to(cols, self.b_layout.width))
-        stride = self.a_layout.nbytes + b_bytes
-        count = minimum((SHARED_BYTES - self.first_stage) // stride, MOST_STAGES)
-        return self, *map(as_int32, (cols, count, stride, STEP_BYTES * rows + b_bytes))
+    def stages_of(self, m: int, cols: int) -> tuple[Any, ...]:
+        """The fields of `Stages`, where A has `m` rows.
+
+        If those are few, the rest of its tile is never loaded, and what that gives is never stored.
+        """
+        a, b, abreast = self.a_layout, self.b_layout, self.abreast
+        rows = a.rows if a.by_columns else minimum(ceil_to(maximum(m, a.rows - 48), 8 * abreast), a.rows)
+        b_bytes = STEP_BYTES * (cols if b.by_columns else ceil_to(cols, b.width))
+        count = minimum((SHARED_BYTES - self.first_stage) // (a.nbytes + b_bytes), MOST_STAGES)
+        sizes = cols, count, (a.nbytes + b_bytes) // a.dtype.itemsize, STEP_BYTES * rows + b_bytes
+        a_lines, b_lines = a.lines if a.by_columns else rows, cols if b.by_columns else b.lines
+        lines = a_lines // abreast, b_lines // (self.ring.cluster // abreast)
+        return self, *map(as_int32, sizes), tuple(map(as_int32, lines))
 
 
 @lru_cache(1024)

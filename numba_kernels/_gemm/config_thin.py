@@ -11,7 +11,7 @@ from .._runtime import Tensor, if_less, maximum, minimum
 MOST_VECTORS = 8
 LONG = 256  # the least that a matrix must have along its contiguous axis to keep a vector kernel's lanes busy
 MANY = 256  # the members, or 1/16 of the rows or of k, from which `gemm_small` wins
-THREADS, FEWEST = 256, 128  # of `gemm_small`
+THREADS = 256  # of `gemm_small`
 _PIECE_BYTES, MOST_BYTES = 36 * 1024, 64 * 1024  # of shared memory: as a rule, and for one whole member
 
 
@@ -101,7 +101,7 @@ def small_cut(a: Tensor, b: Tensor, out_bytes: int, sum_bytes: int, multiprocess
         if not (is_packed(a) or is_packed(a.transposed())):
             return None
         # A block's loads, sums and stores follow each other, so many small blocks overlap them best.
-        threads = next(n for n in (FEWEST, 128, THREADS) if tiles <= n)
+        threads = THREADS // 2 if tiles <= THREADS // 2 else THREADS
         fitting = _PIECE_BYTES * threads // THREADS // (k * per_k)
         together = minimum(threads // tiles, fitting, members // (2 * multiprocessors))
         return Cut(maximum(together, 1), m, k, 1, 1, threads)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from .._compiler import ceil_div
 from .._runtime import as_float, ceil_to, cheapest, if_less, maximum, minimum, square_root
 from .config import BLOCK, SCRATCH_BYTES
-from .config_sm90 import MOST_STAGES, SHARED_BYTES, STEP_BYTES, WIDEST
+from .config_sm90 import MOST_STAGES, SHARED_BYTES, STEP_BYTES, WIDEST, abreast_in
 
+_KERNELS = (64, 1), (64, 4), (128, 1), (128, 2), (128, 4), (192, 1), (192, 2), (192, 4)  # rows, cluster
 _PROMOTING = (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)  # they have a second set of accumulators
 _FEWEST_STEPS = 4  # of a part of a split k
 
@@ -38,6 +39,7 @@ class Problem(NamedTuple):
     out_bytes: int
     may_split: bool = True
     may_turn: bool = False
+    has_groups: bool = False
     is_uneven: bool = False
     promotes: bool = False  # see `GemmConfig`
     has_blocks: bool = False
@@ -49,31 +51,36 @@ class Problem(NamedTuple):
 class Costs(NamedTuple):
     """Nanoseconds, or amounts in a nanosecond. `python -m tools.fit_costs` fits them to an H100's times."""
 
-    launch: float = 4630
-    per_tile: float = 150
-    products: float = 58  # elements of a tile, for one step
-    shortest: float = 123  # step
-    latency: float = 900  # of a load, which the stages must cover
-    promotion: float = 60  # for each step
-    loads: float = 152  # bytes, into one multiprocessor
-    stores: float = 39
-    scattered: float = 2  # times as long, for the turned sums of a split
-    cache: float = 13_700  # bytes, for the whole GPU
+    launch: float = 4610
+    first: float = 2.85  # for each row and column of a tile, until its first stage is full
+    per_tile: float = 265
+    products: float = 64.3  # elements of a tile, for one step
+    shortest: float = 133  # step
+    promotion: float = 70  # for each step, if there is only one more set of accumulators
+    loads: float = 151  # bytes, into one multiprocessor
+    stores: float = 67.5
+    scattered: float = 3.86  # times as long, for the turned sums of a split
+    cache: float = 16_600  # bytes, for the whole GPU
+    split_line: float = 0.45  # what more a line costs there if it starts within one of the cache's lines
+    split_sector: float = 1.62  # and within a sector
+    split_panel: float = 0.94  # and if tiles do not start with whole panels
+    power: float = 0.327  # loads draw power, which the tensor cores then lack
+    sustained: float = 0.3  # and the more so in a long run
     memory: float = 2300
-    refill: float = 300  # what the stages add to a step, where it reads memory
-    result: float = 0.5  # the share of it that reaches memory
-    split_line: float = (
-        0.3  # what more a line costs that starts within one of the cache's; and within a sector
-    )
-    split_sector: float = 0.5
-    split_cache: float = 1.7  # times as much more, for the cache
-    power: float = 0.16  # a long run is limited by power, which loads draw
-    cluster: float = 300
-    summing: float = 1450
-    parts: float = 3650  # bytes
+    reread: float = 0.088  # the share of a factor that memory gives twice, if several tiles need it
+    result: float = 0.772  # the share of the result that reaches memory
+    cluster: float = 152
+    signals: float = 224  # for each time round the ring, in a cluster
+    summing: float = 1270
+    parts: float = 2500  # bytes
 
 
 COSTS = Costs()
+
+
+def clusters_in(sms: int, cluster: int) -> int:
+    """A cluster lies within one group of multiprocessors, and not all groups have a multiple of four."""
+    return max((sms if cluster <= 2 else sms * 10 // 11) // cluster, 1)
 
 
 def _more(costs: Costs, misalignment: int) -> float:
@@ -81,35 +88,42 @@ def _more(costs: Costs, misalignment: int) -> float:
 
 
 def nanoseconds(costs: Costs, choice: Choice, problem: Problem, sms: int) -> float:
-    (rows, cols, cluster, num_splits, turned), members = choice, problem.members
-    a, b = problem.sides(turned)
-    m, n, height = a.length, b.length, rows * cluster
+    (rows, cols, cluster, num_splits, turned), members, k_bytes = choice, problem.members, problem.k_bytes
+    (a, b), abreast, sms = problem.sides(turned), abreast_in(cluster), cluster * clusters_in(sms, cluster)
+    m, n, height = a.length, b.length, rows * cluster // abreast
     down = maximum(m / height + 0.5, 1.0) if problem.is_uneven else ceil_div(m, height)
-    tiles = members * num_splits * down * cluster * ceil_div(n, cols)
+    across = ceil_div(n, cols * abreast)
+    tiles = members * num_splits * down * across * cluster
     waves = tiles / sms + 0.5 if problem.is_uneven else ceil_div(tiles, sms)
-    steps = ceil_div(problem.k_bytes, STEP_BYTES * num_splits)
+    steps = ceil_div(k_bytes, STEP_BYTES * num_splits)
 
     a_lines, b_lines = minimum(rows, m), cols if b.k_major else ceil_to(cols, 64)
-    b_misalignment = b.misalignment if b.k_major else maximum(b.misalignment, minimum(cols % 64, 1))
-    a_more, b_more = a_lines * _more(costs, a.misalignment), b_lines * _more(costs, b_misalignment)
-    loads = STEP_BYTES * (a_lines + b_lines + a_more + b_more)
-    cached = STEP_BYTES * (a_lines + b_lines / cluster + (a_more + b_more / cluster) * costs.split_cache)
-    stages = minimum(SHARED_BYTES // STEP_BYTES // (rows + b_lines) - 1, MOST_STAGES)
-    products = rows * maximum(cols, 32 + cols // 2) / costs.products + costs.promotion * problem.promotes
-    step = maximum(products, loads / costs.loads, costs.shortest, costs.latency / stages)
+    a_more, b_more = _more(costs, a.misalignment), _more(costs, b.misalignment)
+    if not b.k_major:
+        b_more = if_less(0, minimum(cols % 64, n - cols), maximum(b_more, costs.split_panel), b_more)
+    cached = a_lines * (1 + a_more) / abreast + b_lines * (1 + b_more) / (cluster // abreast)
+    from_cache = tiles * steps * cached * (STEP_BYTES / costs.cache)
+    m_read, n_read = (
+        length * if_less(1, count, 1 + costs.reread, 1) for length, count in ((m, across), (n, down))
+    )
+    from_memory = (
+        members * ((m_read + n_read) * k_bytes + m * n * problem.out_bytes * costs.result) / costs.memory
+    )
+
+    products = rows * maximum(cols, 32 + cols // 2) / costs.products
+    products += costs.promotion if problem.promotes and cols > 128 else 0
+    step = maximum(products, (a_lines + b_lines) * (STEP_BYTES / costs.loads), costs.shortest)
+    if cluster > 1:
+        step += costs.signals / minimum(SHARED_BYTES // STEP_BYTES // (rows + b_lines) - 1, MOST_STAGES)
     stored = if_less(1, num_splits, 4 * (costs.scattered if turned else 1), problem.out_bytes)
     computing = waves * (steps * step + costs.per_tile + rows * cols * stored / costs.stores)
 
-    from_cache = tiles * steps * cached / costs.cache
-    from_memory = (
-        members * ((m + n) * problem.k_bytes + m * n * problem.out_bytes * costs.result) / costs.memory
-    )
-    from_memory += steps * costs.refill / stages
+    power = costs.power + costs.sustained * computing / (computing + 2e5)
+    squares = [time * time for time in (computing + from_cache * power, from_cache, from_memory)]
+    starting = costs.launch + costs.first * (rows + cols) + (costs.cluster if cluster > 1 else 0)
     summing = if_less(1, num_splits, costs.summing + members * m * n * num_splits * (4 / costs.parts), 0)
-    squares = [time * time for time in (computing + from_cache * costs.power, from_cache, from_memory)]
-    total = costs.launch + square_root(square_root(sum(square * square for square in squares))) + summing
-    # The blocks of a cluster lie one below the other, so it needs two rows of tiles.
-    return as_float(if_less(height - 64, m, total + costs.cluster * (cluster - 1), math.inf))
+    total = starting + square_root(square_root(sum(square * square for square in squares))) + summing
+    return as_float(if_less(height - 64, m, total, math.inf))  # each warpgroup must have some rows
 
 
 def _split(choice: Choice, problem: Problem, sms: int) -> Choice:
@@ -121,14 +135,15 @@ def _split(choice: Choice, problem: Problem, sms: int) -> Choice:
     return choice._replace(num_splits=maximum(most, 1))
 
 
-def _widths(problem: Problem, rows: int, cluster: int, turned: bool, sms: int) -> list[int]:
+def _unsplit(problem: Problem, rows: int, cluster: int, turned: bool, sms: int) -> list[Choice]:
     """The narrowest tiles that take the fewest waves, and one wave more; and those cut to whole panels."""
-    (a, b), slots = problem.sides(turned), sms // cluster
-    down = problem.members * ceil_div(a.length, rows * cluster)
-    waves = ceil_div(down * ceil_div(b.length, WIDEST[rows]), slots)
-    least = [ceil_div(b.length, maximum(count * slots // down, 1)) for count in (waves, waves + 1)]
+    (a, b), slots, abreast = problem.sides(turned), clusters_in(sms, cluster), abreast_in(cluster)
+    down = problem.members * ceil_div(a.length, rows * cluster // abreast)
+    waves = ceil_div(down * ceil_div(b.length, WIDEST[rows] * abreast), slots)
+    least = [ceil_div(b.length, maximum(count * slots // down, 1) * abreast) for count in (waves, waves + 1)]
     whole = [minimum(ceil_to(cols, 64), ceil_to(b.length, 16)) for cols in least]
-    return [*(ceil_to(cols, 16) for cols in least), whole[0]] if turned else whole
+    widths = [*(ceil_to(cols, 16) for cols in least), whole[0]] if turned else whole
+    return [Choice(rows, cols, cluster, 1, turned) for cols in widths]
 
 
 def choices_for(problem: Problem, sms: int) -> list[list[Choice]]:
@@ -141,11 +156,12 @@ def choices_for(problem: Problem, sms: int) -> list[list[Choice]]:
         whole = [Choice(*tile, cluster, 1) for tile in tiles for cluster in (1, 2)[: min(tile[0] // 64, sms)]]
         split = [_split(choice, problem, sms) for choice in whole if choice.cluster == 1 and may_split]
         return [[choice] for choice in whole + split]
-    turned, found = problem.may_turn and bool(problem.b.length >= 64), []
-    for rows in WIDEST:
-        for cluster in (1, 2)[:sms]:
-            widths = _widths(problem, rows, cluster, turned, sms)
-            found.append([Choice(rows, cols, cluster, 1, turned) for cols in widths])
+    turned = problem.may_turn and bool(problem.b.length >= 64)
+    # Squares of four gain only where the cache has to give misaligned lines.
+    largest = 4 if not problem.has_groups and problem.a.misalignment + problem.b.misalignment else 2
+    kernels = [(rows, cluster, turned) for rows, cluster in _KERNELS if cluster <= min(largest, sms)]
+    kernels += [(64, 1, False), (128, 1, False)] if turned else []
+    found = [_unsplit(problem, *kernel, sms) for kernel in kernels]
     if may_split:
         turned = turned and bool(problem.a.length <= 64)
         length = ceil_to(problem.sides(turned)[1].length, 16)

@@ -72,7 +72,7 @@ def _as_small(call: Call, gemm: Gemm, has_tensor_cores: bool) -> bool:
         return False
     # One of a few sizes, since each is a branch of the prepared call. The results need room too.
     needed = maximum(stop, cut.threads * 16 * max(sizes))
-    shared_bytes = next(kib * 1024 for kib in (13, 19, 27, 40, 64) if needed <= kib * 1024)
+    shared_bytes = next(kib * 1024 for kib in (19, 27, 40, 64) if needed <= kib * 1024)
     down, across, bands = ceil_div(cut.rows, 4), ceil_div(n, 4), ceil_div(m, cut.rows)
     per_split = ceil_div(members, cut.members) * bands
 

@@ -1,12 +1,13 @@
 """The launches of the kernels that cut the output into tiles."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from .._compiler import ceil_div
 from .._dtypes import HALVES, int32
-from .._runtime import RAGGED_EXTENT, Call, as_int32, as_int64, ceil_to, maximum, minimum, suits_tensor_map
+from .._runtime import RAGGED_EXTENT, Call, as_int32, as_int64, maximum, minimum, suits_tensor_map
 from ..device._arguments import (
     can_stage,
     divisor_of,
@@ -21,7 +22,7 @@ from ..device._staged_output import StagedOutput
 from ..device._turned_output import TurnedOutput
 from . import config, config_sm90, costs_sm90
 from .config import Grouping, Layouts, Route
-from .costs_sm90 import Problem, Side
+from .costs_sm90 import Choice, Problem, Side
 from .kernels.block_scales import BlockScales
 from .kernels.gemm_sm80 import gemm_fma, gemm_mma
 from .kernels.gemm_sm90 import gemm_wgmma
@@ -76,6 +77,7 @@ def _problem_of(gemm: Gemm, like: Layouts, misalignments: list[int]) -> Problem:
         k * gemm.a.dtype.itemsize,
         gemm.out.dtype.itemsize,
         may_split=not gemm.groups and outer == 1,
+        has_groups=bool(gemm.groups),
         may_turn=not gemm.groups and gemm.out.dtype in HALVES and can_stage(gemm.out),
         is_uneven=bool(gemm.groups and not gemm.groups.along_k),
         promotes=config_sm90.needs_promotion(gemm.a.dtype, like.has_blocks),
@@ -84,55 +86,52 @@ def _problem_of(gemm: Gemm, like: Layouts, misalignments: list[int]) -> Problem:
 
 
 def _on_hopper(call: Call, gemm: Gemm, like: Layouts, misalignments: list[int]) -> None:
-    problem, tf32, sms = _problem_of(gemm, like, misalignments), gemm.product.tf32, call.multiprocessors
-    rows, cols, cluster, num_splits, turned = costs_sm90.choose(problem, sms)
-    formed, along_k = gemm.transposed() if turned else gemm, bool(gemm.groups and gemm.groups.along_k)
-    a, b, (a_side, b_side) = formed.a, formed.b, problem.sides(turned)
+    problem = _problem_of(gemm, like, misalignments)
+    choice = costs_sm90.choose(problem, call.multiprocessors)
+    formed = gemm.transposed() if choice.turned else gemm
 
     def launch(out: Output, part: int) -> None:
-        stored = out.matrix.data
-        staged = stored.dtype if can_stage(stored) and (stored.dtype in HALVES or not turned) else None
-        if turned:
-            zero = out.alpha.dtype.type(0)
-            out = output_of(stored.transposed(), out.alpha, zero) if part else formed.output()
-        room, k_major = (
-            cols if problem.promotes else config_sm90.WIDEST[rows],
-            (a_side.k_major, b_side.k_major),
-        )
-        chosen = config_sm90.gemm_config(
-            rows, room, cluster, (a.dtype, b.dtype), k_major, staged, turned, problem.promotes
-        )
-        # With few rows, the rest of A's tile is never loaded, and what it gives is never stored.
-        lines = minimum(ceil_to(maximum(a.shape[2], rows - 48), 8), rows) if a_side.k_major else rows
-        if along_k:
-            left: Any = ragged_tensor_of(a, chosen.a_layout, tf32=tf32)
-            right: Any = ragged_tensor_of(b, chosen.b_layout, cluster=cluster, tf32=tf32)
-        else:
-            left = tma_tensor_of(a, chosen.a_layout, 1, lines if a_side.k_major else None, tf32)
-            right = tma_tensor_of(b, chosen.b_layout, cluster, cols if b_side.k_major else None, tf32)
-        target, result = out.matrix.data, out
-        if chosen.staging:
-            for_out = ragged_tensor_of if problem.is_uneven else tma_tensor_of
-            kind: Any = TurnedOutput if turned else StagedOutput
-            result = kind(out, for_out(target, chosen.staging.tiles.layout), chosen.staging)
-        # Two tiles may store the same results, unless they read the old ones.
-        overlaps = not out.style.reads, not out.style.reads and not problem.has_blocks
-        schedule, count = _schedule(call, formed, target.shape, rows, cols, cluster, part, room, overlaps)
-        stages = Stages(*chosen.stages_of(lines, cols))
-        args, blocks = (
-            (chosen, stages, left, right, result, schedule, _scales(gemm)),
-            minimum(count, sms // cluster),
-        )
-        call.launch(
-            gemm_wgmma,
-            args,
-            blocks * cluster,
-            chosen.roles.threads,
-            config_sm90.SHARED_BYTES,
-            cluster=cluster,
-        )
+        if choice.turned:
+            parts = out.matrix.data.transposed(), out.alpha, out.beta
+            out = output_of(*parts) if part else formed.output()
+        _launch_wgmma(call, formed, out, problem, choice, part)
 
-    with_split_k(call, gemm, num_splits, config_sm90.STEP_BYTES // a.dtype.itemsize, launch)
+    with_split_k(call, gemm, choice.num_splits, config_sm90.STEP_BYTES // gemm.a.dtype.itemsize, launch)
+
+
+def _launch_wgmma(call: Call, gemm: Gemm, out: Output, problem: Problem, choice: Choice, part: int) -> None:
+    """`gemm` and `out` are as the kernel sees them, so transposed if the choice is turned."""
+    (rows, cols, cluster, _, turned), target = choice, out.matrix.data
+    is_staged = target.dtype in HALVES if turned else can_stage(target)
+    room = cols if problem.promotes else config_sm90.WIDEST[rows]
+    types, k_major = (gemm.a.dtype, gemm.b.dtype), tuple(side.k_major for side in problem.sides(turned))
+    staged = target.dtype if is_staged else None
+    chosen = config_sm90.gemm_config(rows, room, cluster, types, k_major, staged, turned, problem.promotes)
+    stages, result = Stages(*chosen.stages_of(gemm.a.shape[2], cols)), out
+    if chosen.staging:
+        kind: Any = TurnedOutput if turned else StagedOutput
+        for_out = ragged_tensor_of if problem.is_uneven else tma_tensor_of
+        result = kind(out, for_out(target, chosen.staging.tiles.layout), chosen.staging)
+    # Two tiles may store the same results, unless they read the old ones.
+    overlaps = not out.style.reads, not out.style.reads and not problem.has_blocks
+    more = room, overlaps, chosen.abreast
+    schedule, count = _schedule(call, gemm, target.shape, rows, cols, cluster, part, *more)
+    args = chosen, stages, *_factors(gemm, stages), result, schedule, _scales(gemm)
+    blocks = cluster * minimum(count, costs_sm90.clusters_in(call.multiprocessors, cluster))
+    call.launch(gemm_wgmma, args, blocks, chosen.roles.threads, config_sm90.SHARED_BYTES, cluster=cluster)
+
+
+def _factors(gemm: Gemm, stages: Stages) -> Iterator[Any]:
+    chosen, tf32 = stages.config, gemm.product.tf32
+    layouts, sharers = (
+        (chosen.a_layout, chosen.b_layout),
+        (chosen.abreast, chosen.ring.cluster // chosen.abreast),
+    )
+    for factor, layout, cluster, lines in zip((gemm.a, gemm.b), layouts, sharers, stages.lines, strict=True):
+        if gemm.groups and gemm.groups.along_k:
+            yield ragged_tensor_of(factor, layout, cluster=cluster, tf32=tf32)
+        else:
+            yield tma_tensor_of(factor, layout, cluster, lines.item(), tf32)
 
 
 def _on_any_gpu(call: Call, gemm: Gemm, route: Route, like: Layouts) -> None:

@@ -105,6 +105,8 @@ def tables_per_sm(sharing: Sharing, dtype: np.dtype, arch: Architecture) -> int:
 # The full product. A warp's table has `1 << bits` slots, of which it fills at most half.
 FEWEST_BITS, MOST_BITS = 7, 10
 TABLE_WARPS = 2  # in a block
+WAYS, MERGED_TERMS = 12, 256  # the most entries and terms of a row that one thread takes
+FEW_ROWS, GUESSED_TASKS = 2**13, 3  # up to so many rows, so many tasks for each are guessed
 TASK_SHARE = 400  # of the entries that a row can have; a little under what the largest table holds
 MOST_TASKS = 2**23  # beyond one for each row; past that the shares grow, which bounds the scratch memory
 TASK_BAND = 2**22
@@ -126,18 +128,14 @@ class SpgemmConfig:
 
 def term_share(entries: int) -> int:
     """A task's terms, in `TASK_SHARE`s, where A has so many entries. Each task searches B's rows anew."""
-    return maximum(entries // TERMS[0], TERMS[1])
-
-
-TERMS = [2**14, 4]
-THREADS = [2048, 1024]
+    return maximum(entries // 2**14, 4)
 
 
 def table_threads(config: SpgemmConfig, arch: Architecture) -> int:
     """On a multiprocessor, which limits their registers. Before sm_90 they need more than 64."""
     if config.ring.dtype.itemsize > 8 or arch.number < 90:
         return 512 if config.ring.dtype.itemsize > 8 else 640
-    return THREADS[config.fills]
+    return 1024
 
 
 def survey_shape(rows: int, entries: int, multiprocessors: int) -> tuple[int, int]:

@@ -7,9 +7,10 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import ceil_div, static
-from .._runtime import Architecture, Tensor, if_less, maximum, minimum
+from .._runtime import Architecture, Tensor, cheapest, if_less, maximum, minimum
 from ..device._tilings import FmaTiling, MmaTiling
 from ..layout import Padded
+from . import costs
 from .operands import Options
 
 SUBWARP_BLOCK = 256  # threads
@@ -34,14 +35,26 @@ def _tile_rows(size: int, most: int) -> int:
     )
 
 
+def narrow_tiles(size: int) -> list[tuple[int, int]]:
+    """The candidates for 16-bit types. With few columns, flatter tiles put more loads in flight."""
+    rows = _tile_rows(size, 128)
+    widths = {128: (64, 128), 64: (32, 64, 128)}.get(rows, (32, 64, 128, 256))
+    return [(rows, n) for n in widths] + [(flat, n) for flat in (32, 64) for n in (32, 64) if flat < rows]
+
+
 def mma_tile(options: Options, cols: int, arch: Architecture, sms: int) -> tuple[int, int]:
     """As wide as fills the GPU, since each tile reads its blocks of A anew."""
     dtype, facts = options.product.factors, options.facts
     rows, width = _tile_rows(facts.size, 64 if dtype.itemsize == 8 or arch.number < 80 else 128), 64
+    if dtype.itemsize == 2 and arch.number >= 80:
+        tiles = narrow_tiles(facts.size)
+        return tiles[
+            cheapest([costs.gathering(costs.COSTS, facts, cols, 1, 0.0, sms, (*tile, 2)) for tile in tiles])
+        ]
     widest = (128 if rows >= 64 else 256) // (2 if dtype.itemsize == 8 else 1)
     for wider in (n for n in (128, 256) if n <= widest):
-        tiles = facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, wider)
-        width = if_less(wider // 2, cols, if_less(tiles, sms, width, wider), width)
+        count = facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, wider)
+        width = if_less(wider // 2, cols, if_less(count, sms, width, wider), width)
     return rows, width
 
 
@@ -53,9 +66,7 @@ def mma_tiling(options: Options, cols: int, b_k_major: bool, arch: Architecture,
     is_crowded = rows == 16 and facts.block_rows * ceil_div(cols, width) >= 8 * sms
     stages, depth = 3 if arch.number >= 80 and not is_crowded else 2, line_bytes // dtype.itemsize
     warps = (2, 2) if rows == 128 else (1, 4) if width > 32 else (min(rows // 16, 2), 2)
-    return MmaTiling(
-        dtype, dtype, rows, width, depth, *warps, stages, not options.transposed, b_k_major
-    )
+    return MmaTiling(dtype, dtype, rows, width, depth, *warps, stages, not options.transposed, b_k_major)
 
 
 def sddmm_tiling(

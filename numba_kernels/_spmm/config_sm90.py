@@ -154,9 +154,14 @@ class SpreadConfig:
     cols: int
     roles: Roles
     ring: Ring
+    a_tiles: Tiles
     b_tiles: Tiles
     staging: Staging | None
     shared_bytes: int
+
+    @property
+    def a_stages(self) -> int:
+        return self.a_tiles.count // self.ring.consumer_warps
 
 
 def spread_width(shape: tuple[int, ...], sms: int) -> int:
@@ -172,8 +177,10 @@ def spread_config(
     memory = SharedPlan()
     staging = None if staged is None else memory.staging(cols, staged, 8)
     b = Swizzled(64, cols if b_k_major else ceil_to(cols, 64), dtype, by_columns=b_k_major)
-    b_tiles, ring = memory.tiles(b, 5), memory.ring(5, 8, cluster=2)  # which leaves some of the L1 cache to A
-    return SpreadConfig(size, cols, Roles(2), ring, b_tiles, staging, memory.nbytes)
+    a_tiles = memory.tiles(Swizzled(16, 64, dtype), 8 * 4)
+    stages = min((_SHARED_BYTES - 1024 - memory.nbytes) // b.nbytes, 8)
+    b_tiles, ring = memory.tiles(b, stages), memory.ring(stages, 8, cluster=2)
+    return SpreadConfig(size, cols, Roles(2), ring, a_tiles, b_tiles, staging, memory.nbytes)
 
 
 @static

@@ -16,40 +16,40 @@ STREAM_COLS, STREAM_DEPTH = 128, 96
 
 
 class Costs(NamedTuple):
-    """Nanoseconds, or bytes in a nanosecond. `python -m tools.fit_spmm_costs` fits them."""
+    """Nanoseconds, or bytes in a nanosecond. `python -m tools.fit_costs` fits them."""
 
-    launch: float = 5150
-    memory: float = 1770
-    summing: float = 1880  # the kernel that adds up the splits, and the bytes of their sums
-    sums: float = 5260
-    split_line: float = 0.112  # `more`, where B's lines start within the cache's lines; and within sectors
-    split_sector: float = 0.437
-    repacking: float = 2000  # the kernel that copies B, and its bytes
-    repacked: float = 1500
+    launch: float = 5080
+    memory: float = 1860
+    summing: float = 1900  # the kernel that adds up the splits, and the bytes of their sums
+    sums: float = 2730
+    split_line: float = 0.0516  # `more`, where B's lines start within the cache's lines; and within sectors
+    split_sector: float = 0.384
+    repacking: float = 1300  # the kernel that copies B, and its bytes
+    repacked: float = 1400
     # `spmm_mma`
-    gather_tile: float = 114
-    gather_latency: float = 1290
-    gather_loads: float = 76.4
+    gather_tile: float = 40.7
+    gather_latency: float = 1150
+    gather_loads: float = 70.4
     gather_products: float = 1500  # multiply-adds
-    gather_cache: float = 10_900
-    gather_stores: float = 6.58
+    gather_cache: float = 9150
+    gather_stores: float = 6.21
     # `spmm_wgmma`
-    group_tile: float = 165
-    group_step: float = 142
-    group_piece: float = 48
-    group_loads: float = 79.2
-    group_products: float = 3540
-    group_cache: float = 10_800
-    group_stores: float = 14
+    group_tile: float = 158
+    group_step: float = 126
+    group_piece: float = 53.8
+    group_loads: float = 85.5
+    group_products: float = 4570
+    group_cache: float = 9100
+    group_stores: float = 13.3
     # `spmm_stream`
-    stream_tile: float = 9280
-    stream_row: float = 0.801
-    stream_block: float = 33
-    stream_least: float = 4.05  # for each row of B
+    stream_tile: float = 8170
+    stream_row: float = 1.1
+    stream_block: float = 33.1
+    stream_least: float = 4.34  # for each row of B
     # `spmm_spread`
-    spread_tile: float = 4000
-    spread_products: float = 3400
-    spread_step: float = 450
+    spread_tile: float = 3680
+    spread_products: float = 3530
+    spread_step: float = 400
 
 
 COSTS = Costs()
@@ -61,6 +61,10 @@ def _together(costs: Costs, facts: Facts, cols: int, itemsize: int, splits: int,
     squares = [time * time for time in (moved / costs.memory, *map(as_float, times))]
     summing = if_less(1, splits, costs.summing + splits * facts.shape[0] * cols * 4 / costs.sums, 0)
     return costs.launch + square_root(square_root(sum(square * square for square in squares))) + summing
+
+
+def copying(costs: Costs, nbytes: int) -> float:
+    return costs.repacking + nbytes / costs.repacked
 
 
 def gathering(
@@ -90,7 +94,8 @@ def grouped(costs: Costs, facts: Facts, cols: int, splits: int, more: float, sms
     products = pieces * grouping.depth * width * (grouping.height + 16) / costs.group_products
     step = maximum(costs.group_step + costs.group_piece * pieces, nbytes / costs.group_loads, products)
     tile = facts.steps / groups * step / splits + costs.group_tile + 128 * width / costs.group_stores
-    busy, cached = ceil_div(groups * strips * splits, sms) * tile, facts.steps * strips * nbytes
+    shared = if_less(0, strips % 2, 0, pieces * piece) if grouping.height % 64 == 0 else 0  # by a cluster
+    busy, cached = ceil_div(groups * strips * splits, sms) * tile, facts.steps * strips * (nbytes - shared)
     return _together(costs, facts, cols, 2, splits, busy, cached / costs.group_cache)
 
 

@@ -4,11 +4,10 @@ from typing import Any
 
 from .. import _dtypes
 from .._compiler import ceil_div
-from .._gemm.config import SCRATCH_BYTES
 from .._runtime import Call, Product, Tensor, as_int32, if_less, minimum, suits_tensor_map
 from ..device._arguments import can_stage, divisor_of, held_output_of, matrix_of, output_of, tma_tensor_of
 from . import config, config_sm90
-from .copies import in_chunks_of_blocks, repacked
+from .copies import in_chunks_of_blocks
 from .kernels.entries import round_to_tf32
 from .kernels.sddmm_sm80 import sddmm_tiles
 from .kernels.sddmm_sm90 import SampleScheduler, sddmm_wgmma
@@ -31,10 +30,6 @@ def sddmm(
     has_shape = facts.size % 16 == 0 and x.shape[1] >= _SHALLOWEST and facts.blocks
     lines = x if x_by_rows else x.transposed(), y if y_by_rows else y.transposed()
     suits_hopper = call.arch.has_wgmma and has_type and has_shape and all(map(suits_tensor_map, lines))
-    # By columns, a small block has only part of each line of the cache, and here each block is read often.
-    is_reread = facts.blocks * facts.size >= 16 * y.shape[0] and y.size * dtype.itemsize <= 2 * SCRATCH_BYTES
-    if suits_hopper and not y_by_rows and facts.size * dtype.itemsize % 128 and is_reread:
-        y, y_by_rows = repacked(call, y, dtype), True
     (_wgmma if suits_hopper else _tiles)(call, product, facts, x, y, (x_by_rows, y_by_rows), values, index)
 
 

@@ -85,9 +85,7 @@ class Listing:
         has_repeats, room = bool((keys[1:] == keys[:-1]).any()), (len(starts) - 1) * ceil_div(shape[1], size)
         has_places = size in (16, 32) and table is not None and 0 < room <= 6 * len(slot) and not has_repeats
         if has_places:
-            arrays = {
-                "places": _places(self.entries, len(starts) - 1, shape[1], size)
-            } | arrays  # first, so aligned
+            arrays["places"] = _places(self.entries, len(starts) - 1, shape[1], size)
         ends = np.cumsum([0, *(array.size for array in arrays.values())]).tolist()
         self.facts = Facts(
             shape,
@@ -123,9 +121,9 @@ class Listing:
 
 
 def _places(entries: tuple[np.ndarray, ...], block_rows: int, cols: int, size: int) -> np.ndarray:
-    """For each block row and each 16 columns, their place in the values or -1; in whole steps of 64."""
+    """For each block row and each 16 columns, their place in the values or -1; up to a multiple of 128."""
     (block_row, slot, block_col), pieces = (each[:, None] for each in entries), np.arange(size // 16)
-    places = np.full((block_rows, ceil_div(cols, 64) * 4), -1, np.int32)
+    places = np.full((block_rows, ceil_div(cols, 128) * 8), -1, np.int32)
     places[block_row, block_col * len(pieces) + pieces] = slot * size + 16 * pieces
     return places
 

@@ -91,11 +91,9 @@ def _dense_rate(dtype: np.dtype, arch: Architecture) -> float:
     return _DENSE[dtype.itemsize] * (1 if arch.has_wgmma or dtype.itemsize == 8 else 0.5)
 
 
-def waste_of(b: Tensor, size: int) -> float:
-    """What more B's lines cost than whole lines of the cache. By columns, a block meets only part of one."""
-    known = costs.COSTS
-    if b.is_column_major():
-        return known.split_sector if size * b.dtype.itemsize % 128 else 0.0
+def waste_of(b: Tensor) -> float:
+    """What more B's lines cost than whole lines of the cache."""
+    known, b = costs.COSTS, b.transposed() if b.is_column_major() else b
     return if_less(
         0, b.misalignment(32), known.split_sector, if_less(0, b.misalignment(128), known.split_line, 0)
     )
@@ -106,10 +104,8 @@ def _best_way(
 ) -> Estimate:
     """`time(splits, more)` is the kernel's. Its grid fits the GPU `room` times, and a tile has `steps`."""
     splits = maximum(minimum(room, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
-    more, nbytes = waste_of(b, options.facts.size), b.size * b.dtype.itemsize
-    copying = if_less(
-        nbytes, 2 * SCRATCH_BYTES, costs.COSTS.repacking + nbytes / costs.COSTS.repacked, math.inf
-    )
+    more, nbytes = waste_of(b), b.size * b.dtype.itemsize
+    copying = if_less(nbytes, 2 * SCRATCH_BYTES, costs.copying(costs.COSTS, nbytes), math.inf)
     whole, split, repacked = time(1, more), time(splits, more), time(1, 0.0) + copying
     repacks, least = if_less(repacked, minimum(whole, split), 1, 0), minimum(whole, split, repacked)
     return Estimate(least, if_less(least, split, 1, splits), repacks)

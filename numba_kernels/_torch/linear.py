@@ -12,9 +12,8 @@ from .._spmm import BlockedEll
 from .._spmm.api import sampled_values
 from .._spmm.pattern import Pattern
 from .._spmm.product import product_with
-from .._spmm.routes import gains_from_transposing
 from .operands import checked_operands, gradient_for, product_type
-from .operators import needs_only_values, register
+from .operators import are_plain, needs_only_values, register
 from .patterns import SCHEMA, checked_pattern, pattern_of
 from .sharding import Axes
 from .spmm import product, sampled
@@ -81,7 +80,7 @@ class BlockSparseLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         values, bias = self.values, self.bias
-        if not (is_plain := needs_only_values(x, values, bias)):
+        if not (is_plain := are_plain(x, values, bias) and x.layout == torch.strided):
             if bias is None:
                 x, values = checked_operands(x=x, values=values)
             else:
@@ -89,7 +88,12 @@ class BlockSparseLinear(nn.Module):
         if (shape := x.shape)[-1:] != (self.in_features,):
             raise ValueError(f"x has shape {tuple(shape)}; expected a last axis of {self.in_features}")
         tokens = x if len(shape) == 2 else x.reshape(-1, self.in_features)
-        y = (_affine if is_plain else _linear)(tokens, values, bias, *self._described())
+        if is_plain and not torch.is_grad_enabled():
+            y = _affine(tokens, values, bias, *self._described())
+        elif is_plain and self.block_size % 8 == 0 and _are_alike(x, values, bias):
+            y = _PlainLinear.apply(tokens, values, bias, pattern_of(*self._described()))
+        else:
+            y = _linear(tokens, values, bias, *self._described())
         return y if len(shape) == 2 else y.view(*shape[:-1], self.out_features)
 
     def to_blocked_ell(self) -> BlockedEll:
@@ -123,6 +127,11 @@ class BlockSparseLinear(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+def _are_alike(x: Tensor, values: Tensor, bias: Tensor | None) -> bool:
+    dtype = x.dtype
+    return dtype.is_floating_point and values.dtype == dtype and (bias is None or bias.dtype == dtype)
+
+
 def _affine(x: Tensor, values: Tensor, bias: Tensor | None, *described: Any) -> Tensor:
     """x @ weight.T + bias, in one kernel."""
     return product_with(pattern_of(*described).beside(values), values, x, by_rows=True, bias=bias)
@@ -142,10 +151,6 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, values), dx, dvalues, dbias = ctx.saved_tensors, None, None, None
-    if needs_only_values(grad, x, values) and grad.dtype == x.dtype == values.dtype and not x.is_complex():
-        pattern = pattern_of(*ctx.described)
-        if not gains_from_transposing(pattern.facts.size, values.itemsize, len(x)):
-            return *_plain_gradients(ctx, pattern, grad, x, values), *[None] * 5
     if ctx.needs_input_grad[0]:
         dx = product(values.conj(), grad.mT, True, True, 1, None, "ieee", *ctx.described)
         dx = gradient_for(x.shape, x.dtype, dx.mT)
@@ -157,16 +162,36 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dx, dvalues, dbias, *[None] * 5
 
 
-def _plain_gradients(ctx: Any, pattern: Pattern, grad: Tensor, x: Tensor, values: Tensor) -> tuple[Any, ...]:
-    """The same with no operator between, since a very sparse layer's kernels are quicker than those are."""
-    (wants_x, wants_values, wants_bias, *_), dx, dvalues = ctx.needs_input_grad, None, None
-    if wants_x:
-        dx = product_with(pattern.by_columns.beside(values), values, grad, True, by_rows=True)
-    if wants_values:
-        dvalues = sampled_values(
-            pattern.beside(values), grad.mT, x.mT, None, values.shape[1], None, "ieee", stream=None
+class _PlainLinear(torch.autograd.Function):
+    """`_linear` for plain tensors of one real type. A very sparse layer mostly waits for the host."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, values: Tensor, bias: Tensor | None, pattern: Pattern) -> Tensor:
+        ctx.save_for_backward(x, values)
+        ctx.pattern = pattern
+        return product_with(pattern.beside(values), values, x, by_rows=True, bias=bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        pattern, (x, values), (wants_x, wants_values, wants_bias, _) = (
+            ctx.pattern,
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
         )
-    return dx, dvalues, grad.sum(0).to(ctx.bias_type) if wants_bias else None
+        if not needs_only_values(grad, x, values):
+            ctx.described, ctx.bias_type = (
+                (None, pattern.handle, *pattern.facts.shape, pattern.facts.size),
+                x.dtype,
+            )
+            return _backward(ctx, grad)[:4]
+        dx = dvalues = None
+        if wants_x:
+            dx = product_with(pattern.by_columns.beside(values), values, grad, True, by_rows=True)
+        if wants_values:
+            dvalues = sampled_values(
+                pattern.beside(values), grad.mT, x.mT, None, values.shape[1], None, "ieee", stream=None
+            )
+        return dx, dvalues, grad.sum(0) if wants_bias else None, None
 
 
 def _tangent(inputs: Any, tangents: Any) -> Tensor:

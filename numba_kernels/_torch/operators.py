@@ -36,6 +36,13 @@ def needs_only_values(*tensors: Any) -> bool:
     return True
 
 
+def are_plain(*tensors: Any) -> bool:
+    """`needs_only_values`, but for the gradients."""
+    if _is_compiling() or _is_under_dynamo() or _may_be_transformed() or _is_autocasting():
+        return False
+    return all(tensor is None or (type(tensor) in _PLAIN and tensor.is_cuda) for tensor in tensors)
+
+
 def register(
     name: str,
     schema: str,

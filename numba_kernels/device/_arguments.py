@@ -73,16 +73,18 @@ def schedule_of(
     k_per_split: int = 0,
     room: int = 0,
     overlaps: tuple[bool, bool] = (False, False),
+    abreast: int = 1,
 ) -> Schedule:
     """On the host, for an output of four axes and tiles of `rows` x `cols`.
 
     If the kernel has `room` for so many columns, it is not compiled for `cols`. Along an axis that
     `overlaps`, the last tile moves back to end at the edge, since TMA is slow to give zeros past that.
     """
-    down, across = ceil_div(out_shape[2], rows * cluster), ceil_div(out_shape[3], cols)
+    stacked = rows * cluster // abreast
+    down, across = ceil_div(out_shape[2], stacked), ceil_div(out_shape[3], cols * abreast)
     if (count := out_shape[0] * out_shape[1] * down * across) >= 2**31 - 2**16:
         raise ValueError(f"the result has {count:,} tiles; expected fewer than 2 ** 31")
-    height = minimum(max(_BAND // (rows * cluster), 1), down)
+    height = minimum(max(_BAND // stacked, 1), down)
     divisors = (out_shape[1], down * across, height * across, height, maximum(down % height, 1))
     numbers = as_int32(down // height), as_int32(k), as_int32(k_per_split)
     last = tuple(
@@ -90,7 +92,7 @@ def schedule_of(
         for length, size, moves in zip(out_shape[2:], (rows, cols), overlaps, strict=True)
     )
     fields: Any = (*map(divisor_of, divisors), *numbers, as_int32(cols), last)
-    return Schedule(TileShape(rows, room or cols, cluster), as_int32(count), *fields)
+    return Schedule(TileShape(rows, room or cols, cluster, abreast), as_int32(count), *fields)
 
 
 def tma_tensor_of(
@@ -98,7 +100,7 @@ def tma_tensor_of(
 ) -> TmaTensor:
     """On the host, from a tensor of up to four axes whose lines are the layout's.
 
-    If `only` is given, so many of a tile's lines are moved, though the kernel's `boxes` do not say so.
+    If `only` is given, a box has so many lines, though the kernel's `boxes` do not say so.
     With `tf32`, loads round to that type.
     """
     stored = tensor.transposed() if layout.by_columns else tensor
@@ -107,7 +109,7 @@ def tma_tensor_of(
     last = tuple(as_int32(length - 1) for length in stored.shape[:2])
     return TmaTensor(
         boxes,
-        TensorMap(stored, boxes.lines if only is None else only // cluster, layout.width, tf32),
+        TensorMap(stored, boxes.lines if only is None else only, layout.width, tf32),
         last,
         zero,
         zero,

@@ -32,13 +32,13 @@ class Ring:
         return step % self.stages
 
     def at(self, step: Any) -> "PipelineState":
-        return PipelineState(
-            self, np.int32(step % self.stages), np.int32(step // self.stages % 2), self.stages
-        )
+        stage, phase = np.int32(step % self.stages), np.int32(step // self.stages % 2)
+        return PipelineState(self, shared_memory(_dtypes.int64, self.byte_offset), stage, phase, self.stages)
 
     def first(self, stages: Any) -> "PipelineState":
-        """Step 0 of a pipeline that goes round only so many of the stages, known at run time."""
-        return PipelineState(self, np.int32(0), np.int32(0), stages)
+        """For a whole warp: step 0 of a pipeline that uses only so many stages, known at run time."""
+        barriers = ptx.pinned(shared_memory(_dtypes.int64, self.byte_offset))
+        return PipelineState(self, barriers, np.int32(0), np.int32(0), stages)
 
     def start(self) -> None:
         """Every thread calls this before the roles part. It holds a barrier."""
@@ -79,6 +79,7 @@ class PipelineState:
     """A step's place in a `Ring`. Where steps are short, carrying this along spares each a division."""
 
     ring: Ring
+    barriers: Any
     stage: Any
     phase: Any
     stages: Any
@@ -88,11 +89,11 @@ class PipelineState:
         stage, stages = np.int32(self.stage + steps), self.stages
         wraps = stage >= stages
         return PipelineState(
-            self.ring, stage - stages if wraps else stage, self.phase ^ np.int32(wraps), stages
+            self.ring, self.barriers, stage - stages if wraps else stage, self.phase ^ np.int32(wraps), stages
         )
 
     def full(self) -> Any:
-        return shared_memory(_dtypes.int64, self.ring.byte_offset) + self.stage
+        return self.barriers + self.stage
 
     def empty(self) -> Any:
         return self.full() + self.ring.stages
@@ -128,3 +129,12 @@ class PipelineState:
             ptx.mbarrier_arrive(self.empty())
         if ring.cluster > 1 and lane < ring.cluster:
             ptx.mbarrier_arrive_cluster(self.empty(), lane)
+
+    def skip(self, steps: Any) -> "PipelineState":
+        """A consumer warp lets so many stages go by unused."""
+        state = self
+        for _ in rolled_range(steps):
+            state.wait()
+            state.release()
+            state = state.next()
+        return state

@@ -16,7 +16,8 @@ from ._output import Output
 class TileShape:
     rows: int
     cols: int
-    cluster: int  # its blocks take tiles one below the other
+    cluster: int  # its blocks take neighbouring tiles: so many `abreast`, and the others below those
+    abreast: int = 1
 
 
 @struct
@@ -89,10 +90,10 @@ class Schedule:
         across, down = (
             self.height.divmod(within) if band < self.whole_bands else self.last_height.divmod(within)
         )
-        row = (
-            (band * self.height.value + down) * shape.cluster + cuda.blockIdx.x % shape.cluster
-        ) * shape.rows
+        rank = cuda.blockIdx.x % shape.cluster
+        row = ((band * self.height.value + down) * shape.cluster + rank) // shape.abreast * shape.rows
+        col = (across * shape.abreast + rank % shape.abreast) * self.cols
         first_k = outer * self.k_per_split
         last_k = first_k + min(self.k_per_split, self.k - first_k) if self.k_per_split else self.k
-        row, col = min(row, self.last[0]), min(across * self.cols, self.last[1])
+        row, col = min(row, self.last[0]), min(col, self.last[1])
         return GemmTile(outer, inner, row, col, first_k, last_k)

@@ -47,25 +47,24 @@ class TmaTensor:
         ptx.prefetch_tensormap(self.map)
 
     def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any = 0) -> None:
-        """Start to copy the tile whose corner is (row, col), or only its first `cols` columns.
+        """Start to copy the tile whose corner is (row, col); if its lines are rows, perhaps only `cols`."""
+        share = ptx.cluster_rank() * self.boxes.lines if self.boxes.cluster > 1 else 0
+        self.load_share(tile, row, col, barrier, cols, share, (1 << self.boxes.cluster) - 1)
 
-        If the columns are the lines, the tensor map must have been made for so many.
-        """
-        boxes, layout = self.boxes, tile.layout
-        lines = cols // boxes.cluster if cols and layout.by_columns else boxes.lines
-        line, place = (col, row) if layout.by_columns else (row, col)
+    def load_share(
+        self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any, share: Any, blocks: Any
+    ) -> None:
+        """A box of each panel, from the tile's line `share` on, for the cluster's blocks that have a bit."""
+        layout, outer, inner = tile.layout, self.outer, self.inner
+        line, place = (col + share, row) if layout.by_columns else (row + share, col)
         for first in static_range(0, layout.line_length, layout.width):
             if first > 0 and cols and first >= cols and not layout.by_columns:
                 break
-            panel = tile.data + first * layout.lines
-            if boxes.cluster == 1:
-                ptx.tma_load(panel, barrier, self.map, self.outer, self.inner, line, place + first)
+            box = tile.data + (first * layout.lines + share * layout.width)
+            if self.boxes.cluster == 1:
+                ptx.tma_load(box, barrier, self.map, outer, inner, line, place + first)
             else:
-                share, everyone = ptx.cluster_rank() * lines, (1 << boxes.cluster) - 1
-                target = panel + share * layout.width
-                ptx.tma_load_multicast(
-                    everyone, target, barrier, self.map, self.outer, self.inner, line + share, place + first
-                )
+                ptx.tma_load_multicast(blocks, box, barrier, self.map, outer, inner, line, place + first)
 
     def store(self, tile: SharedTile, row: Any, col: Any, passing: bool = False) -> None:
         """Start the reverse copy, as one group. Its writers must have called `fence_proxy_async`.
@@ -122,11 +121,18 @@ class RaggedTensor:
         outer, inner = np.int32(back >> 30 & RAGGED_EXTENT - 1), np.int32(back & RAGGED_EXTENT - 1)
         return TmaTensor(self.boxes, self.map, (outer, inner), outer, inner)
 
-    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any = 0) -> None:
+    def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
         if tile.layout.by_columns:  # then `rows` counts the columns
-            self._placed().load(tile, row, RAGGED_EXTENT - self.rows + col, barrier, cols)
+            self._placed().load(tile, row, RAGGED_EXTENT - self.rows + col, barrier)
         else:
-            self._placed().load(tile, RAGGED_EXTENT - self.rows + row, col, barrier, cols)
+            self._placed().load(tile, RAGGED_EXTENT - self.rows + row, col, barrier)
+
+    def load_share(
+        self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any, share: Any, blocks: Any
+    ) -> None:
+        moved = RAGGED_EXTENT - self.rows
+        row, col = (row, col + moved) if tile.layout.by_columns else (row + moved, col)
+        self._placed().load_share(tile, row, col, barrier, cols, share, blocks)
 
     def store(self, tile: SharedTile, row: Any, col: Any, passing: bool = False) -> None:
         self._placed().store(tile, RAGGED_EXTENT - self.rows + row, col, passing)

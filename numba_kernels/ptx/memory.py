@@ -52,6 +52,15 @@ def shared_pointer(array: Any, dtype: Any, byte_offset: Any = 0) -> Pointer:
     return Pointer(array.memory, array.address + int(byte_offset), _dtypes.parse(dtype))
 
 
+@declared("pinned")
+def pinned(pointer: Pointer) -> Pointer:
+    """The same pointer into shared memory, for a whole warp, but kept in a register.
+
+    On sm_90 an address holds the block's rank, which the assembler may else read anew in each step of a loop.
+    """
+    return pointer
+
+
 def _vector_type(registers: Any, pointer: Any) -> str:
     if registers.dtype != pointer.dtype or registers.nbytes not in (4, 8, 16):
         raise TypeError(f"got {registers} and {pointer}; expected 4, 8 or 16 bytes of the pointer's type")

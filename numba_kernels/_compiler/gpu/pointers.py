@@ -161,3 +161,16 @@ def _shared_pointer(array: Any, dtype: Any, byte_offset: Any = None) -> tuple[An
         return builder.add(start, context.cast(builder, offset, byte_offset, types.int32))
 
     return PointerType(_dtypes.parse(value_of(dtype, "dtype")), "shared"), emit
+
+
+@is_rule("pinned")
+def _pinned(pointer: Any) -> tuple[Any, Emit]:
+    if not isinstance(pointer, PointerType) or pointer.space != "shared":
+        raise TypeError(f"pointer is {pointer}; expected a pointer into shared memory")
+
+    def emit(context: Any, builder: Any, address: Any) -> Any:
+        text = "shfl.sync.idx.b32 $0, $1, 0, 31, 0xffffffff;"
+        shuffle = ir.InlineAsm(ir.FunctionType(i32, [i32]), text, "=r,r", side_effect=True)
+        return builder.call(shuffle, [address], attrs=("convergent",))
+
+    return pointer, emit

@@ -35,7 +35,7 @@ def gemm_wgmma(
     Each consumer warpgroup multiplies 64 rows of the tile, and each of its warps signals "empty". The
     producer does not stop between tiles, so the next one's loads run behind this one's epilogue.
 
-    The two blocks of a cluster take tiles one below the other, and each multicasts half of their B.
+    The blocks of a cluster take neighbouring tiles, and multicast the slices that they have in common.
 
     A tile has `stages.cols` columns, which the host picks so that the tiles fill the GPU. Programs vary a
     product's rows more than its columns, so for a 16-bit result the host mostly asks for the transpose.
@@ -48,7 +48,7 @@ def gemm_wgmma(
         b.prefetch()
     config.ring.start()
     launch_dependents()
-    state = config.ring.first(stages.count)
+    start, state = stages.over(shared), config.ring.first(stages.count)
     if not roles.is_producer():
         roles.become_consumer()
         warp = roles.warp()
@@ -57,15 +57,12 @@ def gemm_wgmma(
             work = schedule.work(index)
             steps = (work.last_k - work.first_k - 1) // config.depth + 1  # `ceil_div` lengthens the main loop
             if not work.has_rows_from(warp // 4 * 64):  # which leaves the tensor cores to the others
-                for _ in rolled_range(steps):
-                    state.wait()
-                    state.release()
-                    state = state.next()
+                state = state.skip(steps)
             else:
                 if config.promotes:
-                    state = _promoting_mainloop(acc, stages, shared, scales, work, warp, state, steps)
+                    state = _promoting_mainloop(acc, stages, start, scales, work, warp, state, steps)
                 else:
-                    state = _mainloop(acc, stages, shared, warp // 4 * 64, state, steps)
+                    state = _mainloop(acc, stages, start, warp // 4 * 64, state, steps)
                 work.of_out(out).store_tiles(acc, work.row + 16 * warp, work.col, stages.cols)
         out.finish()
     elif roles.become_producer():
@@ -73,21 +70,19 @@ def gemm_wgmma(
             work = schedule.work(index)
             left, right = work.of_a(a), work.of_b(b)
             for k in rolled_range(work.first_k, work.last_k, config.depth):
-                full, (a_tile, b_tile) = state.acquire(stages.nbytes), stages.tiles(shared, state.stage)
-                left.load(a_tile, work.row, k, full)
-                right.load(b_tile, k, work.col, full, stages.cols)
+                stages.load(start, state, left, right, work, k)
                 state = state.next()
         state.drain()
 
 
 @device_function
 def _mainloop(
-    acc: RegisterArray, stages: Stages, shared: Any, row: Any, state: PipelineState, steps: Any
+    acc: RegisterArray, stages: Stages, start: Any, row: Any, state: PipelineState, steps: Any
 ) -> PipelineState:
     """acc = the sum of the products of the next `steps`, for the 64 rows from `row`."""
     before = state
     for step in rolled_range(steps):
-        a_tile, b_tile = stages.tiles(shared, state.stage)
+        a_tile, b_tile = stages.tiles(start, state.stage)
         state.wait()
         wgmma_async_narrowed(acc, stages.cols, a_tile, row, b_tile, step > 0)
         wgmma_wait(1)  # this step's product stays under way, so that the tensor cores never run dry
@@ -103,7 +98,7 @@ def _mainloop(
 def _promoting_mainloop(
     acc: RegisterArray,
     stages: Stages,
-    shared: Any,
+    start: Any,
     scales: BlockScales,
     work: Any,
     warp: Any,
@@ -121,15 +116,15 @@ def _promoting_mainloop(
     stride, my_k = 4 if scales.exist() else steps, work.first_k + cuda.threadIdx.x % 4 * config.depth
     acc.fill(0)
     scales.read(ahead, work, 16 * warp, my_k)
-    for start in rolled_range(0, steps, stride):
+    for done in rolled_range(0, steps, stride):
         held.assign(ahead)
-        scales.read(ahead, work, 16 * warp, my_k + (start + 4) * config.depth)
-        count = min(stride, steps - start)
+        scales.read(ahead, work, 16 * warp, my_k + (done + 4) * config.depth)
+        count = min(stride, steps - done)
         for turn in rolled_range(0, count - config.parts + 1, config.parts):
-            state = _add_steps(acc, parts, stages, shared, row, state, scales.exist(), held, turn)
+            state = _add_steps(acc, parts, stages, start, row, state, scales.exist(), held, turn)
         if count % config.parts:
             last = parts[0].reshape(1, 1, -1, 4)
-            state = _add_steps(acc, last, stages, shared, row, state, scales.exist(), held, count - 1)
+            state = _add_steps(acc, last, stages, start, row, state, scales.exist(), held, count - 1)
     return state
 
 
@@ -138,7 +133,7 @@ def _add_steps(
     acc: RegisterArray,
     parts: RegisterArray,
     stages: Stages,
-    shared: Any,
+    start: Any,
     row: Any,
     state: PipelineState,
     is_scaled: bool,
@@ -148,7 +143,7 @@ def _add_steps(
     """A step for each of `parts`, so that one is added while the next is multiplied."""
     now, first_lane = register_array(3, np.float32), cuda.threadIdx.x % 32 // 4 * 4
     for i in static_range(len(parts)):
-        a_tile, b_tile = stages.tiles(shared, state.next(i).stage)
+        a_tile, b_tile = stages.tiles(start, state.next(i).stage)
         state.next(i).wait()
         wgmma_async(parts[i], a_tile, row, b_tile, False)
     for i in static_range(len(parts)):

@@ -6,9 +6,19 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels.device import CsrMatrix, lower_bound, make_array, rolled_range, struct, warp_sum
+from numba_kernels._spgemm.config import MERGED_TERMS, WAYS
+from numba_kernels.device import (
+    CsrMatrix,
+    lower_bound,
+    make_array,
+    register_array,
+    rolled_range,
+    struct,
+    warp_sum,
+)
 
-TASKS, AT_LEAST = range(2)  # the totals
+TASKS, AT_LEAST, BOUNDS, ENTRIES = range(4)  # the totals
+LONG_ROW = 1 << 30  # a bit among the bounds: some row is too long for `spgemm_merge`
 _NO_COLUMN = 2**31 - 1
 
 
@@ -20,7 +30,7 @@ class Survey:
     lows: Any  # its first column
     highs: Any  # and the one past its last
     totals: Any  # int64: the tasks, and a number of entries that the product has at least
-    bound_bits: Any  # the OR of the rows' bounds, which has as many bits as the largest
+    bound_bits: Any  # the OR of the rows' bounds, which has as many bits as the largest, and of `LONG_ROW`
 
 
 @cuda.jit
@@ -59,7 +69,13 @@ def spgemm_survey(
             survey.pieces[row], survey.lows[row], survey.highs[row] = pieces, low, high
             if row < excluded.count:
                 longest = longest - min(excluded.starts[row + 1] - excluded.starts[row], longest)
-            tasks, at_least, bound_bits = tasks + pieces, at_least + longest, bound_bits | bound
+            tasks, at_least, bound_bits = (
+                tasks + pieces,
+                at_least + longest,
+                bound_bits | (bound if bound < LONG_ROW else 1 << 29),
+            )
+            if terms > MERGED_TERMS or a.starts[row + 1] - a.starts[row] > WAYS:
+                bound_bits |= LONG_ROW
     tasks, at_least = warp_sum(tasks), warp_sum(at_least)
     if lane == 0:
         ptx.atomic_add(survey.totals + TASKS, tasks)
@@ -72,11 +88,21 @@ def spgemm_survey(
 
 @cuda.jit
 def spgemm_list_tasks(tasks: Any, count: Any, survey: Survey, first_tasks: Any, rows: Any) -> None:
-    """Write each task's row, its columns' range, and whether that is only a part of the row's."""
-    task = np.int32(cuda.grid(1))
-    if task < count:
+    """Write each task's row, its columns' range, and whether that is only a part of the row's.
+
+    `count` may be a guess. The tasks that are over have no columns; and if there are too few, none has.
+    """
+    task, needed = np.int32(cuda.grid(1)), survey.totals[TASKS]
+    if task < count and not task < needed <= count:
+        ptx.store_vector(tasks + 4 * np.int64(task), register_array(4, np.int32))
+    elif task < count:
         # Every row has a task, which leaves few rows to search where few have several.
-        row = lower_bound(first_tasks, max(task - (count - rows), 0) + 1, min(task + 1, rows), task + 1) - 1
+        row = (
+            lower_bound(
+                first_tasks, max(task - (np.int32(needed) - rows), 0) + 1, min(task + 1, rows), task + 1
+            )
+            - 1
+        )
         piece, pieces, low = task - first_tasks[row], survey.pieces[row], survey.lows[row]
         width = np.int64(survey.highs[row] - low)
         start, stop = low + np.int32(width * piece // pieces), low + np.int32(width * (piece + 1) // pieces)

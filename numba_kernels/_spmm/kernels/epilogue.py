@@ -48,8 +48,8 @@ class DeferredEpilogue:
                 self._send_next()
 
     def finish(self) -> None:
-        """Call this after the last `take`, of which there must be one."""
-        if self.config.spreads_stores:
+        """Call this after the last `take`, with no `advance` since."""
+        if self.config.spreads_stores and self.state[_UNSENT]:
             self._send_all()
         self.out.finish()
 

@@ -128,11 +128,17 @@ def _load(
         rows[i] = scheduler.y_row(tile, (turn * len(rows) + i) * config.piece_rows)
     for step in rolled_range(tile.steps):
         stage, k = ring.stage(done + step), step * config.depth
-        full = ring.acquire(done + step, len(rows) * y.boxes.nbytes + (x.boxes.nbytes if turn == 0 else 0))
+        # TMA is slow to give the zeros of padding, which is cleared later. So a stage gets them only once.
+        limit = scheduler.y_rows if done + step >= ring.stages else 2**31 - 1
+        count = 0
+        for i in static_range(len(rows)):
+            count += 1 if rows[i] < limit else 0
+        full = ring.acquire(done + step, count * y.boxes.nbytes + (x.boxes.nbytes if turn == 0 else 0))
         if turn == 0:
             x.load(x_tiles.at(stage), tile.row, k, full)
         for i in static_range(len(rows)):
-            y.load(y_tiles.at(stage * config.pieces + turn * len(rows) + i), rows[i], k, full)
+            if rows[i] < limit:
+                y.load(y_tiles.at(stage * config.pieces + turn * len(rows) + i), rows[i], k, full)
 
 
 @device_function
@@ -170,7 +176,7 @@ def _stored_columns(scheduler: SampleScheduler, tile: SampleTile, left: Any) -> 
 
 @device_function
 def _clear_padding(acc: RegisterArray, stored: Any, rows: Any) -> None:
-    """TMA gave zeros there, but times an infinity those are NaN."""
+    """The stages held zeros there, which times an infinity are NaN; or another tile's numbers."""
     if stored == (1 << 2 * len(acc)) - 1 and rows >= 8 * acc.shape[1]:
         return
     across = ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)[1]

@@ -56,6 +56,9 @@ def spmm_wgmma(
         state = ring.at(0)
         for index in scheduler.mine():
             tile = scheduler.at(index)
+            if left >= tile.cols:
+                state = state.skip(tile.count)
+                continue
             state = _mainloop(acc, config, shared, tile, left, state, epilogue)
             if config.adds_bias:
                 _add_bias(acc, bias, tile.row)
@@ -134,7 +137,7 @@ def _mainloop(
     registers.fill(0)
     ahead = tile.steps[PRESENT] if grouping.members > 1 and tile.count else 1
     for step in rolled_range(tile.count):
-        present, stage = ahead if left < tile.cols else 0, state.stage
+        present, stage = ahead, state.stage
         if grouping.members > 1 and step + 1 < tile.count:
             ahead = tile.steps[(step + 1) * grouping.fields + PRESENT]
         state.wait()
