@@ -15,6 +15,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+from numba_kernels._runtime import driver
+
 from . import timing
 
 _NOT_WARMED = ("files", "calls", "startup", "simulator")  # they time what is new, or compile nothing
@@ -51,8 +53,12 @@ def _free_memory() -> bool:
         try:
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
+            with driver.device(0) as gpu:
+                gpu.trim()
         except RuntimeError:
             return False
+        if cupy := sys.modules.get("cupy"):
+            cupy.get_default_memory_pool().free_all_blocks()
     return True
 
 

@@ -15,7 +15,7 @@ import numba_kernels as nk
 from numba_kernels._attention import config_sm80 as attention_tilings
 from numba_kernels._attention import config_sm90 as attention_sm90
 from numba_kernels._gemm import config as gemm_tilings
-from numba_kernels._gemm import config_sm90 as gemm_sm90
+from numba_kernels._gemm import costs_sm90
 from numba_kernels.device import _arguments
 from numba_kernels.testing import assert_attention, random_array
 
@@ -146,7 +146,7 @@ def small_tiles(monkeypatch):
 
     def split(parts):
         monkeypatch.setattr(gemm_tilings, "splits_of", lambda *args: [parts])
-        monkeypatch.setattr(gemm_sm90, "choose", lambda *args: gemm_sm90.Choice(64, 32, 1, parts))
+        monkeypatch.setattr(costs_sm90, "choose", lambda *args: costs_sm90.Choice(64, 64, 1, parts))
 
     return split
 
@@ -172,7 +172,7 @@ def test_gemm_over_two_batch_axes(launched, small_tiles, rng, kernel, arch, dtyp
 @pytest.mark.parametrize(("kernel", "arch", "dtype", "depth"), [*GEMM, TILED])
 def test_gemm_over_bands_of_tiles(launched, small_tiles, rng, kernel, arch, dtype, depth):
     small_tiles(1)
-    k, cols = depth + 8 if kernel == "gemm_tiled" else 4 * depth + 8, 72 if kernel == "gemm_tiled" else 40
+    k, cols = depth + 8 if kernel == "gemm_tiled" else 4 * depth + 8, 72
     a, b = whole_numbers(rng, (70, k), dtype), whole_numbers(rng, (k, cols), dtype)
     with nk.using(arch=arch):
         np.testing.assert_array_equal(nk.matmul(a, b), a @ b)

@@ -89,6 +89,22 @@ def test_groups_in_a_cluster_with_idle_warpgroups(kernel_backend, monkeypatch, r
         np.testing.assert_array_equal(nk.grouped_matmul(a, b, offsets), reference(a, b, offsets))
 
 
+@needs_hopper
+@pytest.mark.parametrize(("rows", "cluster"), [(64, 1), pytest.param(128, 2, marks=slow)])
+def test_a_16_bit_result_is_formed_transposed(kernel_backend, monkeypatch, rng, rows, cluster):
+    """Each group's tiles have a width of their own, and must not store into the next group."""
+    monkeypatch.setattr(costs_sm90, "choose", lambda *args: costs_sm90.Choice(rows, 256, cluster, 1, True))
+    offsets = np.int32([2, 5, 5, 275, 315] + [2900, 3001] * (kernel_backend == "cuda"))
+    groups, n = len(offsets) - 1, rows + 8
+    x, b = whole(rng, (offsets[-1] + 3, 72), np.float16), whole(rng, (groups, 72, n), np.float16)
+    bias = whole(rng, (groups, n), np.float32)
+    expected, x[:2], x[-3:] = reference(x, b, offsets, bias), np.nan, np.nan
+    out = laid_out(np.full(expected.shape, 99, np.float16), "packed")
+    with nk.using(arch="sm_90"), multiprocessors(2):
+        np.testing.assert_array_equal(nk.grouped_matmul(x, b, offsets, bias=bias, out=out), expected)
+    assert_guards_intact(out)
+
+
 def test_more_groups_than_lanes_and_more_rows_than_a_band(kernel_backend, monkeypatch, rng):
     monkeypatch.setattr(config, "_candidates", lambda *args: [(16, 16, 16, 1, 1)])
     monkeypatch.setattr(config.Grouping, "band", 2)

@@ -122,7 +122,9 @@ def test_a_shipped_kernel_without_its_wait_fails(monkeypatch):
     ],
 )
 def test_the_hopper_kernel_without_an_instruction_fails(monkeypatch, instruction, message):
-    monkeypatch.setattr(ptx if hasattr(ptx, instruction) else numba_api.cuda, instruction, lambda *args: None)
+    for module in ptx, ptx.warpgroups, numba_api.cuda:
+        if hasattr(module, instruction):
+            monkeypatch.setattr(module, instruction, lambda *args: None)
     monkeypatch.setattr(costs_sm90, "choose", lambda *args: costs_sm90.Choice(64, 32, 1, 1))
     with nk.using("sim", "sm_90"), pytest.raises(nk.SimulationError, match=message):
         nk.matmul(np.ones((64, 1280), np.float16), np.ones((1280, 32), np.float16))

@@ -42,6 +42,16 @@ def test_an_ordered_semiring_is_a_left_fold(backend, masking):
     assert_same_sparse(found, reference(a, b, FOLD, np.int64, allowed))
 
 
+@pytest.mark.parametrize("name", ["GUESSED_TASKS", "GUESSED_ENTRIES"])
+def test_a_guess_that_is_too_low(kernel_backend, monkeypatch, name):
+    monkeypatch.setattr(config, "TASK_SHARE", 400 if name == "GUESSED_ENTRIES" else 8)
+    monkeypatch.setattr(config, name, 1)
+    a, b = sp.csr_array(np.arange(1, 4)[:, None]), sp.csr_array(np.arange(1, 21)[None])
+    with nk.trace() as trace:
+        assert_same_sparse(nk.spgemm(a, b), (a @ b).sorted_indices())
+    assert sum(kernel in ("spgemm_tables", "spgemm_merge") for kernel in kernels_of(trace)) > 2
+
+
 @pytest.mark.parametrize("complement", [False, True])
 def test_short_rows_are_merged(kernel_backend, monkeypatch, complement):
     monkeypatch.setattr(config, "FEW_ROWS", 0)
@@ -123,6 +133,7 @@ def test_a_result_is_counted_before_it_is_allocated(backend, monkeypatch):
     a, b = factors()
     entries = reference(a, b, FOLD, np.int64).nnz
     monkeypatch.setattr(room.Room, "holds", lambda self, count: count < entries)
+    monkeypatch.setattr(config, "FEW_ENTRIES", 0)  # a small result's size is guessed
     with nk.trace() as trace, pytest.raises(MemoryError, match=f"has {entries} entries"):
         nk.spgemm(a, b)
     assert (

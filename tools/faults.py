@@ -97,12 +97,22 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_attention/kernels/gradients.py": [("dlse.member(batch, head)", "dlse.member(0, head)")],
     "_gemm/kernels/gemm_sm90.py": [
         ("work.of_b(b)", "b"),
-        ("ring.release(idle)", "pass"),
-        ("(start + 4) * config.depth", "start * config.depth"),
-        ("lane - lane % 4 + turn", "lane - lane % 4"),
-        ("ring.release(step - 1)", "pass"),
-        ("ring.release(last - 1)", "pass"),
-        ("ring.release(step)", "pass"),
+        ("state = state.skip(steps)", "pass"),
+        ("(done + 4) * config.depth", "done * config.depth"),
+        ("first_lane + turn + i", "first_lane + i"),
+        ("before.release()", "pass", 0),
+        ("before.release()", "pass", 1),
+        ("state.release()", "pass"),
+        ("work.col, work.cols)", "work.col)"),
+    ],
+    "_gemm/kernels/stages.py": [
+        ("across * self.lines[0]", "0"),
+        ("0b11 << 2 * down", "0b11"),
+        ("rolled_range(down * BOX, work.cols", "rolled_range(0, work.cols"),
+    ],
+    "device/_turned_output.py": [
+        ("ptx.tma_store_wait(1)", "pass"),
+        ("(2 * group + first // half % 2) * half", "first // half % 2 * half"),
     ],
     "_gemm/kernels/general.py": [("b.window(first, 0)", "b.window(0, 0)")],
     "_gemm/kernels/split_k.py": [
@@ -121,6 +131,7 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_gemm/kernels/groups.py": [
         ("ends = lines + warp_prefix_sum(count)", "ends = warp_prefix_sum(count)"),
         ("ends - count + above", "ends - count"),
+        ("line[1] + down * share", "line[1]"),
     ],
     "_gemm/kernels/block_scales.py": [("work.col // BLOCK", "0")],
     "device/_schedule.py": [
@@ -131,19 +142,22 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "device/_pipeline.py": [("if stage + 1 < tiling.stages else 0", "if stage + 1 < tiling.stages else 1")],
     "device/_fragments.py": [("ptx.capability() == 89", "False")],
     "_spmm/kernels/spmm_sm90.py": [
-        ("ring.release(done + step)", "pass"),
+        ("state.release()", "pass"),
+        ("(turn - done) % config.producers", "turn"),
         ("mine + 8 * j + side", "mine + 8 * j"),
-        (
-            "b.load(b_tiles.at(stage), k, tile.col, full)",
-            "b.load(b_tiles.at(stage), k, 0, full)",
-        ),
+        ("k, tile.col, full", "k, 0, full"),
+    ],
+    "_spmm/kernels/spread_sm90.py": [
+        ("4 * ahead + 32 + lane", "32 + lane"),
+        ("64 * step, work.col", "64 * step, 0"),
+        ("state.release()", "pass"),
     ],
     "_spmm/kernels/stream_sm90.py": [
         ("self.state[1] += self.config.depth", "self.state[1] += 2 * self.config.depth"),
         ("stage + 1 if stage + 1 < stages else 0", "stage + 1 if stage + 1 < stages else 1"),
         ("start * config.depth))", "np.int32(0)))"),
         ("done += stop - start", "done += 0"),
-        ("group * ring.consumer_warps + warp", "warp"),
+        ("group * each + warp", "warp"),
     ],
     "_spmm/kernels/scheduler.py": [("split * each + min(split, extra)", "split * each")],
     "_spmm/kernels/spmm_sm80.py": [
@@ -172,13 +186,23 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("tile + 1, stop)", "tile + 1, min(stop, tile + 2))"),
         ("tile * tiles.size + start", "tile * tiles.size"),
     ],
+    "_csrmm/kernels/vector.py": [
+        ("total = part if lane == owner else total", "total = part if lane == 0 else total"),
+        ("top += 32", "top += 64"),
+    ],
+    "_csrmm/kernels/first_rows.py": [
+        ("self.rows[self.tiles] = a.count - 1", "self.rows[self.tiles] = 0"),
+        ("top + 32 * turn + lane, spans", "top + lane, spans"),
+    ],
     "_csrmm/kernels/rows.py": [("other * config.lanes + member", "other * config.lanes")],
     "_csrmm/kernels/sddmm.py": [("i == 0 or rows[i] != rows[max(i - 1, 0)]", "i == 0")],
     "_spgemm/kernels/gustavson.py": [
         ("ring.add(total, theirs)", "ring.add(theirs, total)"),
         ("place + kept, high", "place + held, high"),
+        ("places[count] > room", "False"),
         ("product.a.values[first + owner]", "product.a.values[first]"),
     ],
+    "_spgemm/kernels/short_rows.py": [("a.values[first + way]", "a.values[first]")],
     "_spgemm/kernels/hash_table.py": [
         (
             "ptx.store_vector(table.slots + slot, zeros)",
@@ -208,6 +232,7 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     ],
     "_spgemm/kernels/merge.py": [("first = bins.first + np.int32", "first = np.int32")],
     "_spgemm/kernels/search.py": [("self.columns + self.start, self.length", "self.columns, self.length")],
+    "_runtime/kernels/copy.py": [("warp % warps * 8 + lane % 8", "lane % 8")],
     "originals.py": [
         ("block_row * slots + slot", "slot"),
         ("range(cuda.grid(1), n, cuda.gridsize(1))", "range(cuda.grid(1), min(n, cuda.gridsize(1)))"),

@@ -58,9 +58,9 @@ def _measure(jobs: list[Any], ready: Any, turn: Any) -> list[Any]:
 
 
 def measure(path: Path, kinds: list[str], processes: int) -> None:
-    """Neighbours tend to need the same kernels, so a process gets them three at a time."""
+    """Neighbours tend to need the same kernels, so a process gets them two at a time."""
     jobs, context = [job for kind in kinds for job in jobs_of(kind)], multiprocessing.get_context("spawn")
-    shares = [[job for n, job in enumerate(jobs) if n // 3 % processes == mine] for mine in range(processes)]
+    shares = [[job for n, job in enumerate(jobs) if n // 2 % processes == mine] for mine in range(processes)]
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
         work = partial(_measure, ready=manager.Barrier(processes), turn=manager.Lock())
         path.write_text(json.dumps([row for share in pool.map(work, shares) for row in share]))

@@ -26,9 +26,13 @@ def _lines(text: str) -> list[str]:
     return text.splitlines(keepends=True)
 
 
+def _without_root(text: str) -> str:
+    return text.replace(f"{FOLDER.parent}/", "")
+
+
 def _display(data: dict[str, str]) -> Output:
     return {
-        "data": {kind: _lines(x) for kind, x in data.items()},
+        "data": {kind: _lines(_without_root(x)) for kind, x in data.items()},
         "metadata": {},
         "output_type": "display_data",
     }
@@ -58,7 +62,7 @@ def _run_cell(source: str, file: str, scope: dict[str, Any]) -> list[Output]:
         exec(compile(tree, file, "exec"), scope)
         if isinstance(last, ast.Expr):
             value = eval(compile(ast.Expression(last.value), file, "eval"), scope)
-    stream = {"name": "stdout", "output_type": "stream", "text": _lines(printed.getvalue())}
+    stream = {"name": "stdout", "output_type": "stream", "text": _lines(_without_root(printed.getvalue()))}
     return [stream] * bool(stream["text"]) + ([] if value is None else _shown(value))
 
 

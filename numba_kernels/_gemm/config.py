@@ -179,11 +179,14 @@ class Grouping:
     along_k: bool
     rows: int  # of a tile
     cluster: int
+    widest: int = (
+        0  # if the product is formed transposed: the most of a group's rows that are a tile's columns
+    )
 
     @property
     def height(self) -> int:
-        """Of the tiles that a cluster takes together."""
-        return self.rows * self.cluster
+        """The rows of a group that a cluster takes together."""
+        return self.widest or self.rows * self.cluster
 
     @property
     def band(self) -> int:

@@ -17,6 +17,7 @@ from ..layout import Swizzled
 SHARED_BYTES = 227 * 1024
 STEP_BYTES = 128  # along k: the widest swizzle
 MOST_STAGES = 16
+BOX = 32
 WIDEST = {64: 256, 128: 256, 192: 192}  # by a tile's rows: the columns for which there are registers
 
 
@@ -38,6 +39,7 @@ class GemmConfig:
     b_layout: Swizzled  # of the widest tile
     staging: Staging | None
     promotes: bool  # each step's sums leave the tensor cores, to be added in float32
+    cuts_tiles: bool  # the schedule gives each tile a width of its own, and B comes in boxes of `BOX` columns
     first_stage: int  # its offset in bytes
 
     @property
@@ -77,7 +79,7 @@ class GemmConfig:
         count = minimum((SHARED_BYTES - self.first_stage) // (a.nbytes + b_bytes), MOST_STAGES)
         sizes = cols, count, (a.nbytes + b_bytes) // a.dtype.itemsize, STEP_BYTES * rows + b_bytes
         a_lines, b_lines = a.lines if a.by_columns else rows, cols if b.by_columns else b.lines
-        lines = a_lines // abreast, b_lines // (self.ring.cluster // abreast)
+        lines = a_lines // abreast, BOX if self.cuts_tiles else b_lines // (self.ring.cluster // abreast)
         return self, *map(as_int32, sizes), tuple(map(as_int32, lines))
 
 
@@ -91,6 +93,7 @@ def gemm_config(
     staged: np.dtype | None,
     turned: bool,
     promotes: bool,
+    cuts_tiles: bool,
 ) -> GemmConfig:
     """`staged` is the output's type, if it is to leave through shared memory."""
     depth, warps = STEP_BYTES // types[0].itemsize, rows // 16
@@ -102,4 +105,6 @@ def gemm_config(
         staging = Staging(memory.tiles(turned_layout(staged), per_warp * warps), 4 * per_warp)
     elif staged is not None:
         staging = Staging(memory.tiles(staging_layout(64, staged), per_warp * warps), per_warp)
-    return GemmConfig(Roles(warps // 4), ring, a, b, staging, promotes, ceil_to(memory.nbytes, 1024))
+    return GemmConfig(
+        Roles(warps // 4), ring, a, b, staging, promotes, cuts_tiles, ceil_to(memory.nbytes, 1024)
+    )

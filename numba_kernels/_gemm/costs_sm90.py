@@ -11,6 +11,7 @@ from .config_sm90 import MOST_STAGES, SHARED_BYTES, STEP_BYTES, WIDEST, abreast_
 _KERNELS = (64, 1), (64, 4), (128, 1), (128, 2), (128, 4), (192, 1), (192, 2), (192, 4)  # rows, cluster
 _PROMOTING = (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)  # they have a second set of accumulators
 _FEWEST_STEPS = 4  # of a part of a split k
+_SUSTAINED = 0.15  # what a long run adds to `Costs.power`; not fitted, since the fit's runs are short
 
 
 class Choice(NamedTuple):
@@ -51,28 +52,28 @@ class Problem(NamedTuple):
 class Costs(NamedTuple):
     """Nanoseconds, or amounts in a nanosecond. `python -m tools.fit_costs` fits them to an H100's times."""
 
-    launch: float = 4610
-    first: float = 2.85  # for each row and column of a tile, until its first stage is full
-    per_tile: float = 265
-    products: float = 64.3  # elements of a tile, for one step
-    shortest: float = 133  # step
-    promotion: float = 70  # for each step, if there is only one more set of accumulators
-    loads: float = 151  # bytes, into one multiprocessor
-    stores: float = 67.5
-    scattered: float = 3.86  # times as long, for the turned sums of a split
-    cache: float = 16_600  # bytes, for the whole GPU
-    split_line: float = 0.45  # what more a line costs there if it starts within one of the cache's lines
-    split_sector: float = 1.62  # and within a sector
-    split_panel: float = 0.94  # and if tiles do not start with whole panels
-    power: float = 0.327  # loads draw power, which the tensor cores then lack
-    sustained: float = 0.3  # and the more so in a long run
-    memory: float = 2300
-    reread: float = 0.088  # the share of a factor that memory gives twice, if several tiles need it
-    result: float = 0.772  # the share of the result that reaches memory
-    cluster: float = 152
-    signals: float = 224  # for each time round the ring, in a cluster
-    summing: float = 1270
-    parts: float = 2500  # bytes
+    launch: float = 4810
+    first: float = 1.75  # for each row and column of a tile, until its first stage is full
+    per_tile: float = 374
+    products: float = 55.8  # elements of a tile, for one step
+    tall: float = 1.02  # times as long, with three warpgroups
+    shortest: float = 120  # step
+    promotion: float = 1.2  # times as long, for the products and for the cache
+    loads: float = 139  # bytes, into one multiprocessor
+    stores: float = 73.9
+    scattered: float = 11.2  # times as long, for the turned sums of a split
+    cache: float = 20_200  # bytes, for the whole GPU
+    split_line: float = 0.86  # what more a line costs there if it starts within one of the cache's lines
+    split_sector: float = 2.33  # and within a sector
+    split_panel: float = 1.35  # and if tiles do not start with whole panels
+    power: float = 0.198  # loads draw power, which the tensor cores then lack
+    memory: float = 2280
+    reread: float = 0.0825  # the share of a factor that memory gives twice, if several tiles need it
+    result: float = 0.715  # the share of the result that reaches memory
+    cluster: float = 141
+    signals: float = 95.3  # for each time round the ring, in a cluster
+    summing: float = 1230
+    parts: float = 2860  # bytes
 
 
 COSTS = Costs()
@@ -110,15 +111,16 @@ def nanoseconds(costs: Costs, choice: Choice, problem: Problem, sms: int) -> flo
         members * ((m_read + n_read) * k_bytes + m * n * problem.out_bytes * costs.result) / costs.memory
     )
 
-    products = rows * maximum(cols, 32 + cols // 2) / costs.products
-    products += costs.promotion if problem.promotes and cols > 128 else 0
+    products = rows * maximum(cols, 32 + cols // 2) / costs.products * (costs.tall if rows > 128 else 1)
+    if problem.promotes:
+        products, from_cache = products * costs.promotion, from_cache * costs.promotion
     step = maximum(products, (a_lines + b_lines) * (STEP_BYTES / costs.loads), costs.shortest)
     if cluster > 1:
         step += costs.signals / minimum(SHARED_BYTES // STEP_BYTES // (rows + b_lines) - 1, MOST_STAGES)
     stored = if_less(1, num_splits, 4 * (costs.scattered if turned else 1), problem.out_bytes)
     computing = waves * (steps * step + costs.per_tile + rows * cols * stored / costs.stores)
 
-    power = costs.power + costs.sustained * computing / (computing + 2e5)
+    power = costs.power + _SUSTAINED * computing / (computing + 2e5)
     squares = [time * time for time in (computing + from_cache * power, from_cache, from_memory)]
     starting = costs.launch + costs.first * (rows + cols) + (costs.cluster if cluster > 1 else 0)
     summing = if_less(1, num_splits, costs.summing + members * m * n * num_splits * (4 / costs.parts), 0)
@@ -156,7 +158,7 @@ def choices_for(problem: Problem, sms: int) -> list[list[Choice]]:
         whole = [Choice(*tile, cluster, 1) for tile in tiles for cluster in (1, 2)[: min(tile[0] // 64, sms)]]
         split = [_split(choice, problem, sms) for choice in whole if choice.cluster == 1 and may_split]
         return [[choice] for choice in whole + split]
-    turned = problem.may_turn and bool(problem.b.length >= 64)
+    turned = problem.may_turn and not problem.has_groups and bool(problem.b.length >= 64)
     # Squares of four gain only where the cache has to give misaligned lines.
     largest = 4 if not problem.has_groups and problem.a.misalignment + problem.b.misalignment else 2
     kernels = [(rows, cluster, turned) for rows, cluster in _KERNELS if cluster <= min(largest, sms)]
@@ -171,8 +173,19 @@ def choices_for(problem: Problem, sms: int) -> list[list[Choice]]:
     return found
 
 
+def _for_uneven_groups(problem: Problem, sms: int) -> Choice:
+    """Turned, so that the GPU can cut each group into tiles of equal width, with next to no padding."""
+    m, n = problem.a.length, problem.b.length
+    if n <= 64 or problem.members * ceil_div(m, 256) * ceil_div(n, 128) < sms:
+        return Choice(64, 256, 1, 1, turned=True)
+    is_shared = sms > 1 and m >= 96 and 9 * n >= 8 * ceil_to(n, 256)
+    return Choice(128, 256, 2 if is_shared else 1, 1, turned=True)
+
+
 def choose(problem: Problem, sms: int) -> Choice:
     """Only the choice of a kernel is a branch of the prepared call."""
+    if problem.is_uneven and problem.may_turn and problem.a.k_major and not problem.promotes:
+        return _for_uneven_groups(problem, sms)
     bests = []
     for first, *others in choices_for(problem, sms):
         best, least = first, nanoseconds(COSTS, first, problem, sms)

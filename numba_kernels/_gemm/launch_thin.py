@@ -27,7 +27,7 @@ def try_launch(call: Call, gemm: Gemm, has_tensor_cores: bool) -> bool:
 
 def _as_vectors(call: Call, gemm: Gemm, has_tensor_cores: bool) -> bool:
     m, n = gemm.out.shape[-2:]
-    if minimum(m, n) > config_thin.MOST_VECTORS or (has_tensor_cores and maximum(m, n) >= 64):
+    if (has_tensor_cores and maximum(m, n) >= 64) or minimum(m, n) > config_thin.MOST_VECTORS:
         return False
     gemm = gemm.transposed() if n < m else gemm
     x, b, product = gemm.a, gemm.b, gemm.product

@@ -78,7 +78,7 @@ def _problem_of(gemm: Gemm, like: Layouts, misalignments: list[int]) -> Problem:
         gemm.out.dtype.itemsize,
         may_split=not gemm.groups and outer == 1,
         has_groups=bool(gemm.groups),
-        may_turn=not gemm.groups and gemm.out.dtype in HALVES and can_stage(gemm.out),
+        may_turn=gemm.out.dtype in HALVES and can_stage(gemm.out),
         is_uneven=bool(gemm.groups and not gemm.groups.along_k),
         promotes=config_sm90.needs_promotion(gemm.a.dtype, like.has_blocks),
         has_blocks=like.has_blocks,
@@ -106,7 +106,9 @@ def _launch_wgmma(call: Call, gemm: Gemm, out: Output, problem: Problem, choice:
     room = cols if problem.promotes else config_sm90.WIDEST[rows]
     types, k_major = (gemm.a.dtype, gemm.b.dtype), tuple(side.k_major for side in problem.sides(turned))
     staged = target.dtype if is_staged else None
-    chosen = config_sm90.gemm_config(rows, room, cluster, types, k_major, staged, turned, problem.promotes)
+    chosen = config_sm90.gemm_config(
+        rows, room, cluster, types, k_major, staged, turned, problem.promotes, turned and problem.is_uneven
+    )
     stages, result = Stages(*chosen.stages_of(gemm.a.shape[2], cols)), out
     if chosen.staging:
         kind: Any = TurnedOutput if turned else StagedOutput
@@ -114,8 +116,11 @@ def _launch_wgmma(call: Call, gemm: Gemm, out: Output, problem: Problem, choice:
         result = kind(out, for_out(target, chosen.staging.tiles.layout), chosen.staging)
     # Two tiles may store the same results, unless they read the old ones.
     overlaps = not out.style.reads, not out.style.reads and not problem.has_blocks
-    more = room, overlaps, chosen.abreast
-    schedule, count = _schedule(call, gemm, target.shape, rows, cols, cluster, part, *more)
+    if chosen.cuts_tiles:
+        schedule, count = _planned(call, gemm.transposed(), Grouping(False, rows, cluster, cols), cols)
+    else:
+        more = room, overlaps, chosen.abreast
+        schedule, count = _schedule(call, gemm, target.shape, rows, cols, cluster, part, *more)
     args = chosen, stages, *_factors(gemm, stages), result, schedule, _scales(gemm)
     blocks = cluster * minimum(count, costs_sm90.clusters_in(call.multiprocessors, cluster))
     call.launch(gemm_wgmma, args, blocks, chosen.roles.threads, config_sm90.SHARED_BYTES, cluster=cluster)
@@ -157,18 +162,23 @@ def _scales(gemm: Gemm) -> BlockScales:
 def _schedule(
     call: Call, gemm: Gemm, shape: tuple[int, ...], rows: int, cols: int, cluster: int, part: int, *more: Any
 ) -> tuple[Any, int]:
-    """The schedule, and the most tiles that it can have. That of groups is planned by a launch."""
-    k = gemm.a.shape[-1]
-    if not gemm.groups:
-        plain = schedule_of(shape, k, rows, cols, cluster, part, *more)
-        return plain, plain.count.item()
-    (offsets, along_k), (_, groups, m, n) = gemm.groups, shape
-    down, across = ceil_div(m, rows * cluster), ceil_div(n, cols)
+    """The schedule, and the most tiles that it can have."""
+    if gemm.groups:
+        return _planned(call, gemm, Grouping(gemm.groups.along_k, rows, cluster), cols)
+    plain = schedule_of(shape, gemm.a.shape[-1], rows, cols, cluster, part, *more)
+    return plain, plain.count.item()
+
+
+def _planned(call: Call, gemm: Gemm, grouping: Grouping, cols: int) -> tuple[GroupSchedule, int]:
+    """The same for groups, by a launch."""
+    assert gemm.groups
+    (offsets, along_k), (_, groups, m, n), k = gemm.groups, gemm.out.shape, gemm.a.shape[-1]
+    down = ceil_div(m, grouping.height)
+    across = ceil_div(n, grouping.rows * grouping.cluster if grouping.widest else cols)
     lines = groups if along_k else minimum(down + groups, m) * minimum(groups, 1)
     if (count := lines * across * (down if along_k else 1)) >= 2**29 - 2**16:
         raise ValueError(f"the result has up to {count:,} tiles; expected fewer than 2 ** 29")
     plan = call.empty((lines + 1, 4), int32)
-    grouping = Grouping(along_k, rows, cluster)
     schedule = GroupSchedule(
         grouping, plan, divisor_of(across), divisor_of(down), as_int32(cols), as_int32(k)
     )

@@ -62,7 +62,7 @@ class Gemm:
         assert not self.has_blocks  # those of A and of B differ in shape
         swapped = self.b, self.a, self.out, self.bias, self.col_scales, self.row_scales
         tensors: Any = [tensor and tensor.transposed() for tensor in swapped]
-        return Gemm(self.product, self.epilogue, *tensors)
+        return replace(Gemm(self.product, self.epilogue, *tensors), groups=self.groups)
 
     def with_two_batch_axes(self) -> Iterator["Gemm"]:
         """Axes are merged where the strides allow. If more than two remain, the shortest are walked here."""

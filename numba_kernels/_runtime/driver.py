@@ -222,6 +222,13 @@ class Device:
         for address in addresses:
             self.free(address, self.idle_stream)
 
+    def trim(self) -> None:
+        """Wait for the GPU, and give all unused memory back to the driver."""
+        self.free_returned()
+        synchronize(None)
+        if self._pool is not None:
+            check(cu.cuMemPoolTrimTo(self._pool, 0))
+
     def load(self, binary: Binary) -> Any:
         module = _making_room(lambda: cu.cuModuleLoadData(binary.cubin))
         function = _making_room(lambda: cu.cuModuleGetFunction(module, binary.entry.encode()))

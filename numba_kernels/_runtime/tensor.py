@@ -159,11 +159,14 @@ class Tensor(PointerArgument):
     def has_aligned_rows(self, nbytes: int) -> bool:
         """Whether the last axis is contiguous, and every row starts at a multiple of `nbytes`."""
         contiguous = self.strides[-1] == self.dtype.itemsize or self.shape[-1] == 1
-        return contiguous and not self.misalignment(nbytes)
+        return contiguous and not self.address % nbytes + self.misalignment(nbytes)
 
     def misalignment(self, nbytes: int) -> int:
-        """0 if every row starts at a multiple of `nbytes`, and else more."""
-        return self.address % nbytes + self._remainders(nbytes, self.ndim - 1)
+        """0 if the rows are multiples of `nbytes` apart, and else more.
+
+        The cost models read this. It leaves out the address, so that a copy of an array gives the same bits.
+        """
+        return self._remainders(nbytes, self.ndim - 1)
 
     def _remainders(self, nbytes: int, axes: int) -> int:
         return sum(if_less(1, self.shape[axis], self.strides[axis] % nbytes, 0) for axis in range(axes))

@@ -110,7 +110,7 @@ def with_values_of(call: Call, turned: CsrMatrix, values: Tensor) -> CsrMatrix:
 
 
 def gather_from(call: Call, target: Tensor, values: Tensor, origins: Tensor) -> Tensor:
-    call.each(gather, target.size, target, values, origins, as_int32(target.size))
+    call.each(gather, target.size, target, values, origins, as_int32(target.size), as_int32(values.size - 1))
     return target
 
 

@@ -107,6 +107,7 @@ FEWEST_BITS, MOST_BITS = 7, 10
 TABLE_WARPS = 2  # in a block
 WAYS, MERGED_TERMS = 12, 256  # the most entries and terms of a row that one thread takes
 FEW_ROWS, GUESSED_TASKS = 2**13, 3  # up to so many rows, so many tasks for each are guessed
+FEW_ENTRIES, GUESSED_ENTRIES = 2**19, 8  # and up to so many entries, so many for each of the factors'
 TASK_SHARE = 400  # of the entries that a row can have; a little under what the largest table holds
 MOST_TASKS = 2**23  # beyond one for each row; past that the shares grow, which bounds the scratch memory
 TASK_BAND = 2**22

@@ -1,7 +1,6 @@
 """From a full product to its launches: survey the rows, count each task's entries, and fill them in."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -23,15 +22,17 @@ _TOTALS = 8  # int32 at the start of the array by rows
 def full_product(call: Call, product: FullProduct, room: Room) -> CsrMatrix:
     """This waits twice: for the number of tasks, and for that of entries.
 
-    A small product's time is mostly the host's. So each step is one prepared call on few arrays, and the
-    number of tasks is guessed, which mostly spares the first wait.
+    A small product's time is mostly the host's. So each step is one prepared call on few arrays, and both
+    numbers are guessed, which mostly leaves one wait at the end.
     """
     rows = int(product.a.count)
     guess = config.GUESSED_TASKS * rows if rows <= config.FEW_ROWS else 0
     by_rows, by_tasks = (call.empty((size,), int32) for size in (_TOTALS + 4 * rows + 1, 5 * guess))
+    likely = config.GUESSED_ENTRIES * (product.a.columns.size + product.b.columns.size)
+    arrays = _result(call, product, likely) if guess and 0 < likely <= config.FEW_ENTRIES else []
     totals, share = by_rows.restrided((4,), None, 0, int64), config.TASK_SHARE
     while True:
-        _survey(call, product, by_rows, by_tasks, share)
+        _survey(call, product, by_rows, by_tasks, share, *arrays)
         count, at_least, bounds, entries = call.to_host(totals).tolist()
         room.check(at_least, is_exact=False)
         if count <= rows + config.MOST_TASKS:
@@ -40,6 +41,8 @@ def full_product(call: Call, product: FullProduct, room: Room) -> CsrMatrix:
     bits = min(max((bounds % LONG_ROW).bit_length() + 1, config.FEWEST_BITS), config.MOST_BITS)
     if 0 < count <= guess:
         room.check(entries, is_exact=True)
+        if arrays and entries <= likely:
+            return CsrMatrix(np.int32(rows), arrays[0], *(each.part(0, entries) for each in arrays[1:]))
     elif not bounds & LONG_ROW:
         _count_merged(call, product, by_rows)
         room.check(entries := int(call.to_host(totals)[ENTRIES]), is_exact=True)
@@ -81,8 +84,10 @@ def _by_tasks(array: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @prepared
-def _survey(call: Call, product: FullProduct, by_rows: Tensor, by_tasks: Tensor, share: int) -> None:
-    """If there is room for some tasks, their entries are counted too."""
+def _survey(
+    call: Call, product: FullProduct, by_rows: Tensor, by_tasks: Tensor, share: int, *arrays: Tensor
+) -> None:
+    """If there is room for some tasks, their entries are counted too; and with `arrays`, filled in."""
     survey, _ = _by_rows(by_rows)
     group, blocks = config.survey_shape(survey.pieces.size, product.a.columns.size, call.multiprocessors)
     call.clear(survey.totals)
@@ -91,6 +96,8 @@ def _survey(call: Call, product: FullProduct, by_rows: Tensor, by_tasks: Tensor,
     call.launch(spgemm_survey, args, blocks, 128)
     if by_tasks.size:
         _count(call, product, by_rows, by_tasks, config.MOST_BITS, 0, by_tasks.size // 5)
+    if arrays:
+        _fill(call, product, by_rows, by_tasks, config.MOST_BITS, *arrays)
 
 
 @prepared
@@ -107,10 +114,12 @@ def _count(
     sum_into(call, counts.part(first, last), survey.totals.part(ENTRIES, ENTRIES + 1))
 
 
-def _launch_tables(call: Call, product: FullProduct, tasks: Tensor, bits: int, *results: Any) -> None:
+def _launch_tables(
+    call: Call, product: FullProduct, tasks: Tensor, bits: int, places: Tensor, out: CsrMatrix, room: int = 0
+) -> None:
     count, warps = tasks.shape[0], config.TABLE_WARPS
     args, nbytes = (
-        (product, tasks, as_int32(count), as_int32(bits), *results),
+        (product, tasks, as_int32(count), as_int32(bits), places, out, as_int32(room)),
         product.config.table_bytes(1 << bits),
     )
     threads = config.table_threads(product.config, call.arch)
@@ -125,8 +134,10 @@ def _fill(
 ) -> None:
     tasks, counts = _by_tasks(by_tasks)
     places, out = prefix_sums(call, counts), CsrMatrix(product.a.count, *arrays)
-    _launch_tables(call, _filling(product), tasks, bits, places, out)
-    gather_from(call, out.starts, places, _by_rows(by_rows)[1])
+    _launch_tables(call, _filling(product), tasks, bits, places, out, out.columns.size)
+    gather_from(
+        call, out.starts, places, _by_rows(by_rows)[1]
+    )  # which clamps, if the tasks were guessed too few
 
 
 @prepared

@@ -18,38 +18,38 @@ STREAM_COLS, STREAM_DEPTH = 128, 96
 class Costs(NamedTuple):
     """Nanoseconds, or bytes in a nanosecond. `python -m tools.fit_costs` fits them."""
 
-    launch: float = 5080
-    memory: float = 1860
-    summing: float = 1900  # the kernel that adds up the splits, and the bytes of their sums
-    sums: float = 2730
-    split_line: float = 0.0516  # `more`, where B's lines start within the cache's lines; and within sectors
-    split_sector: float = 0.384
-    repacking: float = 1300  # the kernel that copies B, and its bytes
-    repacked: float = 1400
+    launch: float = 5500
+    memory: float = 2210
+    summing: float = 1400  # the kernel that adds up the splits, and the bytes of their sums
+    sums: float = 2970
+    split_line: float = 0.0582  # `more`, where B's lines start within the cache's lines; and within sectors
+    split_sector: float = 0.382
+    repacking: float = 3170  # the kernel that copies B, and its bytes
+    repacked: float = 1670
     # `spmm_mma`
     gather_tile: float = 40.7
-    gather_latency: float = 1150
-    gather_loads: float = 70.4
-    gather_products: float = 1500  # multiply-adds
-    gather_cache: float = 9150
-    gather_stores: float = 6.21
+    gather_latency: float = 1020
+    gather_loads: float = 76.1
+    gather_products: float = 1230  # multiply-adds
+    gather_cache: float = 8480
+    gather_stores: float = 10.3
     # `spmm_wgmma`
-    group_tile: float = 158
-    group_step: float = 126
-    group_piece: float = 53.8
-    group_loads: float = 85.5
-    group_products: float = 4570
-    group_cache: float = 9100
-    group_stores: float = 13.3
+    group_tile: float = 175
+    group_step: float = 118
+    group_piece: float = 26.8
+    group_loads: float = 106
+    group_products: float = 5390
+    group_cache: float = 7980
+    group_stores: float = 9.51
     # `spmm_stream`
-    stream_tile: float = 8170
-    stream_row: float = 1.1
-    stream_block: float = 33.1
-    stream_least: float = 4.34  # for each row of B
+    stream_tile: float = 6810
+    stream_row: float = 0.887
+    stream_block: float = 33.8
+    stream_least: float = 3.61  # for each row of B
     # `spmm_spread`
-    spread_tile: float = 3680
-    spread_products: float = 3530
-    spread_step: float = 400
+    spread_tile: float = 4000
+    spread_products: float = 3890
+    spread_step: float = 729
 
 
 COSTS = Costs()
@@ -99,9 +99,16 @@ def grouped(costs: Costs, facts: Facts, cols: int, splits: int, more: float, sms
     return _together(costs, facts, cols, 2, splits, busy, cached / costs.group_cache)
 
 
+def stream_rows(facts: Facts, cols: int, splits: int, sms: int) -> int:
+    """The block rows of a tile of `spmm_stream`: the fewest that take no more waves than the most would."""
+    strips = ceil_div(cols, STREAM_COLS) * splits
+    waves = ceil_div(ceil_div(facts.block_rows, STREAM_WARPS[facts.size]) * strips, sms)
+    return ceil_div(facts.block_rows, waves * sms // strips)
+
+
 def streaming(costs: Costs, facts: Facts, cols: int, splits: int, more: float, sms: int) -> float:
     """Of `spmm_stream`. One warp cannot keep the pace, so a long row counts fourfold."""
-    warps = STREAM_WARPS[facts.size]
+    warps = stream_rows(facts, cols, splits, sms)
     tiles = ceil_div(facts.block_rows, warps) * ceil_div(cols, STREAM_COLS)
     blocks = maximum(facts.blocks / facts.block_rows * warps, 4 * facts.longest) * (
         1 if facts.size == 16 else 0.42

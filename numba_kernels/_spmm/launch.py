@@ -18,7 +18,7 @@ from ..device._arguments import (
     staged_output_of,
     tma_tensor_of,
 )
-from . import as_dense, config, config_sm90, routes
+from . import as_dense, config, config_sm90, costs, routes
 from .config import BlockSize
 from .copies import for_hopper, in_chunks_of_blocks, padded_copy, placed, repacked
 from .kernels.general import spmm_general
@@ -89,9 +89,10 @@ def _stream(call: Call, options: Options, operands: Operands, splits: int) -> No
     chosen = config_sm90.stream_config(
         facts.size, product.factors, options.transposed, not by_rows, bool(splits > 1)
     )
-    groups = ceil_div(facts.block_rows, chosen.ring.consumer_warps)
+    each = costs.stream_rows(facts, b.shape[1], splits, call.multiprocessors)
+    groups = ceil_div(facts.block_rows, each)
     tiles = groups * ceil_div(b.shape[1], chosen.cols) * splits
-    counts = map(as_int32, (tiles, facts.block_rows, ceil_div(b.shape[0], chosen.depth)))
+    counts = map(as_int32, (tiles, facts.block_rows, each, ceil_div(b.shape[0], chosen.depth)))
     work = (
         facts.stored_blocks(operands.indices, in_order=True),
         divisor_of(groups),

@@ -30,6 +30,7 @@ class GemmTile:
     col: Any
     first_k: Any
     last_k: Any
+    cols: Any
 
     def of_a(self, a: Any) -> Any:
         return a.member(self.outer, self.inner)
@@ -96,4 +97,4 @@ class Schedule:
         first_k = outer * self.k_per_split
         last_k = first_k + min(self.k_per_split, self.k - first_k) if self.k_per_split else self.k
         row, col = min(row, self.last[0]), min(col, self.last[1])
-        return GemmTile(outer, inner, row, col, first_k, last_k)
+        return GemmTile(outer, inner, row, col, first_k, last_k, self.cols)

@@ -121,18 +121,21 @@ class RaggedTensor:
         outer, inner = np.int32(back >> 30 & RAGGED_EXTENT - 1), np.int32(back & RAGGED_EXTENT - 1)
         return TmaTensor(self.boxes, self.map, (outer, inner), outer, inner)
 
+    def _moved(self, tile: SharedTile, row: Any, col: Any) -> tuple[Any, Any]:
+        """If the tile's lines are columns, `rows` counts the columns."""
+        before = RAGGED_EXTENT - self.rows
+        return (row, before + col) if tile.layout.by_columns else (before + row, col)
+
     def load(self, tile: SharedTile, row: Any, col: Any, barrier: Any) -> None:
-        if tile.layout.by_columns:  # then `rows` counts the columns
-            self._placed().load(tile, row, RAGGED_EXTENT - self.rows + col, barrier)
-        else:
-            self._placed().load(tile, RAGGED_EXTENT - self.rows + row, col, barrier)
+        row, col = self._moved(tile, row, col)
+        self._placed().load(tile, row, col, barrier)
 
     def load_share(
         self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any, share: Any, blocks: Any
     ) -> None:
-        moved = RAGGED_EXTENT - self.rows
-        row, col = (row, col + moved) if tile.layout.by_columns else (row + moved, col)
+        row, col = self._moved(tile, row, col)
         self._placed().load_share(tile, row, col, barrier, cols, share, blocks)
 
     def store(self, tile: SharedTile, row: Any, col: Any, passing: bool = False) -> None:
-        self._placed().store(tile, RAGGED_EXTENT - self.rows + row, col, passing)
+        row, col = self._moved(tile, row, col)
+        self._placed().store(tile, row, col, passing)

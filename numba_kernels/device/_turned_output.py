@@ -11,7 +11,6 @@ from ..layout import Swizzled
 from ._fragments import ACCUMULATOR
 from ._output import Output
 from ._staged_output import Staging
-from ._tma import TmaTensor
 
 
 @struct
@@ -23,11 +22,15 @@ class TurnedOutput:
     """
 
     out: Output
-    target: TmaTensor
+    target: Any  # a TmaTensor or a RaggedTensor
     staging: Staging
 
     def member(self, outer: Any, inner: Any) -> "TurnedOutput":
         return TurnedOutput(self.out.member(outer, inner), self.target.member(outer, inner), self.staging)
+
+    def run(self, first: Any, count: Any) -> "TurnedOutput":
+        """`count` of the columns, which are the stored lines."""
+        return TurnedOutput(self.out.window(0, first), self.target.run(first, count), self.staging)
 
     def store_tiles(self, acc: RegisterArray, row: Any, col: Any, cols: Any = 256) -> None:
         """The first `cols` columns of a warp's accumulators acc[0, j], the tiles at (row, col + 8 j)."""

@@ -37,7 +37,7 @@ def gemm_wgmma(
 
     The blocks of a cluster take neighbouring tiles, and multicast the slices that they have in common.
 
-    A tile has `stages.cols` columns, which the host picks so that the tiles fill the GPU. Programs vary a
+    A tile's width is picked at run time, so that the tiles fill the GPU with little padding. Programs vary a
     product's rows more than its columns, so for a 16-bit result the host mostly asks for the transpose.
 
     `a` and `b` are `TmaTensor`s; or, where a `GroupSchedule` has to cut them short, `RaggedTensor`s.
@@ -62,8 +62,8 @@ def gemm_wgmma(
                 if config.promotes:
                     state = _promoting_mainloop(acc, stages, start, scales, work, warp, state, steps)
                 else:
-                    state = _mainloop(acc, stages, start, warp // 4 * 64, state, steps)
-                work.of_out(out).store_tiles(acc, work.row + 16 * warp, work.col, stages.cols)
+                    state = _mainloop(acc, stages, start, warp // 4 * 64, work.cols, state, steps)
+                work.of_out(out).store_tiles(acc, work.row + 16 * warp, work.col, work.cols)
         out.finish()
     elif roles.become_producer():
         for index in schedule.mine():
@@ -77,14 +77,14 @@ def gemm_wgmma(
 
 @device_function
 def _mainloop(
-    acc: RegisterArray, stages: Stages, start: Any, row: Any, state: PipelineState, steps: Any
+    acc: RegisterArray, stages: Stages, start: Any, row: Any, cols: Any, state: PipelineState, steps: Any
 ) -> PipelineState:
-    """acc = the sum of the products of the next `steps`, for the 64 rows from `row`."""
+    """acc = the sum of the products of the next `steps`, for the 64 rows from `row` and `cols` columns."""
     before = state
     for step in rolled_range(steps):
         a_tile, b_tile = stages.tiles(start, state.stage)
         state.wait()
-        wgmma_async_narrowed(acc, stages.cols, a_tile, row, b_tile, step > 0)
+        wgmma_async_narrowed(acc, cols, a_tile, row, b_tile, step > 0)
         wgmma_wait(1)  # this step's product stays under way, so that the tensor cores never run dry
         if step > 0:
             before.release()

@@ -36,13 +36,18 @@ class GroupTile:
     col: Any
     first_k: Any
     last_k: Any  # at least one more, so that an empty group sums a step of zeros
+    cols: Any
     end: Any  # of the rows, or of k
 
     def of_a(self, a: Any) -> Any:
         """Rows past a group's end are never stored, and TMA is quicker to load them than to give zeros."""
+        if self.grouping.widest:
+            return a.member(0, self.inner)
         return a.run(0, self.end) if self.grouping.along_k else a
 
     def of_b(self, b: Any) -> Any:
+        if self.grouping.widest:
+            return b
         return b.run(0, self.end) if self.grouping.along_k else b.member(0, self.inner)
 
     def of_out(self, out: Any) -> Any:
@@ -51,7 +56,7 @@ class GroupTile:
         )
 
     def has_rows_from(self, row: Any) -> Any:
-        return self.grouping.along_k or self.row + row < self.end
+        return self.grouping.along_k or self.grouping.widest > 0 or self.row + row < self.end
 
     def operands(self, a: Matrix, b: Matrix, out: Output) -> tuple[Matrix, Matrix, Output]:
         a = a.cut(a.rows, self.end) if self.grouping.along_k else a.run(0, self.end)
@@ -92,15 +97,22 @@ class GroupSchedule:
             group, down = self.down.divmod(number)
             ptx.load_vector(line, self.plan + 4 * (group + 1))
             row, col = down * grouping.height + mine, (index - number * self.across.value) * self.cols
-            return GroupTile(grouping, zero, group, row, col, line[0], max(line[1], line[0] + 1), line[1])
+            return GroupTile(
+                grouping, zero, group, row, col, line[0], max(line[1], line[0] + 1), self.cols, line[1]
+            )
         ptx.load_vector(line, self.plan + 4 * (number + 1))
         within, height = (
             np.uint32(index - line[3] * self.across.value),
             ceil_div(line[2] - line[1], grouping.height),
         )
         across = np.int32(within // np.uint32(height))
-        row = line[1] + (np.int32(within) - across * height) * grouping.height + mine
-        return GroupTile(grouping, zero, line[0], row, across * self.cols, zero, self.k, line[2])
+        down = np.int32(within) - across * height
+        row, col, cols = line[1] + down * grouping.height + mine, across * self.cols, self.cols
+        if grouping.widest:  # the band's tiles get equal shares of its rows
+            share = ceil_div(line[2] - line[1], 16 * height) * 16
+            row, col = across * grouping.rows * grouping.cluster + mine, line[1] + down * share
+            cols = min(share, ceil_div(line[2] - col, 16) * 16)
+        return GroupTile(grouping, zero, line[0], row, col, zero, self.k, cols, line[2])
 
 
 @cuda.jit

@@ -3,13 +3,13 @@
 from typing import Any
 
 from numba_kernels import ptx
-from numba_kernels._gemm.config_sm90 import GemmConfig
-from numba_kernels.device import PipelineState, SharedTile, struct
+from numba_kernels._gemm.config_sm90 import BOX, STEP_BYTES, GemmConfig
+from numba_kernels.device import PipelineState, SharedTile, rolled_range, struct
 
 
 @struct
 class Stages:
-    """`count` stages, `stride` elements apart. Each has a slice of A, and `cols` columns of one of B."""
+    """`count` stages, `stride` elements apart. Each has a slice of A, and up to `cols` of B's columns."""
 
     config: GemmConfig
     cols: Any
@@ -33,6 +33,12 @@ class Stages:
         rank = ptx.cluster_rank() if config.ring.cluster > 1 else 0
         down, across = rank // config.abreast, rank % config.abreast
         my_row, my_column = 0b11 << 2 * down, (0b101 if config.abreast == 2 else 0b11) << across
-        full, (a_tile, b_tile) = state.acquire(self.nbytes), self.tiles(start, state.stage)
+        a_tile, b_tile = self.tiles(start, state.stage)
+        spared = (self.cols - work.cols) // BOX * BOX * STEP_BYTES if config.cuts_tiles else 0
+        full = state.acquire(self.nbytes - spared)
         a.load_share(a_tile, work.row, k, full, 0, across * self.lines[0], my_row)
-        b.load_share(b_tile, k, work.col, full, self.cols, down * self.lines[1], my_column)
+        if config.cuts_tiles:
+            for share in rolled_range(down * BOX, work.cols, config.ring.cluster * BOX):
+                b.load_share(b_tile, k, work.col, full, 0, share, my_column)
+        else:
+            b.load_share(b_tile, k, work.col, full, self.cols, down * self.lines[1], my_column)

@@ -55,11 +55,11 @@ def compress_keys(rows: CsrMatrix, keys: Any, count: Any) -> None:
 
 
 @cuda.jit
-def gather(gathered: Any, values: Any, origins: Any, count: Any) -> None:
-    """gathered = values[origins]"""
+def gather(gathered: Any, values: Any, origins: Any, count: Any, last: Any) -> None:
+    """gathered = values[minimum(origins, last)]"""
     i = cuda.grid(1)
     if i < count:
-        gathered[i] = values[origins[i]]
+        gathered[i] = values[min(origins[i], last)]
 
 
 @cuda.jit

@@ -93,11 +93,14 @@ class _Table:
 
 @cuda.jit
 def spgemm_tables(
-    product: FullProduct, tasks: Any, count: Any, bits: Any, places: Any, out: CsrMatrix
+    product: FullProduct, tasks: Any, count: Any, bits: Any, places: Any, out: CsrMatrix, room: Any
 ) -> None:
-    """Count each task's entries into `places`; or, given their prefix sums there, fill `out` with them."""
+    """Count each task's entries into `places`; or, given their prefix sums there, fill `out` with them.
+
+    If `out` has no `room` for them all, it is left alone.
+    """
     config, task, lane = product.config, np.int32(cuda.grid(1) // 32), cuda.threadIdx.x % 32
-    if task >= count:
+    if task >= count or (config.fills and places[count] > room):
         return
     shared, slots = cuda.shared.array(0, np.uint8, alignment=16), 1 << bits
     offset = cuda.threadIdx.x // 32 * config.table_bytes(slots)

@@ -66,6 +66,7 @@ def spmm_stream(
     splits: Splits,
     tiles: Any,
     block_rows: Any,
+    each: Any,
     slices: Any,
     values: Matrix,
     b: TmaTensor,
@@ -74,7 +75,7 @@ def spmm_stream(
     """out = alpha * a @ b + beta * out.
 
     Fetching B's rows for each small block would swamp the L2 cache. Here all `slices` of a strip of B stream
-    past in shared memory, once for a whole group of block rows. Each consumer warp has one block row, whose
+    past in shared memory, once for a group of `each` block rows. A consumer warp has one block row, whose
     blocks are in the order of their columns, and picks out the rows of B that it needs.
 
     `mma.sync` takes 16 rows, but 8 columns. So for blocks of 8 it forms the transpose, which `out` then is.
@@ -91,7 +92,7 @@ def spmm_stream(
         start, stop = splits.share(split, slices) if config.is_split else (np.int32(0), slices)
         strip, group = groups.divmod(tile)
         if warp < ring.consumer_warps:
-            block_row, first, last = group * ring.consumer_warps + warp, 0, 0
+            block_row, first, last = group * each + warp if warp < each else block_rows, 0, 0
             if block_row < block_rows:
                 first, last = blocks.span(block_row)
             if config.is_split:

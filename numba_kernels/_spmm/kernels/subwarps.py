@@ -18,6 +18,7 @@ from numba_kernels.device import (
     device_function,
     multiply_add,
     register_array,
+    rolled_range,
     shuffle_xor,
     static_range,
 )
@@ -50,6 +51,8 @@ def spmm_subwarps(
     is_used = subwarp // config.parts < scheduler.count and col < b.cols  # the others stay for the sums
     (first, last), runs = blocks.span(block_row), size // config.run
     acc = register_array((config.rows, config.cols), config.dtype)
+    if config.across == 32 and not config.transposed:
+        _prefetch(config, blocks, first, last, values.window(block_row * size, 0), row)
     for run in range(along, (last - first) * runs if is_used else 0, config.along):
         entry, within = first + run // runs, run % runs * config.run
         k, place = blocks.columns[entry] * size + within, blocks.slots[entry] * size
@@ -66,6 +69,16 @@ def spmm_subwarps(
             else:
                 for j in static_range(0, config.cols, 2):
                     mine.store_pair(i, j, acc[i, j], acc[i, j + 1])
+
+
+@device_function
+def _prefetch(
+    config: SubwarpConfig, blocks: StoredBlocks, first: Any, last: Any, values: Matrix, row: Any
+) -> None:
+    """A whole warp multiplies one block at a time, and would otherwise wait for memory at each."""
+    for entry in rolled_range(first + cuda.threadIdx.x % config.threads, last, config.threads):
+        for i in static_range(config.rows):
+            ptx.prefetch(values.pointer(min(row + i, config.size - 1), blocks.slots[entry] * config.size))
 
 
 @device_function
