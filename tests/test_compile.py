@@ -13,6 +13,7 @@ import numba_kernels as nk
 from numba_kernels._compiler import build, flatten, frozen_kernel
 from numba_kernels._runtime import ARCHITECTURES, Call
 from numba_kernels._spmm import routes
+from numba_kernels._spmm.api import sampled_values
 from numba_kernels._spmm.product import multiply
 
 # Bytes. Its largest tiles fill the registers, and spill a few, mostly after the loop over the keys.
@@ -109,7 +110,8 @@ def sparse_layer(size):
     a = nk.BlockedEll(np.empty((12288, slots * size), bfloat16), columns, (12288, 3072), size)
     x, dy = np.empty((6144, 3072), bfloat16), np.empty((6144, 12288), bfloat16)
     multiply(a._pattern, a.values, x, by_rows=True, bias=dy[0])
-    return dy @ a, nk.sddmm(a, dy.T, x.T)
+    args = a._pattern.beside(x), dy.T, x.T, None, slots * size, None, "ieee"
+    return dy @ a, sampled_values(*args, with_sums=True, stream=None)
 
 
 TENSOR_CORES = {

@@ -114,6 +114,7 @@ def test_a_mask_reads_a_tensor_with_no_axes_in_each_replay():
 
 
 def test_containers_may_be_collected_during_a_capture():
+    gc.collect()  # freeing what other tests have left of Numba's or JAX's would spoil a capture
     x = ones(32, 32)
     containers = [
         nk.BlockedEll.from_dense(x, 16),

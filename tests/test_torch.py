@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from support import needs_hopper
 
 import numba_kernels as nk
 
@@ -279,6 +280,28 @@ def test_a_training_step_is_three_kernels(kernel_backend):
     assert_close(found, (y, *torch.autograd.grad(y, leaves, dy)), rtol=0, atol=0)
     if kernel_backend == "sim":  # on a GPU, the backward pass has a thread of its own, which is not traced
         assert [one.kernel for one in trace.launches] == ["spmm_mma", "spmm_mma", "sddmm_tiles"]
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("size", "features", "tokens", "dtype"),
+    [(16, (528, 40), 72, torch.bfloat16), (128, (128, 256), 16, torch.float16)],
+)
+def test_hopper_sums_dbias_beside_dvalues(kernel_backend, monkeypatch, size, features, tokens, dtype):
+    """With two strips, an empty block row and a ragged edge."""
+    torch.manual_seed(0)
+    place = {"device": "cuda" if kernel_backend == "cuda" else "cpu", "dtype": dtype}
+    layer = nkt.BlockSparseLinear(*features, size, 1, **place)
+    layer.columns[1] = -1
+    layer.values.data.zero_()
+    x, dy = (torch.randint(-1, 2, (tokens, width), **place) for width in features)
+    with nk.using("cpu"):
+        y, expected = layer(x), (nk.sddmm(layer.to_blocked_ell(), dy.T, x.T).values, dy.sum(0))
+    with nk.using(arch="sm_90"), monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "sum", None)
+        for _ in range(2):  # the second call is prepared
+            found = torch.autograd.grad(y, (layer.values, layer.bias), dy, retain_graph=True)
+            assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_a_layer_trains(device):

@@ -179,6 +179,7 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("ring.release(last - 1)", "pass"),
         ("(left + 64 * part) // config.piece_rows", "left // config.piece_rows"),
         ("down * config.rows, strip * config.cols", "down * config.rows, 0"),
+        ("has_blocks or (len(self.sums) > 0 and col == 0)", "has_blocks"),
         ("_clear_padding(acc, stored, scheduler.x_rows - tile.row)", "pass"),
     ],
     "_csrmm/kernels/tiles.py": [

@@ -106,9 +106,13 @@ def sampled_values(
     precision: str,
     *,
     out: Any = None,
+    with_sums: bool = False,
     stream: Any,
 ) -> Any:
-    """The result's values, which have `width` columns."""
+    """The result's values, which have `width` columns.
+
+    `with_sums` gives a tuple instead, in which the sums of x's rows follow if the kernel can form them too.
+    """
     left, right, (facts, index) = view("x", x), view("y", y), opened(listing)
     check_lengths(x=left.shape, y=right.shape)
     (rows, cols), depth = facts.shape, left.shape[1:]
@@ -125,11 +129,15 @@ def sampled_values(
     stored = None if place is None else view("pattern.values", place, detached=True)
     with open_call(stream, left, right, stored, index) as call:
         result = Result(call, shape, product.result, out, None if out is None else view("out", out))
+        sums: list[Result] = []
         if result.tensor.size:
-            factors = [call.input(t) if depth else call.input(t).with_axis(1) for t in (left, right)]
-            run = cpu.sddmm if call.backend == "cpu" else launch_sddmm.sddmm
-            run(call, product, facts, factors[0], factors[1], result.tensor, call.input(index))
-        return result.deliver()
+            left, right = (call.input(t) if depth else call.input(t).with_axis(1) for t in (left, right))
+            args = call, product, facts, left, right, result.tensor, call.input(index)
+            if call.backend == "cpu":
+                cpu.sddmm(*args)
+            else:
+                sums = launch_sddmm.sddmm(*args, with_sums)
+        return tuple(each.deliver() for each in (result, *sums)) if with_sums else result.deliver()
 
 
 def _require_csr(name: str, value: Any) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from .. import _dtypes
 from .._compiler import ceil_div
-from .._runtime import Call, Product, Tensor, as_int32, if_less, minimum, suits_tensor_map
+from .._runtime import Call, Product, Result, Tensor, as_int32, if_less, minimum, suits_tensor_map
 from ..device._arguments import can_stage, divisor_of, held_output_of, matrix_of, output_of, tma_tensor_of
 from . import config, config_sm90
 from .copies import in_chunks_of_blocks
@@ -17,8 +17,10 @@ _SHALLOWEST = 16  # for `wgmma`, which multiplies so much at a time
 
 
 def sddmm(
-    call: Call, product: Product, facts: Facts, x: Tensor, y: Tensor, values: Tensor, index: Tensor
-) -> None:
+    call: Call, product: Product, facts: Facts, x: Tensor, y: Tensor, values: Tensor, index: Tensor,
+    with_sums: bool,
+) -> list[Result]:  # fmt: skip
+    """Gives the sums of x's rows, if they are wanted and the kernel can form them."""
     on_tensor_cores = config.has_mma(product.factors, product.tf32, call.arch)
     dtype = product.factors if on_tensor_cores else product.accumulator
     if product.tf32 and not on_tensor_cores:
@@ -29,8 +31,13 @@ def sddmm(
     has_type = dtype in _dtypes.HALVES or (product.tf32 and x_by_rows and y_by_rows)
     has_shape = facts.size % 16 == 0 and x.shape[1] >= _SHALLOWEST and facts.blocks
     lines = x if x_by_rows else x.transposed(), y if y_by_rows else y.transposed()
-    suits_hopper = call.arch.has_wgmma and has_type and has_shape and all(map(suits_tensor_map, lines))
-    (_wgmma if suits_hopper else _tiles)(call, product, facts, x, y, (x_by_rows, y_by_rows), values, index)
+    args = call, product, facts, x, y, (x_by_rows, y_by_rows), values, index
+    if not (call.arch.has_wgmma and has_type and has_shape and all(map(suits_tensor_map, lines))):
+        _tiles(*args)
+        return []
+    sums = [Result(call, facts.shape[:1], dtype)] if with_sums and dtype in _dtypes.HALVES else []
+    _wgmma(*args, tuple(each.tensor for each in sums))
+    return sums
 
 
 def _rounded(call: Call, factor: Tensor) -> Tensor:
@@ -41,7 +48,7 @@ def _rounded(call: Call, factor: Tensor) -> Tensor:
 
 def _wgmma(
     call: Call, product: Product, facts: Facts, x: Tensor, y: Tensor, by_rows: tuple[bool, bool],
-    values: Tensor, index: Tensor,
+    values: Tensor, index: Tensor, sums: tuple[Tensor, ...],
 ) -> None:  # fmt: skip
     staged, sms = (
         values.dtype if values.dtype in _dtypes.HALVES and can_stage(values) else None,
@@ -54,7 +61,7 @@ def _wgmma(
         raise ValueError(f"the result has {tiles:,} tiles; expected fewer than 2 ** 31")
     counts = as_int32(tiles), divisor_of(strips), as_int32(steps)
     pattern = facts.stored_blocks(index), matrix_of(facts.table(index))
-    scheduler = SampleScheduler(chosen, *counts, *pattern, as_int32(x.shape[0]), as_int32(y.shape[0]))
+    scheduler = SampleScheduler(chosen, *counts, *pattern, as_int32(x.shape[0]), as_int32(y.shape[0]), sums)
     out: Any = output_of(values.transposed(), product.alpha, product.beta)
     args = (
         chosen,

@@ -184,14 +184,14 @@ class _PlainLinear(torch.autograd.Function):
                 x.dtype,
             )
             return _backward(ctx, grad)[:4]
-        dx = dvalues = None
+        dx, dvalues, sums = None, None, []
         if wants_x:
             dx = product_with(pattern.by_columns.beside(values), values, grad, True, by_rows=True)
         if wants_values:
-            dvalues = sampled_values(
-                pattern.beside(values), grad.mT, x.mT, None, values.shape[1], None, "ieee", stream=None
-            )
-        return dx, dvalues, grad.sum(0) if wants_bias else None, None
+            args = pattern.beside(values), grad.mT, x.mT, None, values.shape[1], None, "ieee"
+            found = sampled_values(*args, with_sums=wants_bias, stream=None)
+            dvalues, *sums = found if wants_bias else (found,)
+        return dx, dvalues, (sums[0] if sums else grad.sum(0)) if wants_bias else None, None
 
 
 def _tangent(inputs: Any, tangents: Any) -> Tensor:

@@ -13,11 +13,14 @@ from numba_kernels.device import (
     Divisor,
     Matrix,
     RegisterArray,
+    SharedTile,
     TmaTensor,
     ceil_div,
     device_function,
+    load_a,
     register_array,
     rolled_range,
+    row_sum,
     static_range,
     struct,
     wgmma_issue,
@@ -48,6 +51,7 @@ class SampleScheduler:
     columns: Matrix
     x_rows: Any
     y_rows: Any
+    sums: Any  # a tuple with a pointer for the sums of x's rows, which are a bias's gradient; or an empty one
 
     def mine(self) -> Any:
         return rolled_range(cuda.blockIdx.x, self.count, cuda.gridDim.x)
@@ -60,7 +64,12 @@ class SampleScheduler:
         block_row = row // config.size
         first, last = blocks.starts[block_row], blocks.starts[block_row + 1]
         has_blocks = first < last and col // config.size <= blocks.slots[last - 1]
-        return SampleTile(row, col, self.steps if has_blocks else 0, self.columns.window(block_row, 0))
+        has_steps = has_blocks or (len(self.sums) > 0 and col == 0)
+        return SampleTile(row, col, self.steps if has_steps else 0, self.columns.window(block_row, 0))
+
+    def sums_rows(self, tile: SampleTile) -> Any:
+        """In a row's first tile, each consumer warp adds up 16 of x's rows."""
+        return len(self.sums) > 0 and tile.col == 0 and cuda.threadIdx.x // 32 * 16 < self.config.rows
 
     def y_row(self, tile: SampleTile, offset: Any) -> Any:
         """The row of y that belongs to a column of the tile; for padding, an aligned one past y's end."""
@@ -96,7 +105,10 @@ def sddmm_wgmma(
         for index in scheduler.mine():
             tile = scheduler.at(index)
             stored = _stored_columns(scheduler, tile, left)  # before the steps, which hide these loads
-            _mainloop(acc, config, shared, left, done, done + tile.steps)
+            sums, sums_rows = register_array(2, np.float32), scheduler.sums_rows(tile)
+            _mainloop(acc, sums, sums_rows, config, shared, left, done, done + tile.steps)
+            if len(scheduler.sums) > 0 and sums_rows:
+                _store_sums(sums, scheduler, tile.row)
             done += tile.steps
             _clear_padding(acc, stored, scheduler.x_rows - tile.row)
             _store(acc, config, out, tile.col + left, tile.row)
@@ -142,7 +154,16 @@ def _load(
 
 
 @device_function
-def _mainloop(acc: RegisterArray, config: SddmmConfig, shared: Any, left: Any, first: Any, last: Any) -> None:
+def _mainloop(
+    acc: RegisterArray,
+    sums: RegisterArray,
+    sums_rows: Any,
+    config: SddmmConfig,
+    shared: Any,
+    left: Any,
+    first: Any,
+    last: Any,
+) -> None:
     """acc[part] = the transpose of the tile's 64 columns from `left + 64 * part`."""
     x_tiles, y_tiles = config.x_tiles.over(shared), config.y_tiles.over(shared)
     ring, registers = config.ring, acc.reshape(-1)
@@ -156,12 +177,34 @@ def _mainloop(acc: RegisterArray, config: SddmmConfig, shared: Any, left: Any, f
             piece = y_tiles.at(stage * config.pieces + (left + 64 * part) // config.piece_rows)
             wgmma_issue(acc[part], piece, 0, x_tiles.at(stage).transposed(), True)
         ptx.wgmma_commit()
+        if config.x_tiles.layout.dtype.itemsize == 2 and sums_rows:
+            _add_rows(sums, x_tiles.at(stage))
         wgmma_wait(1)  # this step's products stay under way, so that the tensor cores never run dry
         if step > first:
             ring.release(step - 1)
     wgmma_wait_for(registers)
     if last > first:
         ring.release(last - 1)
+
+
+@device_function
+def _add_rows(sums: RegisterArray, x: SharedTile) -> None:
+    """A lane has part of two rows, as in a fragment of A."""
+    fragment = register_array((1, 8), x.layout.dtype)
+    for k in static_range(0, x.layout.cols, 16):
+        load_a(fragment, x, cuda.threadIdx.x // 32 * 16, k)
+        for element in static_range(8):
+            sums[element // 2 % 2] += fragment[0, element]
+    cuda.syncwarp()  # one lane releases the stage for all
+
+
+@device_function
+def _store_sums(sums: RegisterArray, scheduler: SampleScheduler, top: Any) -> None:
+    for half in static_range(2):
+        row = top + cuda.threadIdx.x // 32 * 16 + cuda.threadIdx.x % 32 // 4 + 8 * half
+        total = row_sum(sums[half])
+        if cuda.threadIdx.x % 4 == 0 and row < scheduler.x_rows:
+            scheduler.sums[0][row] = total
 
 
 @device_function
