@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -46,6 +47,13 @@ def test_the_outputs_of_one_whole_run_are_stored(path):
     cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
     assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
     assert outputs_of(cells)
+
+
+def test_each_drawing_of_a_picture_is_an_image_of_its_own(tmp_path):
+    cells = [{"cell_type": "code", "source": "import numba_kernels as nk\nnk.layout.OutputTileLayout(32, 4)"}]
+    (path := tmp_path / "lesson.ipynb").write_text(json.dumps({"cells": cells}))
+    images = [output["data"].get("image/svg+xml") for output in outputs_of(run_notebooks.run(path)["cells"])]
+    assert len([ElementTree.fromstringlist(image) for image in images if image]) == 2
 
 
 def test_outputs_are_stored_with_no_jupyter(tmp_path):

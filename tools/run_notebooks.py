@@ -27,7 +27,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _without_root(text: str) -> str:
-    return text.replace(f"{FOLDER.parent}/", "")
+    return text.replace(f"{FOLDER.parent}/", "").replace(f"{Path.home()}/", "~/")
 
 
 def _display(data: dict[str, str]) -> Output:
@@ -42,16 +42,20 @@ def _shown(value: Any) -> list[Output]:
     if not hasattr(value, "_repr_html_"):
         return [_display({"text/plain": repr(value)})]
     page, name = value._repr_html_(), f"<{type(value).__name__}>"
-    if not (drawing := re.search(r"<svg ([^>]*)>(.*)</svg>", page, re.DOTALL)):
+    if "<svg " not in page:
         return [_display({"text/html": page, "text/plain": name})]
-    # An image has no page to take its colours from.
-    paper = '<rect width="100%" height="100%" fill="white"/>'
-    image = f'<svg xmlns="http://www.w3.org/2000/svg" {drawing[1]}>{paper}{drawing[2]}</svg>'
-    captions = re.findall(r"<figcaption[^>]*>(.*?)</figcaption>", page, re.DOTALL)
-    return [
-        _display({"image/svg+xml": image, "text/plain": name}),
-        *(_display({"text/html": f"<p>{text}</p>", "text/plain": html.unescape(text)}) for text in captions),
-    ]
+    paper = '<rect width="100%" height="100%" fill="white"/>'  # an image has no page to take its colours from
+    outputs = []
+    for found in re.finditer(
+        r"<svg ([^>]*)>(.*?)</svg>|<figcaption[^>]*>(.*?)</figcaption>", page, re.DOTALL
+    ):
+        attributes, drawing, caption = found.groups()
+        if caption is None:
+            image = f'<svg xmlns="http://www.w3.org/2000/svg" {attributes}>{paper}{drawing}</svg>'
+            outputs.append(_display({"image/svg+xml": image, "text/plain": name}))
+        else:
+            outputs.append(_display({"text/html": f"<p>{caption}</p>", "text/plain": html.unescape(caption)}))
+    return outputs
 
 
 def _run_cell(source: str, file: str, scope: dict[str, Any]) -> list[Output]:

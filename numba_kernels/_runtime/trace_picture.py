@@ -13,6 +13,8 @@ _CELL = 'style="text-align:left;vertical-align:top;padding:3px 10px;border-top:1
 def _bars(counts: dict[str, int], colour: int) -> str:
     largest = sorted(counts.items(), key=lambda pair: -pair[1])[:_MOST_BARS]
     style = f"min-width:10em;max-width:26em;margin:1px 0;background:linear-gradient(90deg,{fill_of(colour)}"
+    if not any(" " in name for name in counts):  # an instruction stays beside its count
+        style = f"white-space:nowrap;{style}"
     return "".join(
         f'<div style="{style} {count / largest[0][1]:.0%},transparent 0)">{count:,} {escape(name)}</div>'
         for name, count in largest
