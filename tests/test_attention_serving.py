@@ -49,6 +49,7 @@ def test_packed_sequences_match_one_by_one(backend, dtype, options):
         assert_attention(found, *inputs, **options)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_packed_sequences_that_are_empty(backend, dtype):
     q, k = np.ones((2, 6, 8), dtype), np.ones((7, 2, 8), dtype)
@@ -82,6 +83,7 @@ def test_paged_matches_float64(backend, dtype, queries, rng, page_size):
     assert_attention({"out": out, "lse": lse}, q, k, v, kv_lengths=lengths, **options)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_one_paged_call_serves_prefill_and_decode(backend, dtype):
     lengths = [20, 1, 0, 3, 2], [23, 37, 5, 2, 0]

@@ -72,12 +72,14 @@ def test_no_keys_or_no_queries(backend, dtype, queries, keys):
     check_forward_and_backward(*qkv(dtype, queries, keys), sinks=SINKS)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_sinks_of_any_size(backend, dtype):
     sinks = np.array([-np.inf, -1e30, 100, 1e4, 1e30], np.float32)
     check_forward_and_backward(*qkv(dtype, 18, 9, heads=5), causal=True, sinks=sinks)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_what_lies_past_a_length_never_reaches_dsinks(backend, dtype):
     rng, q, k, v = qkv(dtype, 18, 9, batch=3)

@@ -223,6 +223,7 @@ def pasted(*names):
     return "\n".join(map(ast.unparse, nodes))
 
 
+@pytest.mark.slow
 def test_a_copy_with_its_own_structs_and_device_functions():
     kernel, call, cell = "attention_wgmma", attention(), pasted("mask", "softmax", "forward_sm90")
     assert "return share *" in cell

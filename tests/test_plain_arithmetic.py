@@ -117,6 +117,7 @@ def rows_of(drawn):
     return [f"out[{row}, t] = {text}" for row, text in enumerate(drawn)], len(drawn)
 
 
+@pytest.mark.slow
 @given(st.lists(expressions, min_size=12, max_size=12))
 def test_small_expressions_beside_njit(drawn):
     compare(*rows_of(drawn), "njit")

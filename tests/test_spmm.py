@@ -121,6 +121,7 @@ def test_streaming(kernel_backend, kind, data, rng):
         )
 
 
+@pytest.mark.slow
 @needs_hopper
 @pytest.mark.parametrize("kind", ["float16", "bfloat16 bfloat16 float32"])
 @given(data=st.data(), rng=rngs)

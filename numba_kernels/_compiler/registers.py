@@ -9,6 +9,8 @@ import numpy as np
 from .. import _dtypes
 from .language import declared
 
+_NARROW = {dtype.type for dtype in _dtypes.NARROW_FLOATS}  # comparing dtypes is slow
+
 
 class RegisterArray:
     """What `register_array` and `make_array` give.
@@ -44,7 +46,7 @@ class RegisterArray:
         item = self.data[_not_negative(index)]
         if type(item) is np.ndarray:
             return RegisterArray(item)
-        return np.float32(item) if self.dtype in _dtypes.NARROW_FLOATS else item
+        return np.float32(item) if type(item) in _NARROW else item
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self.data[_not_negative(index)] = value
@@ -71,8 +73,9 @@ class RegisterArray:
 
 
 def _not_negative(index: Any) -> Any:
-    if (min(index) if type(index) is tuple else index) < 0:
-        raise IndexError(f"index {index} is out of bounds: a register array does not count from its end")
+    for each in index if type(index) is tuple else (index,):
+        if each < 0:
+            raise IndexError(f"index {index} is out of bounds: a register array does not count from its end")
     return index
 
 

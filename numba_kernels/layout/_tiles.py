@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from .. import _dtypes
@@ -28,16 +29,16 @@ class _Tile:
         if min(self.rows, self.cols) < 1:
             raise ValueError(f"the tile is {self.rows} x {self.cols}; expected at least 1 x 1")
 
-    @property
+    @cached_property
     def transposed(self) -> Self:
         """The same memory, seen as the transposed matrix."""
         return replace(self, rows=self.cols, cols=self.rows, by_columns=not self.by_columns)
 
-    @property
+    @cached_property
     def lines(self) -> int:
         return self.cols if self.by_columns else self.rows
 
-    @property
+    @cached_property
     def line_length(self) -> int:
         return self.rows if self.by_columns else self.cols
 
@@ -49,7 +50,7 @@ class _Tile:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    @property
+    @cached_property
     def chunk(self) -> int:
         """Elements in 16 bytes."""
         return 16 // self.dtype.itemsize
@@ -105,7 +106,7 @@ class Swizzled(_Tile):
                 f"the tile is {self}; expected a multiple of 8 lines, each a multiple of 32 bytes"
             )
 
-    @property
+    @cached_property
     def width(self) -> int:
         """Of a panel, in elements."""
         return min(self.line_length & -self.line_length, 8 * self.chunk)
