@@ -153,6 +153,16 @@ def test_spreading_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, monkeypa
         np.testing.assert_array_equal(a @ b, expected)
 
 
+@needs_hopper
+def test_spreading_past_the_places_that_a_warp_holds(kernel_backend):
+    rng = np.random.default_rng(0)
+    dense, b = (rng.integers(-1, 2, shape).astype(np.float16) for shape in ((16, 1088), (1088, 24)))
+    with nk.using("cpu"):
+        a = nk.BlockedEll.from_dense(dense, 16)
+    with nk.using(arch="sm_90"), multiprocessors(2), by_route("spread"):
+        np.testing.assert_array_equal(a @ b, dense @ b)
+
+
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_repacked_b(kernel_backend, monkeypatch, dtype, order):
