@@ -75,6 +75,12 @@ def test_every_width(backend, lengths, cols):
     assert_guards_intact(out)
 
 
+def test_a_tile_with_more_rows_than_a_warp_has_lanes(backend):
+    a = with_lengths([1, 0, 0] * 300)
+    b = 1 + np.arange(a.shape[1], dtype=np.float32)
+    np.testing.assert_array_equal(nk.spmm(a, b, out=np.full(900, np.nan, np.float32)), a @ b)
+
+
 def test_full_tiles_and_panels_of_columns(kernel_backend, monkeypatch):
     a, b = with_lengths([9, 0, 290, 30]), small((293, 72), np.float32)
     monkeypatch.setattr(config, "CARRY_BYTES", 1)

@@ -26,7 +26,7 @@ _TESTS = {
     "_spgemm": ("masked_tables", "spgemm masked"),
     "_sparse": ("masked_tables", "csr graphs masked"),
     "_graph": ("truss", "searches graphs"),
-    "_runtime": ("gemm", "arrays matmul"),
+    "_runtime": ("gemm", "spmm arrays matmul"),
     "originals.py": ("truss", "originals"),
 }
 
