@@ -168,7 +168,10 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_spmm/kernels/subwarps.py": [
         ("(strip * config.across + thread % config.across)", "(thread % config.across)")
     ],
-    "_spmm/kernels/entries.py": [("total += convert", "total = convert"), ("divmod(corner[1] + i)", "divmod(i)")],
+    "_spmm/kernels/entries.py": [
+        ("total += convert", "total = convert"),
+        ("divmod(corner[1] + i)", "divmod(i)"),
+    ],
     "_spmm/kernels/general.py": [("n = strip * config.cols + ", "n = ")],
     "_spmm/kernels/sddmm_sm80.py": [
         ("self.y.window(k).fetch", "self.y.fetch"),

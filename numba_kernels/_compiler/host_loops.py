@@ -20,19 +20,23 @@ from .interrupts import compiling
 from .reach import reach_of
 from .user_functions import UserFunction, check_storable
 
+_INTEGERS = int, np.integer, np.bool_
+
 
 def native(
     make_loop: Callable[..., Any], constants: tuple[Any, ...], *args: Any
 ) -> Callable[[int, int], None]:
     """Compile `make_loop(*constants)`, a function of `(start, stop, *args)`, and bind `args`.
 
-    `args` are integers, and contiguous arrays, which the loop sees as bare pointers. Numba has no
+    `args` are integers, and contiguous arrays or tensors, which the loop sees as bare pointers. Numba has no
     pointer to bool, so those arrays appear as uint8.
     """
-    dtypes = tuple(arg.dtype if isinstance(arg, np.ndarray) else None for arg in args)
-    dtypes = tuple(uint8 if dtype == bool_ else dtype for dtype in dtypes)
+    dtypes = tuple([None if isinstance(arg, _INTEGERS) else arg.dtype for arg in args])
     loop, engine = _load(make_loop, constants, dtypes)
-    addresses = [a.__array_interface__["data"][0] if isinstance(a, np.ndarray) else a for a in args]
+    addresses = [
+        a.__array_interface__["data"][0] if isinstance(a, np.ndarray) else getattr(a, "address", a)
+        for a in args
+    ]
 
     # The engine holds the code, and of those that several threads make at once, only one stays cached.
     def bound(start: int, stop: int, in_use: Any = (args, engine)) -> None:
@@ -85,6 +89,7 @@ def _around(make_loop: Any, user: UserFunction, kinds: tuple[Any, ...]) -> Any:
 @cache
 def _load(make_loop: Any, constants: tuple[Any, ...], dtypes: tuple[Any, ...]) -> tuple[Any, Any]:
     host = llvm.get_host_cpu_name(), get_host_cpu_features()
+    dtypes = tuple(uint8 if dtype == bool_ else dtype for dtype in dtypes)
 
     def machine() -> Any:
         return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(

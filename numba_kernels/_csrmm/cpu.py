@@ -12,7 +12,8 @@ from ..device._csr import CsrMatrix
 from .config import Options
 from .launch import Operands
 
-_GRAIN = 2**18  # multiplications that pay for a thread
+_GRAIN = 2**21  # multiplications that pay for a thread
+_ENTRY = 6  # what reading an entry costs, in those
 _KNOWN_WIDTHS = 1, 2, 4, 8, 16, 32
 _PARTS = 8  # of a dot product, which are summed apart so that they fill a vector register
 
@@ -64,7 +65,7 @@ def _factor(tensor: Tensor, dtype: np.dtype, conjugates: bool, tf32: bool) -> np
 
 def _in_parallel(name: str, rows: CsrMatrix, width: int, loop: Any) -> None:
     count = int(rows.count)
-    in_parallel(name, count, loop, count * _GRAIN // ((rows.columns.size + count) * max(width, 1)) + 1)
+    in_parallel(name, count, loop, count * _GRAIN // ((rows.columns.size + count) * (width + _ENTRY)) + 1)
 
 
 def _multiply(
@@ -72,7 +73,7 @@ def _multiply(
 ) -> None:
     width = b.shape[1] if b.ndim == 2 else 1
     constants = ring.dtype, ring.add, ring.multiply, wanted is not None, width * (width in _KNOWN_WIDTHS)
-    arrays = a.starts.numpy(), a.columns.numpy(), values, b, width, b if wanted is None else wanted
+    arrays = a.starts, a.columns, values, b, width, a.starts if wanted is None else wanted
     _in_parallel("csr_spmm_cpu", a, width, native(_spmm_loop, constants, *arrays, np.array([identity]), sums))
 
 
@@ -84,7 +85,7 @@ def is_plain(a: CsrMatrix, cols: int, b: Any) -> bool:
 
 
 def plain_product(ring: CompiledSemiring, identity: Any, a: CsrMatrix, b: np.ndarray) -> np.ndarray:
-    _multiply(ring, identity, a, a.values.numpy(), b, sums := np.empty((a.count, *b.shape[1:]), b.dtype))
+    _multiply(ring, identity, a, a.values, b, sums := np.empty((a.count, *b.shape[1:]), b.dtype))
     return sums
 
 

@@ -21,7 +21,7 @@ def _pool(workers: int, process: int) -> ThreadPoolExecutor:
 
 def in_parallel(name: str, count: int, task: Callable[[int, int], None], grain: int = 1) -> None:
     """Run `task(start, stop)` over `range(count)` in pieces of at least `grain`, and record the launch."""
-    workers = core_count()
+    workers = core_count() if count > grain else 1
     size = max(grain, ceil_div(count, 16 * workers))  # many pieces, since their costs differ
     starts = range(0, count, size)
     tracing.record(name, "cpu", (len(starts), 1, 1))
