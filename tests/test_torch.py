@@ -289,6 +289,8 @@ def test_a_training_step_is_three_kernels(kernel_backend):
 )
 def test_hopper_sums_dbias_beside_dvalues(kernel_backend, monkeypatch, size, features, tokens, dtype):
     """With two strips, an empty block row and a ragged edge."""
+    for name in "are_plain", "needs_only_values":  # which hold only on a GPU
+        monkeypatch.setattr(f"numba_kernels._torch.linear.{name}", lambda *tensors: True)
     torch.manual_seed(0)
     place = {"device": "cuda" if kernel_backend == "cuda" else "cpu", "dtype": dtype}
     layer = nkt.BlockSparseLinear(*features, size, 1, **place)
