@@ -33,20 +33,28 @@ def factors(dtype=np.int64, cols=90):
     return a, random_sparse(rng, (40, cols), rng.choice([0, 4, 15], (40, 1)) / cols, dtype)
 
 
+def spread(matrix, gap):
+    return sp.csr_array(
+        (matrix.data, gap * matrix.indices, matrix.indptr), (matrix.shape[0], gap * matrix.shape[1])
+    )
+
+
+@pytest.mark.parametrize("gap", [1, 1000], ids=["dense tables", "hash tables"])
 @pytest.mark.parametrize("masking", ["none", "mask", "complement"])
-def test_an_ordered_semiring_is_a_left_fold(backend, masking):
+def test_an_ordered_semiring_is_a_left_fold(backend, masking, gap):
     a, b = factors()
     mask = None if masking == "none" else random_sparse(np.random.default_rng(1), (5, 90), 0.2)
     allowed = None if mask is None else pattern_of(mask).toarray() != (masking == "complement")
-    found = nk.spgemm(a, b, semiring=FOLD, mask=mask, complement=masking == "complement")
-    assert_same_sparse(found, reference(a, b, FOLD, np.int64, allowed))
+    mask = None if mask is None else spread(mask, gap)
+    found = nk.spgemm(a, spread(b, gap), semiring=FOLD, mask=mask, complement=masking == "complement")
+    assert_same_sparse(found, spread(reference(a, b, FOLD, np.int64, allowed), gap))
 
 
 @pytest.mark.parametrize("name", ["GUESSED_TASKS", "GUESSED_ENTRIES"])
 def test_a_guess_that_is_too_low(kernel_backend, monkeypatch, name):
     monkeypatch.setattr(config, "TASK_SHARE", 400 if name == "GUESSED_ENTRIES" else 8)
     monkeypatch.setattr(config, name, 1)
-    a, b = sp.csr_array(np.arange(1, 4)[:, None]), sp.csr_array(np.arange(1, 21)[None])
+    a, b = sp.csr_array(np.arange(1, 4)[:, None]), sp.csr_array(np.arange(1, 41)[None])
     with nk.trace() as trace:
         assert_same_sparse(nk.spgemm(a, b), (a @ b).sorted_indices())
     assert sum(kernel in ("spgemm_tables", "spgemm_merge") for kernel in kernels_of(trace)) > 2

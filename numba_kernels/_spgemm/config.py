@@ -127,6 +127,11 @@ class SpgemmConfig:
         return (6 + self.ring.dtype.itemsize) * slots + 128
 
 
+def guessed_tasks(rows: int, entries: int) -> int:
+    """For an A of that size; or 0, if they are better counted."""
+    return GUESSED_TASKS * (rows + entries // 32) if rows <= FEW_ROWS and entries <= FEW_ENTRIES else 0
+
+
 def term_share(entries: int) -> int:
     """A task's terms, in `TASK_SHARE`s, where A has so many entries. Each task searches B's rows anew."""
     return maximum(entries // 2**14, 4)

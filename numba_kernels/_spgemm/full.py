@@ -26,7 +26,7 @@ def full_product(call: Call, product: FullProduct, room: Room) -> CsrMatrix:
     numbers are guessed, which mostly leaves one wait at the end.
     """
     rows = int(product.a.count)
-    guess = config.GUESSED_TASKS * rows if rows <= config.FEW_ROWS else 0
+    guess = config.guessed_tasks(rows, product.a.columns.size)
     by_rows, by_tasks = (call.empty((size,), int32) for size in (_TOTALS + 4 * rows + 1, 5 * guess))
     likely = config.GUESSED_ENTRIES * (product.a.columns.size + product.b.columns.size)
     arrays = _result(call, product, likely) if guess and 0 < likely <= config.FEW_ENTRIES else []

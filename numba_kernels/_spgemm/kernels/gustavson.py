@@ -51,9 +51,15 @@ class FullProduct:
 
 @struct
 class _Table:
-    """Open addressing with linear probing, in `1 << bits` slots. `listed` has the columns that are kept."""
+    """Open addressing with linear probing, in `1 << bits` slots. `listed` has the columns that are kept.
+
+    Where there is a slot for every column from `low` on, it `is_dense`: it has no clashes, is never
+    overfull, and is in order without a list.
+    """
 
     bits: Any
+    low: Any
+    is_dense: Any
     keys: Any
     sums: Any
     listed: Any
@@ -67,10 +73,11 @@ class _Table:
         cuda.syncwarp()
 
     def is_overfull(self, held: Any) -> Any:
-        return held > 1 << self.bits - 1
+        return held > 1 << self.bits - 1 and not self.is_dense
 
     def _home(self, col: Any) -> Any:
-        return np.int32(np.uint32(col) * _MIXER >> np.uint32(32 - self.bits))
+        mixed = np.int32(np.uint32(col) * _MIXER >> np.uint32(32 - self.bits))
+        return col - self.low if self.is_dense else mixed
 
     def _after(self, slot: Any) -> Any:
         return slot + 1 & (1 << self.bits) - 1
@@ -107,20 +114,23 @@ def spgemm_tables(
     keys = ptx.shared_pointer(shared, np.int32, offset)
     sums = ptx.shared_pointer(shared, config.ring.dtype, offset + 4 * slots)
     listed = ptx.shared_pointer(shared, np.int32, offset + (4 + config.ring.dtype.itemsize) * slots)
-    table, fields = _Table(bits, keys, sums, listed), register_array(4, np.int32)
+    fields = register_array(4, np.int32)
     ptx.load_vector(fields, tasks + 4 * np.int64(task))
     row, low, stop, is_part = fields[0], fields[1], fields[2], fields[3] != 0
     place, width = places[task] if config.fills else np.int32(0), stop - low
     while low < stop:
         high = low + min(width, stop - low)
+        table = _Table(bits, low, high - low <= slots, keys, sums, listed)
         held, kept = _accumulate(product, table, row, low, high, is_part)
         if table.is_overfull(held):
-            width, is_part = (high - low) // 2, True
+            width, is_part = max((high - low) // 2, slots), True
             continue
-        if config.fills:
+        if config.fills and table.is_dense:
+            _store_dense(product, table, row, high - low, out.columns + place, out.values + place)
+        elif config.fills:
             _store_sorted(table, kept, out.columns + place, out.values + place)
         place, low = place + kept, high
-        if not table.is_overfull(3 * held):
+        if 6 * held <= slots:
             width = 2 * min(width, (stop - low) // 2 + 1)
     if not config.fills and lane == 0:
         places[task] = place
@@ -152,7 +162,7 @@ def _accumulate(product: FullProduct, table: _Table, row: Any, low: Any, high: A
             news = keeps = ptx.ballot(is_new)
             if product.config.excludes:
                 keeps = ptx.ballot(is_new and product.keeps(row, col))
-            if product.config.fills and keeps >> lane & 1:
+            if product.config.fills and keeps >> lane & 1 and not table.is_dense:
                 table.listed[kept + ptx.count_bits(keeps & ~(np.int32(-1) << lane))] = col
             held, kept = held + ptx.count_bits(news), kept + ptx.count_bits(keeps)
             if table.is_overfull(held):
@@ -209,6 +219,20 @@ def _enter(product: FullProduct, table: _Table, col: Any, left: Any, right: Any)
         table.sums[slot] = total
     cuda.syncwarp()
     return is_new
+
+
+@device_function
+def _store_dense(
+    product: FullProduct, table: _Table, row: Any, width: Any, columns: Any, values: Any
+) -> None:
+    lane, place = cuda.threadIdx.x % 32, np.int32(0)
+    for first in rolled_range(0, width, 32):
+        col = table.keys[first + lane]
+        keeps = ptx.ballot(col != _EMPTY and product.keeps(row, col))
+        if keeps >> lane & 1:
+            mine = place + ptx.count_bits(keeps & ~(np.int32(-1) << lane))
+            columns[mine], values[mine] = col, table.sums[first + lane]
+        place += ptx.count_bits(keeps)
 
 
 @device_function

@@ -39,6 +39,7 @@ def spgemm_survey(
 ) -> None:
     """Give each row a task for each `share` of the entries that it can have. `group` lanes take a row.
 
+    A dense table holds 5 / 2 as many columns as that.
     A row with many terms to each entry gets one for each `most_terms`, so that it does not hold up the end.
     A row has no more entries than terms, nor than columns between its ends; and no fewer than any row of B
     that it meets, less those that are `excluded`. With no mask, `excluded` has no rows.
@@ -64,7 +65,7 @@ def spgemm_survey(
             low = min(low, high)
             bound = min(terms, high - low)
             by_terms = min(terms // most_terms, bound // 32)
-            pieces = max(bound - 1, np.int32(0)) // share + 1
+            pieces = max(min(terms - 1, (high - low - 1) // 5 * 2), np.int32(0)) // share + 1
             pieces = max(pieces, by_terms)
             survey.pieces[row], survey.lows[row], survey.highs[row] = pieces, low, high
             if row < excluded.count:
