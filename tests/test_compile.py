@@ -11,6 +11,7 @@ from support import bfloat16, replacing, require_compiler
 
 import numba_kernels as nk
 from numba_kernels._compiler import build, flatten, frozen_kernel
+from numba_kernels._csrmm import config as csrmm_config
 from numba_kernels._runtime import ARCHITECTURES, Call
 from numba_kernels._spmm import routes
 from numba_kernels._spmm.api import sampled_values
@@ -296,7 +297,9 @@ def test_a_branch_on_the_thread_is_not_taken_for_a_constant(compiled):
 def test_csr_products(compiled, arch, cols):
     a, b = nk.Csr(sp.csr_array(np.ones((32, 32), np.float32))), np.ones((32, cols), np.float32)
     found = compiled(arch, lambda: (nk.spmm(a, b), nk.sddmm(a, b, b)))
-    for name in ("csr_spmm_tiles" if cols > 1 else "csr_spmv_tiles", "csr_sddmm"):
+    with replacing(csrmm_config, "FEW_SAMPLED", 0):
+        found |= compiled(arch, lambda: nk.sddmm(a, b, b))
+    for name in ("csr_spmm_tiles" if cols > 1 else "csr_spmv_tiles", "csr_sddmm", "csr_sddmm_few"):
         assert ("ld.global.v4" in found[name]) == (cols > 1)
         assert "fma.rn.f32" in found[name] or name == "csr_spmv_tiles"
     assert not [name for name, ptx in found.items() if ".f64" in ptx]

@@ -111,6 +111,8 @@ def csr_products():
     a, b, ordered = sp.csr_array(np.tri(3)), np.arange(3.0), nk.Semiring(max, min, 0)
     with replacing(csrmm_config, "FEW", 0):
         tiled = nk.spmm(a, b), nk.spmm(a, np.tri(3))
+    with replacing(csrmm_config, "FEW_SAMPLED", 0):
+        tiled += (nk.sddmm(a, b, b),)
     return *tiled, nk.spmm(a, b, semiring=ordered), nk.sddmm(a, b, b), nk.spgemm(a, a)
 
 
@@ -177,7 +179,7 @@ CASES = {
     "frontier_start frontier_alone frontier_advance mark_unreached inspect_lengths update_ranks "
     "compress_keys gather": ("sm_90", searches),
     "csr_spmm_start csr_spmv_tiles csr_spmm_tiles csr_spmm_finish csr_spmm_rows csr_sddmm find_first_rows "
-    "spgemm_survey spgemm_list_tasks spgemm_tables": ("sm_90", csr_products),
+    "csr_sddmm_few spgemm_survey spgemm_list_tasks spgemm_tables": ("sm_90", csr_products),
     "spgemm_merge": ("sm_90", merged_rows),
     "count_digits deal_digits": ("sm_80", lambda: nk.Csr(sp.csr_array(np.tri(24))).T.indices),
     "inspect_entries entry_keys mark_first_keys gather_pattern gather_values": ("sm_80", unordered_entries),

@@ -227,7 +227,9 @@ def test_fractions_that_would_be_lost_are_warned_of(backend, recwarn):
     ],
     ids=name_of,
 )
-def test_sddmm(backend, depth, dtype):
+@pytest.mark.parametrize("few", [0, 1000], ids=["tiles", "few"])
+def test_sddmm(backend, monkeypatch, depth, dtype, few):
+    monkeypatch.setattr(config, "FEW_SAMPLED", few)
     pattern = with_lengths(SHORT)
     x, y = (small((length, *depth), dtype, length) for length in pattern.shape)
     left, right = (each.reshape(len(each), *depth or (1,)) for each in (x, y))
@@ -236,10 +238,22 @@ def test_sddmm(backend, depth, dtype):
     assert_same_sparse(nk.sddmm(pattern.tocoo(), x, laid_out(y, "transposed")), expected)
 
 
+@pytest.mark.parametrize("width", [1, 37])
+def test_few_sampled_entries_find_their_rows_among_many(kernel_backend, width):
+    """Some warps' entries lie close together, and some far apart."""
+    lengths = np.zeros(1500, int)
+    lengths[[0, 46, 47, 700, 1499]], lengths[900:940] = (1, 35, 2, 3, 1), 1
+    pattern = with_lengths(lengths.tolist())
+    x, y = (small((length, width), np.float32, length) for length in pattern.shape)
+    with nk.trace() as trace:
+        np.testing.assert_array_equal(nk.sddmm(pattern, x, y).data, (x @ y.T)[pattern.tocoo().coords])
+    assert "csr_sddmm_few" in kernels_of(trace)
+
+
 def test_sddmm_in_long_tiles(kernel_backend):
     pattern = with_lengths([9, 0, 290, 30])
     x, y = (small((length, 8), np.float32, length) for length in pattern.shape)
-    with multiprocessors(1), replacing(config, "_WARPS_PER_SM", 1):
+    with multiprocessors(1), replacing(config, "_WARPS_PER_SM", 1), replacing(config, "FEW_SAMPLED", 0):
         found = nk.sddmm(nk.Csr(pattern).to_device(), x, y).to_scipy()
     np.testing.assert_array_equal(found.data, (x @ y.T)[pattern.tocoo().coords])
 

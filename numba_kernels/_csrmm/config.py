@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._compiler import ceil_div, static
-from .._runtime import Tensor, maximum, minimum
+from .._runtime import Tensor, if_less, maximum, minimum
 from .._sparse.semiring import CompiledSemiring
 
 WARPS = 4  # in a block; they never wait for each other
@@ -16,6 +16,8 @@ FEW = 256  # entries, up to which one launch by rows is quicker than three by ti
 ROWS_PER_WARP = 128  # of `csr_spmm_start`
 STRIP_BYTES = 256  # of a row of B. The L2 cache holds more rows of a narrow strip, but each reads A anew
 SAMPLED_LANES = 8  # at most, to one dot product: a cache line in each step
+FEW_SAMPLED = 50_000  # entries, for each step along a row, up to which each gets a subwarp
+SAMPLED_AHEAD = 4  # such steps, whose loads then go out together
 CARRY_BYTES = 2**28  # past this much scratch memory, B's columns go in panels
 _WARPS_PER_SM = 32  # tiles are made smaller until there are so many
 
@@ -116,13 +118,27 @@ def spmm_config(ring: CompiledSemiring, options: Options, b: Tensor, out: Tensor
     piece = _piece_of(b)
     nbytes = piece * b.dtype.itemsize
     lanes = _lanes_for(b.shape[1] // piece, min(STRIP_BYTES // nbytes, 32))
-    ahead = 8 if piece * ring.dtype.itemsize <= 8 else 4
+    has_room = lanes >= 4 and ring.dtype.itemsize <= 4 and not options.masks  # in registers
+    ahead = 8 if piece * ring.dtype.itemsize <= (16 if has_room else 8) else 4
     return SpmmConfig(ring, options, lanes, piece, ahead, piece > 1 and _has_pieces(out, piece))
 
 
 def sddmm_config(dtype: np.dtype, tf32: bool, x: Tensor, y: Tensor) -> SddmmConfig:
     piece = _piece_of(x, y)
     return SddmmConfig(dtype, tf32, _lanes_for(x.shape[1] // piece, SAMPLED_LANES), piece)
+
+
+def samples_few(chosen: SddmmConfig, entries: int, width: int) -> bool:
+    return entries <= FEW_SAMPLED * minimum(ceil_div(width, chosen.lanes * chosen.piece), SAMPLED_AHEAD)
+
+
+def spmm_tile_size(chosen: SpmmConfig, entries: int, strips: int, multiprocessors: int) -> int:
+    """Wide strips make long tiles, of which the last few would leave the GPU idle: they need more waves."""
+    least = chosen.subwarps * chosen.ahead
+    if chosen.lanes < 16:
+        return tile_size(entries, strips, least, multiprocessors)
+    most = if_less(entries * strips, 4 * TILE * _WARPS_PER_SM * multiprocessors, TILE // 2, TILE)
+    return minimum(tile_size(entries * 8 // 5, strips, least, multiprocessors), most)
 
 
 def tile_size(entries: int, strips: int, least: int, multiprocessors: int) -> int:

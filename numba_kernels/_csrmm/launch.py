@@ -16,7 +16,7 @@ from .config import ROWS_PER_WARP, WARPS, Options, SpmmConfig
 from .kernels.first_rows import FirstRows, csr_spmm_start, find_first_rows
 from .kernels.product import CsrProduct
 from .kernels.rows import csr_spmm_rows
-from .kernels.sddmm import csr_sddmm
+from .kernels.sddmm import csr_sddmm, csr_sddmm_few
 from .kernels.tiles import Carries, Tiles, csr_spmm_finish, csr_spmm_tiles
 from .kernels.vector import csr_spmv_tiles
 
@@ -78,7 +78,7 @@ def spmm(call: Call, ring: CompiledSemiring, options: Options, operands: Operand
         _launch(call, csr_spmm_rows, ceil_div(rows, chosen.subwarps), _product(chosen, operands, 0, cols))
         return
     strips = ceil_div(cols, chosen.strip)
-    size = config.tile_size(entries, strips, chosen.subwarps * chosen.ahead, call.multiprocessors)
+    size = config.spmm_tile_size(chosen, entries, strips, call.multiprocessors)
     count = ceil_div(entries, size)
     panel = chosen.strip * maximum(config.CARRY_BYTES // (2 * count * chosen.strip * ring.dtype.itemsize), 1)
     width = minimum(panel, cols)
@@ -96,18 +96,12 @@ def spmm(call: Call, ring: CompiledSemiring, options: Options, operands: Operand
 @prepared
 def sddmm(call: Call, dtype: np.dtype, tf32: bool, out: CsrMatrix, x: Tensor, y: Tensor) -> None:
     x, y, entries = _by_rows(call, x), _by_rows(call, y), out.columns.size
-    chosen, size = (
-        config.sddmm_config(dtype, tf32, x, y),
-        config.tile_size(entries, 1, 32, call.multiprocessors),
-    )
+    chosen, factors = config.sddmm_config(dtype, tf32, x, y), (matrix_of(x), matrix_of(y))
+    if config.samples_few(chosen, entries, x.shape[1]):
+        call.each(csr_sddmm_few, entries * chosen.lanes, chosen, out, as_int32(entries), *factors)
+        return
+    size = config.tile_size(entries, 1, 32, call.multiprocessors)
     call.each(find_first_rows, out.count.item(), firsts := _first_rows(call, entries, size), out)
-    args = (
-        chosen,
-        out,
-        as_int32(entries),
-        as_int32(size),
-        firsts.rows,
-        *map(matrix_of, (x, y)),
-    )
+    args = chosen, out, as_int32(entries), as_int32(size), firsts.rows, *factors
     blocks, is_light = ceil_div(entries, WARPS * size), chosen.piece * dtype.itemsize <= 16
     call.launch(csr_sddmm, args, blocks, 32 * WARPS, blocks_per_sm=5 if is_light else 3, overlaps=True)

@@ -6,12 +6,13 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._csrmm.config import SddmmConfig
+from numba_kernels._csrmm.config import SAMPLED_AHEAD, SddmmConfig
 from numba_kernels._csrmm.kernels.product import as_factor, load_piece
 from numba_kernels.device import (
     CsrMatrix,
     Matrix,
     RegisterArray,
+    convert,
     device_function,
     lower_bound,
     multiply_add,
@@ -20,6 +21,7 @@ from numba_kernels.device import (
     shuffle_xor,
     static_range,
     wait_for_prerequisites,
+    warp_upper_bound,
 )
 
 
@@ -51,6 +53,63 @@ def csr_sddmm(
             out.values[entry] = sums[0]
 
 
+@cuda.jit
+def csr_sddmm_few(config: SddmmConfig, out: CsrMatrix, entries: Any, x: Matrix, y: Matrix) -> None:
+    """The same for few entries, where the time is that of a chain of loads. A subwarp has one entry.
+
+    To shorten the chain, the grid first asks for all the rows that it is going to need.
+    """
+    thread, lanes = np.int32(cuda.grid(1)), config.lanes
+    number, first_k, step = thread // lanes, cuda.threadIdx.x % lanes * config.piece, lanes * config.piece
+    entry = min(number, entries - 1)
+    col = out.columns[entry]
+    if thread <= out.count // 32:
+        ptx.prefetch(out.starts + 32 * thread)
+    for k in rolled_range(first_k, x.cols if number < max(x.rows, y.rows) else 0, step):
+        ptx.prefetch(x.pointer(min(number, x.rows - 1), k))
+        ptx.prefetch(y.pointer(min(number, y.rows - 1), k))
+    row, total = _row_of(out, entry), convert(0, config.dtype)
+    x_pieces = register_array((SAMPLED_AHEAD, config.piece), x.data.dtype)
+    y_pieces = register_array((SAMPLED_AHEAD, config.piece), y.data.dtype)
+    for k in rolled_range(first_k, x.cols, SAMPLED_AHEAD * step):
+        for i in static_range(SAMPLED_AHEAD):
+            if k + i * step < x.cols:
+                load_piece(x_pieces[i], x.data + (k + i * step) + row * x.row_stride)
+                load_piece(y_pieces[i], y.data + (k + i * step) + col * y.row_stride)
+        for i in static_range(SAMPLED_AHEAD):
+            if k + i * step < x.cols:
+                total = _add_products(config, total, x_pieces[i], y_pieces[i])
+    for level in static_range(config.levels):
+        total += shuffle_xor(total, lanes >> level + 1, config.dtype)
+    if number < entries and thread % lanes == 0:
+        out.values[entry] = total
+
+
+@device_function
+def _row_of(matrix: CsrMatrix, entry: Any) -> Any:
+    """For a warp whose entries rise with its lanes. Each round tries 32 rows at once."""
+    lane, low, high = cuda.threadIdx.x % 32, np.int32(0), matrix.count
+    while True:
+        step = (high - low - 1) // 32 + 1
+        probe = matrix.starts[low + min((lane + 1) * step, high - low)]
+        mine = low + warp_upper_bound(probe, entry) * step
+        if step == 1:
+            return mine
+        first, last = ptx.shuffle(mine, 0), ptx.shuffle(mine, 31)
+        if last - first > 8 * step:  # empty rows lie between the entries
+            return lower_bound(matrix.starts, mine + 1, mine + min(step, high - mine), entry + 1) - 1
+        low, high = first, last + min(step, high - last)
+
+
+@device_function
+def _add_products(config: SddmmConfig, total: Any, x_piece: RegisterArray, y_piece: RegisterArray) -> Any:
+    for j in static_range(config.piece):
+        left = as_factor(x_piece[j], config.dtype, False, config.tf32)
+        right = as_factor(y_piece[j], config.dtype, False, config.tf32)
+        total = multiply_add(left, right, total, config.dtype)
+    return total
+
+
 @device_function
 def _dot_products(
     config: SddmmConfig, sums: RegisterArray, x: Matrix, rows: RegisterArray, y: Matrix, cols: RegisterArray
@@ -67,10 +126,7 @@ def _dot_products(
         for i in static_range(config.lanes):
             if i == 0 or rows[i] != rows[max(i - 1, 0)]:
                 load_piece(x_piece, x.data + k + rows[i] * x.row_stride)
-            for j in static_range(config.piece):
-                left = as_factor(x_piece[j], config.dtype, False, config.tf32)
-                right = as_factor(y_pieces[i, j], config.dtype, False, config.tf32)
-                sums[i] = multiply_add(left, right, sums[i], config.dtype)
+            sums[i] = _add_products(config, sums[i], x_piece, y_pieces[i])
 
 
 @device_function
