@@ -444,3 +444,13 @@ def test_bad_arguments_are_refused_before_any_launch(backend, arguments, error, 
     with nk.trace() as trace, pytest.raises(error, match=message):
         nk.spmm(**{"a": a, "b": np.ones((4, 4)), **arguments})
     assert not trace.launches
+
+
+@pytest.mark.parametrize("rows", [32, 128])
+def test_sddmm_copies_a_factor_by_columns_only_if_small_blocks_reuse_it(kernel_backend, rows):
+    rng, pattern = np.random.default_rng(0), nk.BlockedEll.from_dense(np.ones((rows, 16), np.float16), 16)
+    x, y = (np.asfortranarray(rng.integers(-2, 3, (length, 16)), np.float16) for length in pattern.shape)
+    with nk.trace() as trace:
+        found = nk.sddmm(pattern, x, y)
+    np.testing.assert_array_equal(found.values, x @ y.T)
+    assert any("copy" in kernel or "transpose" in kernel for kernel in kernels_of(trace)) == (rows == 128)

@@ -7,6 +7,7 @@ from .._compiler import ceil_div
 
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 16, 24, 32, 48, 64, 128)
 _SAMPLE = 2**16  # entries, about, from which a size's fill is judged
+_TIE = 1.03  # between costs so near, the smaller block wins: it pads less, and gives more warps
 _FEWEST_ROWS = 8  # block rows in a sample
 
 
@@ -14,7 +15,8 @@ def fastest(matrix: scipy.sparse.csr_array) -> int:
     """A block of size s costs its s * s products, and s rows each of B and of sums: about (s + 1) ** 2."""
     if not matrix.nnz:
         return 1
-    return min(_SIZES, key=lambda size: _blocks_per_entry(matrix, size) * (size + 1) ** 2)
+    costs = {size: _blocks_per_entry(matrix, size) * (size + 1) ** 2 for size in _SIZES}
+    return min(size for size, cost in costs.items() if cost <= _TIE * min(costs.values()))
 
 
 def _blocks_per_entry(matrix: scipy.sparse.csr_array, size: int) -> float:

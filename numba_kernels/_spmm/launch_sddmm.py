@@ -28,6 +28,8 @@ def sddmm(
     (x, x_by_rows), (y, y_by_rows) = (
         in_chunks_of_blocks(call, factor, dtype, facts.size) for factor in (x, y)
     )
+    if not y_by_rows and _gains_from_transposing(facts, dtype.itemsize):
+        y, y_by_rows = call.with_aligned_rows(y, dtype), True
     has_type = dtype in _dtypes.HALVES or (product.tf32 and x_by_rows and y_by_rows)
     has_shape = facts.size % 16 == 0 and x.shape[1] >= _SHALLOWEST and facts.blocks
     lines = x if x_by_rows else x.transposed(), y if y_by_rows else y.transposed()
@@ -38,6 +40,11 @@ def sddmm(
     sums = [Result(call, facts.shape[:1], dtype)] if with_sums and dtype in _dtypes.HALVES else []
     _wgmma(*args, tuple(each.tensor for each in sums))
     return sums
+
+
+def _gains_from_transposing(facts: Facts, itemsize: int) -> bool:
+    """By columns, a small block's rows of y are too short a line for any copy. It pays if they are reused."""
+    return facts.size * itemsize <= 32 and facts.blocks * facts.size >= 8 * facts.shape[1]
 
 
 def _rounded(call: Call, factor: Tensor) -> Tensor:
