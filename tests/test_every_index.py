@@ -14,7 +14,7 @@ from support import by_route, kernels_of, multiprocessors, needs_hopper
 import numba_kernels as nk
 from numba_kernels._attention import config_sm80 as attention_tilings
 from numba_kernels._attention import config_sm90 as attention_sm90
-from numba_kernels._gemm import config as gemm_tilings
+from numba_kernels._gemm import costs_sm80 as gemm_tilings
 from numba_kernels._gemm import costs_sm90
 from numba_kernels.device import _arguments
 from numba_kernels.testing import assert_attention, random_array
@@ -141,7 +141,7 @@ def small_tiles(monkeypatch):
     """Gives a function that sets the number of parts of k."""
     monkeypatch.setattr(_arguments, "_BAND", 64)  # so that there are whole bands and a short one
     monkeypatch.setattr(
-        gemm_tilings, "_candidates", lambda route, arch: [(32, 32, 32 // route.a_type.itemsize, 1, 2)]
+        gemm_tilings, "_tiles", lambda route, arch: [(32, 32, 32 // route.a_type.itemsize, 1, 2, 3, True, 1)]
     )
 
     def split(parts):

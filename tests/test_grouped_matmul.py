@@ -8,7 +8,7 @@ from ml_dtypes import float8_e4m3fn as float8
 from support import ARCHS, bfloat16, multiprocessors, needs_hopper
 
 import numba_kernels as nk
-from numba_kernels._gemm import config, costs_sm90, grouped
+from numba_kernels._gemm import config, costs_sm80, costs_sm90, grouped
 from numba_kernels.testing import assert_guards_intact, laid_out
 
 slow = pytest.mark.slow
@@ -106,7 +106,7 @@ def test_a_16_bit_result_is_formed_transposed(kernel_backend, monkeypatch, rng, 
 
 
 def test_more_groups_than_lanes_and_more_rows_than_a_band(kernel_backend, monkeypatch, rng):
-    monkeypatch.setattr(config, "_candidates", lambda *args: [(16, 16, 16, 1, 1)])
+    monkeypatch.setattr(costs_sm80, "_tiles", lambda *args: [(16, 16, 16, 1, 1, 3, True, 1)])
     monkeypatch.setattr(config.Grouping, "band", 2)
     offsets = np.cumsum([0, 1, *[0] * 31, 2, 50, 3])
     a, b = whole(rng, (56, 8), np.float16), whole(rng, (35, 8, 24), np.float16)
@@ -199,8 +199,8 @@ def test_scales(backend, rng, arch, types, kinds):
 
 @pytest.mark.parametrize("blocks", [False, True])
 def test_scales_follow_batches_splits_and_a_transposed_result(backend, monkeypatch, rng, blocks):
-    monkeypatch.setattr(config, "_candidates", lambda *args: [(16, 16, 64, 1, 1)])
-    monkeypatch.setattr(config, "splits_of", lambda *args: [2])
+    monkeypatch.setattr(costs_sm80, "_tiles", lambda *args: [(16, 16, 64, 1, 1, 3, True, 1)])
+    monkeypatch.setattr(costs_sm80, "splits_of", lambda *args: [2])
     a, b = whole(rng, (2, 5, 256), np.int8), whole(rng, (256, 6), np.int8)
     scale_a, scale_b = powers(rng, (2, 5, 1 + blocks)), powers(rng, (1, 6))
     out = np.empty((2, 6, 5), np.float32).mT

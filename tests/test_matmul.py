@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import ARCHS, archs, bfloat16, kernels_of, layouts, name_of, needs_hopper, rngs
 
 import numba_kernels as nk
-from numba_kernels._gemm import config, costs_sm90
+from numba_kernels._gemm import config, costs_sm80, costs_sm90
 from numba_kernels._runtime import ARCHITECTURES, Call
 from numba_kernels.testing import (
     assert_guards_intact,
@@ -59,6 +59,28 @@ def test_large_tiles_are_exact_on_whole_numbers(arch, order, dtype):
         a, b = np.asfortranarray(a), np.asfortranarray(b)
     with nk.using("cuda", arch):
         np.testing.assert_array_equal(nk.matmul(a, b), a.astype(np.float32) @ b.astype(np.float32))
+
+
+WIDE = {("fma", 4): "float32", ("fma", 8): "complex64", ("mma", 8): "float64", ("mma", 16): "complex128"}
+
+
+@pytest.mark.parametrize("order", ["CC", pytest.param("FF", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("dtype", "number"),
+    [(dtype, n) for key, dtype in WIDE.items() for n in range(len(costs_sm80._TILES[key]))],
+)
+def test_every_tile_of_the_wide_types(kernel_backend, monkeypatch, dtype, number, order):
+    tile = costs_sm80._TILES[next(key for key in WIDE if WIDE[key] == dtype)][number]
+    monkeypatch.setattr(costs_sm80, "_tiles", lambda *args: [tile])
+    m, n, k = (tile[0] - 3, tile[1] - 1, tile[2] + 1) if kernel_backend == "sim" else (301, 270, 333)
+    rng, unit = np.random.default_rng(0), 1j if "complex" in dtype else 1
+    a, b = (
+        np.asarray(rng.integers(-2, 3, shape) + unit * rng.integers(-2, 3, shape), dtype, side)
+        for shape, side in zip(((m, k), (k, n)), order, strict=True)
+    )
+    with nk.trace() as trace:
+        np.testing.assert_array_equal(nk.matmul(a, b), a @ b)
+    assert {"gemm_fma", "gemm_mma"} & set(kernels_of(trace))
 
 
 @pytest.mark.parametrize(
@@ -261,9 +283,9 @@ def test_many_batch_axes(backend):
 def test_a_split_k_gives_the_same_bits_each_time(kernel_backend, monkeypatch, arch, dtype):
     rng, k = np.random.default_rng(0), 300 // np.dtype(dtype).itemsize if kernel_backend == "sim" else 50_000
     if kernel_backend == "sim":  # a k that short is not worth splitting
-        choose, tiling_of = costs_sm90.choose, config.tiling_of
+        choose, tiling_of = costs_sm90.choose, costs_sm80.tiling_of
         monkeypatch.setattr(costs_sm90, "choose", lambda *args: choose(*args)._replace(num_splits=3))
-        monkeypatch.setattr(config, "tiling_of", lambda *args: (tiling_of(*args)[0], 3))
+        monkeypatch.setattr(costs_sm80, "tiling_of", lambda *args: (tiling_of(*args)[0], 3))
     a, b = random_array(rng, (2, 5, k), dtype), random_array(rng, (k, 7), dtype)
     with nk.using(arch=arch), nk.trace() as trace:
         first, second = nk.matmul(a, b, alpha=2), nk.matmul(a, b, alpha=2)
@@ -296,7 +318,7 @@ def test_pipeline_is_free_of_bank_conflicts(order):
         nk.matmul(a, b)
     (launch,) = trace.launches
     assert launch.bank_conflicts == 0
-    assert launch.instructions["mma.sync"] == 4 * 16 * 4
+    assert launch.instructions["mma.sync"] == 4 * 16 * (4 + 1)  # a tiling that lags starts on zeros
     assert launch.instructions["ldmatrix"] and launch.instructions["cp.async"]
 
 

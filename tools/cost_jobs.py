@@ -11,14 +11,15 @@ import numpy as np
 import numba_kernels as nk
 from benchmarks import draws
 from benchmarks.draws import between
-from numba_kernels._gemm import config, costs_sm90
+from numba_kernels._gemm import config, costs_sm80, costs_sm90
 from numba_kernels._runtime import ARCHITECTURES, Product
 from numba_kernels._spmm import config as spmm_config
 from numba_kernels._spmm import config_sm90, costs, routes
 
 _SMS = 132
+_SPLITS = 5  # the most candidates for one tile of `gemm_mma` or `gemm_fma`
 # The most candidates of each kind of dense product. All but the first go by their type.
-_DENSE = {"wgmma": 32, "float16": 6, "float32": 8, "float64": 8, "complex64": 8, "complex128": 6}
+_DENSE = {"wgmma": 32, "float16": 15, "float32": 30, "float64": 20, "complex64": 10, "complex128": 15}
 _FAMILIES = "layer", "weight gradient", "any 16-bit"
 _LARGE = (4096, 4096, 4096), (8192, 8192, 4096), (8192, 14336, 2048), (5000, 6000, 3000), (256, 256, 65536)
 KINDS = (*_DENSE, "blocked")
@@ -50,19 +51,26 @@ class DenseJob(NamedTuple):
         choices = [choice for group in costs_sm90.choices_for(*args) for choice in group]
         return choices[min(self.place, len(choices) - 1)]
 
-    def _elsewhere(self, *args: Any) -> Any:
-        choices = config.choices_for(*args)
-        return choices[min(self.place, len(choices) - 1)]
+    def _elsewhere(self, route: Any, like: Any, shape: Any, k: int, _: bool, arch: Any, sms: int) -> Any:
+        tiling = costs_sm80.tilings_for(route, like, arch)[self.place // _SPLITS]
+        splits = costs_sm80.splits_of(tiling, shape, k, sms)
+        return tiling, splits[min(self.place % _SPLITS, len(splits) - 1)]
 
     def patches(self) -> list[tuple[Any, str, Any]]:
-        return [(costs_sm90, "choose", self._on_hopper), (config, "tiling_of", self._elsewhere)]
+        return [(costs_sm90, "choose", self._on_hopper), (costs_sm80, "tiling_of", self._elsewhere)]
 
     def _shapes(self) -> Iterator[tuple[Any, ...]]:
         if self.kind != "wgmma":
             # The wide types get odd lengths, as they mostly do.
             rng, step = random.Random(self.kind), 8 if self.kind == "float16" else 2
-            for _ in range(30):
+            for _ in range(40):
                 yield *(between(rng, 128, 4096, step) + (step == 2) for _ in "mnk"), rng.choice(["NN", "NT"])
+            for _ in range(4 * (step == 2)):
+                rows, k, n = (
+                    between(rng, 10**5, 2 * 10**5, 2) + 1,
+                    *(between(rng, 40, 126, 2) + 1 for _ in "kn"),
+                )
+                yield from ((rows, n, k, "NN"), (n, k, rows, "TN"))
             return
         for draw in (draw for seed in range(1, 8) for draw in draws.matmul(seed, 8)):
             m, (k, n) = math.prod(draw.a[:-1]), (*draw.b, 1)[:2]
@@ -90,8 +98,8 @@ class DenseJob(NamedTuple):
         route = config.route_of(Product(dtype, dtype, dtype, 1, 0, False), dtype, dtype, False, 0, arch)
         like = config.Layouts(*k_major, False, False)
         tiling, splits = self._elsewhere(route, like, (1, 1, m, n), k, True, arch, _SMS)
-        name, sizes = config.kind_of(tiling), (1, m, n, k)
-        return name, config.COSTS[name], lambda known: config.nanoseconds(known, tiling, splits, sizes, _SMS)
+        name, args = costs_sm80.kind_of(tiling), (tiling, splits, (1, m, n, k), _SMS)
+        return name, costs_sm80.COSTS[name], lambda known: costs_sm80.nanoseconds(known, *args)
 
 
 @cache

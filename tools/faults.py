@@ -139,7 +139,16 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("a.member(self.outer, self.inner)", "a.member(0, self.inner)", 1),
         ("band * self.height.value + down", "down"),
     ],
-    "device/_pipeline.py": [("if stage + 1 < tiling.stages else 0", "if stage + 1 < tiling.stages else 1")],
+    "device/_pipeline.py": [
+        ("if stage + 1 < tiling.stages else 0", "if stage + 1 < tiling.stages else 1"),
+        ("b.assign(next_b)", "pass"),
+        ("wait_fetches(0)", "pass"),
+    ],
+    "device/_tilings.py": [("along & ~line & 1", "along & line & 1"), ("col + line // 2", "line // 2")],
+    "_gemm/kernels/gemm_sm80.py": [
+        ("_TOGETHER * step):", "tiling.rows):"),
+        ("    cuda.syncthreads()", "    pass", 0),
+    ],
     "device/_fragments.py": [("ptx.capability() == 89", "False")],
     "_spmm/kernels/spmm_sm90.py": [
         ("state.release()", "pass"),
@@ -199,11 +208,18 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("top + 32 * turn + lane, spans", "top + lane, spans"),
     ],
     "_csrmm/kernels/rows.py": [("other * config.lanes + member", "other * config.lanes")],
-    "_csrmm/kernels/sddmm.py": [("i == 0 or rows[i] != rows[max(i - 1, 0)]", "i == 0")],
+    "_csrmm/kernels/sddmm.py": [
+        ("i == 0 or rows[i] != rows[max(i - 1, 0)]", "i == 0"),
+        ("low, high = first, last +", "low, high = first, first +"),
+        ("x.cols, SAMPLED_AHEAD * step)", "min(x.cols, 8), SAMPLED_AHEAD * step)"),
+        ("mine + min(step, high - mine), entry + 1", "mine + 1, entry + 1"),
+    ],
     "_spgemm/kernels/gustavson.py": [
         ("ring.add(total, theirs)", "ring.add(theirs, total)"),
         ("place + kept, high", "place + held, high"),
         ("places[count] > room", "False"),
+        ("col - self.low if", "col % 32 if"),
+        ("col != _EMPTY and product.keeps(row, col)", "col != _EMPTY"),
         ("product.a.values[first + owner]", "product.a.values[first]"),
     ],
     "_spgemm/kernels/short_rows.py": [("a.values[first + way]", "a.values[first]")],

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import static
-from .._runtime import as_int32, ceil_to, maximum, minimum
+from .._runtime import Tensor, as_int32, ceil_to, if_less, maximum, minimum
 from ..device import Ring, Roles, SharedPlan
 from ..device._staged_output import Staging, staging_layout
 from ..device._turned_output import turned_layout
@@ -24,6 +24,12 @@ WIDEST = {64: 256, 128: 256, 192: 192}  # by a tile's rows: the columns for whic
 def abreast_in(cluster: int) -> int:
     """Two blocks take tiles one below the other, and four a square of them."""
     return 2 if cluster == 4 else 1
+
+
+def is_streamed(a: Tensor, cols: int) -> int:
+    """1 if A meets so few columns that it is read only once, and is large enough to sweep the cache."""
+    nbytes = a.shape[2] * a.shape[3] * a.dtype.itemsize
+    return if_less(nbytes, 2**25, 0, if_less(256, cols, 0, 1))
 
 
 def needs_promotion(dtype: np.dtype, has_blocks: bool) -> bool:
@@ -68,7 +74,7 @@ class GemmConfig:
     def sum_type(self) -> np.dtype:
         return _dtypes.float32 if self.promotes else self.part_type
 
-    def stages_of(self, m: int, cols: int) -> tuple[Any, ...]:
+    def stages_of(self, m: int, cols: int, streams_a: int) -> tuple[Any, ...]:
         """The fields of `Stages`, where A has `m` rows.
 
         If those are few, the rest of its tile is never loaded, and what that gives is never stored.
@@ -80,7 +86,7 @@ class GemmConfig:
         sizes = cols, count, (a.nbytes + b_bytes) // a.dtype.itemsize, STEP_BYTES * rows + b_bytes
         a_lines, b_lines = a.lines if a.by_columns else rows, cols if b.by_columns else b.lines
         lines = a_lines // abreast, BOX if self.cuts_tiles else b_lines // (self.ring.cluster // abreast)
-        return self, *map(as_int32, sizes), tuple(map(as_int32, lines))
+        return self, *map(as_int32, sizes), tuple(map(as_int32, lines)), as_int32(streams_a)
 
 
 @lru_cache(1024)

@@ -20,7 +20,7 @@ from ..device._arguments import (
 from ..device._output import Output
 from ..device._staged_output import StagedOutput
 from ..device._turned_output import TurnedOutput
-from . import config, config_sm90, costs_sm90
+from . import config, config_sm90, costs_sm80, costs_sm90
 from .config import Grouping, Layouts, Route
 from .costs_sm90 import Choice, Problem, Side
 from .kernels.block_scales import BlockScales
@@ -109,7 +109,8 @@ def _launch_wgmma(call: Call, gemm: Gemm, out: Output, problem: Problem, choice:
     chosen = config_sm90.gemm_config(
         rows, room, cluster, types, k_major, staged, turned, problem.promotes, turned and problem.is_uneven
     )
-    stages, result = Stages(*chosen.stages_of(gemm.a.shape[2], cols)), out
+    streams_a = 0 if gemm.groups else config_sm90.is_streamed(gemm.a, gemm.b.shape[3])
+    stages, result = Stages(*chosen.stages_of(gemm.a.shape[2], cols, streams_a)), out
     if chosen.staging:
         kind: Any = TurnedOutput if turned else StagedOutput
         for_out = ragged_tensor_of if problem.is_uneven else tma_tensor_of
@@ -123,7 +124,8 @@ def _launch_wgmma(call: Call, gemm: Gemm, out: Output, problem: Problem, choice:
         schedule, count = _schedule(call, gemm, target.shape, rows, cols, cluster, part, *more)
     args = chosen, stages, *_factors(gemm, stages), result, schedule, _scales(gemm)
     blocks = cluster * minimum(count, costs_sm90.clusters_in(call.multiprocessors, cluster))
-    call.launch(gemm_wgmma, args, blocks, chosen.roles.threads, config_sm90.SHARED_BYTES, cluster=cluster)
+    sizes = blocks, chosen.roles.threads, config_sm90.SHARED_BYTES
+    call.launch(gemm_wgmma, args, *sizes, cluster=cluster, overlaps=bool(gemm.groups))
 
 
 def _factors(gemm: Gemm, stages: Stages) -> Iterator[Any]:
@@ -142,15 +144,16 @@ def _factors(gemm: Gemm, stages: Stages) -> Iterator[Any]:
 def _on_any_gpu(call: Call, gemm: Gemm, route: Route, like: Layouts) -> None:
     tiling: Any = config.GeneralTiling(gemm.product.accumulator, gemm.product.tf32)
     kernel, num_splits, per_sm = {"tiled": gemm_tiled, "fma": gemm_fma}.get(route.kernel, gemm_mma), 1, 1
+    shared_bytes = tiling.shared_bytes
     if route.kernel != "tiled":
         sizes = *_typical(gemm), not gemm.groups, call.arch, call.multiprocessors
-        tiling, num_splits = config.tiling_of(route, like, *sizes)
-        per_sm = config.blocks_per_sm(tiling) if route.kernel == "fma" and call.arch.number >= 80 else 1
+        tiling, num_splits = costs_sm80.tiling_of(route, like, *sizes)
+        shared_bytes, per_sm = max(tiling.shared_bytes, tiling.sums_layout.nbytes), tiling.blocks_per_sm
 
     def launch(out: Output, part: int) -> None:
         schedule, count = _schedule(call, gemm, out.matrix.data.shape, tiling.rows, tiling.cols, 1, part)
         args = tiling, matrix_of(gemm.a), matrix_of(gemm.b), out, schedule, _scales(gemm)
-        call.launch(kernel, args, count, tiling.threads, tiling.shared_bytes, per_sm)
+        call.launch(kernel, args, count, tiling.threads, shared_bytes, per_sm)
 
     with_split_k(call, gemm, num_splits, tiling.depth, launch)
 

@@ -87,27 +87,7 @@ def mma_tiles(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
     """acc[i, j] += a[i] @ b[j] by a whole warp: `mma` for each of its 16 x 8 tiles."""
     for j in static_range(len(b)):
         for i in static_range(len(a)):
-            if acc.dtype == _dtypes.complex128:
-                _complex_mma(acc[i, j], a[i], b[j])
-            else:
-                mma(acc[i, j], a[i], b[j])
-
-
-@device_function
-def _complex_mma(acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
-    """Four real products. Taking the numbers apart only gives their registers other names."""
-    sums, left = register_array((2, 4), _dtypes.float64), register_array((2, 4), _dtypes.float64)
-    right = register_array((3, 2), _dtypes.float64)
-    for i in static_range(4):
-        sums[0, i], sums[1, i], left[0, i], left[1, i] = acc[i].real, acc[i].imag, a[i].real, a[i].imag
-    for i in static_range(2):
-        right[0, i], right[1, i], right[2, i] = b[i].real, b[i].imag, -b[i].imag
-    mma(sums[0], left[0], right[0])
-    mma(sums[1], left[0], right[1])
-    mma(sums[0], left[1], right[2])
-    mma(sums[1], left[1], right[0])
-    for i in static_range(4):
-        acc[i] = complex(sums[0, i], sums[1, i])
+            mma(acc[i, j], a[i], b[j])
 
 
 def _check_fragments(name: str, fragments: Any, tile: Any, line: Any, k: Any) -> None:
@@ -133,7 +113,7 @@ def _fragment_shape(name: str, given: Any) -> tuple[int, int, tuple[int, int]]:
     """A fragment's elements and its depth along k; and the tile's lengths across k and along it."""
     layout, lines = (given, 16) if name == "a" else (given.transposed, 8)
     dtype = layout.dtype
-    if dtype not in (*TYPE_NAMES, _dtypes.complex128) or dtype == _dtypes.int32:
+    if dtype not in TYPE_NAMES or dtype == _dtypes.int32:
         raise TypeError(f"the tile is of {dtype}; expected a type that the tensor cores take (see mma)")
     if layout.is_swizzled and (dtype.itemsize >= 8 or (layout.by_columns and dtype.itemsize != 2)):
         other = "" if dtype.itemsize >= 8 else f", or by_columns={name == 'b'}"

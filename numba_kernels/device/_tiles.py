@@ -208,7 +208,9 @@ def fetch_chunk(target: Any, source: Any, count: Any) -> None:
 @device_function
 def fetch_element(target: Any, source: Any, is_inside: Any) -> None:
     """Start to copy one element of 4 bytes or more; or to write 0, if the source is past an edge."""
-    if ptx.capability() >= 80:
+    if ptx.capability() >= 80 and source.dtype.itemsize == 16:
+        ptx.cp_async(target, source, 16 if is_inside else 0)
+    elif ptx.capability() >= 80:
         ptx.cp_async_element(target, source, source.dtype.itemsize if is_inside else 0)
     else:
         target[0] = source[0] if is_inside else convert(0, source.dtype)

@@ -1,7 +1,7 @@
 """How a block's threads share the product of two shared tiles: on tensor cores, or by multiply-adds."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 from numba import cuda
@@ -9,7 +9,8 @@ from numba import cuda
 from .. import _dtypes, ptx
 from .._compiler import RegisterArray, register_array, static, static_range
 from ..layout import Padded, Swizzled
-from ._fragments import load_a, load_b, mma_tiles
+from ..ptx.memory import reinterpreted
+from ._fragments import ACCUMULATOR, load_a, load_b, mma, mma_tiles, narrow
 from ._numbers import multiply_add
 from ._output import Output
 from ._tiles import SharedTile, Tiles
@@ -20,7 +21,7 @@ from ._tiles import SharedTile, Tiles
 class Tiling:
     """A block forms a `rows` x `cols` tile, `depth` of k a step, with a grid of warps.
 
-    A subclass says how: it has `layout`, `accumulators`, `slice`, `multiply` and `store`.
+    A subclass has `layout`, `slice`, `accumulators`, `fragments`, `read`, `multiply` and `stash`.
     """
 
     a_type: np.dtype
@@ -34,6 +35,8 @@ class Tiling:
     a_k_major: bool = True  # whether k runs along the operand's contiguous axis
     b_k_major: bool = False
     by_elements: bool = False  # the operands' lines are not aligned to 16 bytes
+    lags: bool = False  # each slice is multiplied only once the next is being read
+    blocks_per_sm: int = 1  # that must fit, which limits the registers
 
     @property
     def threads(self) -> int:
@@ -42,6 +45,10 @@ class Tiling:
     @property
     def sum_type(self) -> np.dtype:
         return _dtypes.accumulator(self.a_type)
+
+    @property
+    def fragment_types(self) -> tuple[np.dtype, np.dtype]:
+        return self.a_type, self.b_type
 
     def layout(self, lines: int, dtype: np.dtype, k_major: bool) -> Any:
         """The layout of a tile of A, or of the transpose of a tile of B."""
@@ -59,6 +66,16 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         return int(self.stages * (self.a_tiles.layout.nbytes + self.b_tiles.layout.nbytes))
+
+    @property
+    def sums_layout(self) -> Padded:
+        """For `stash`."""
+        return Padded(self.rows, self.cols, self.sum_type, min(8, 64 // self.sum_type.itemsize))
+
+    @property
+    def scaled_layout(self) -> Padded:
+        """The same for sums that have been scaled, and so are float32."""
+        return replace(self.sums_layout, dtype=_dtypes.float32)
 
     def fetch(self, tile: SharedTile, source: Any, whole: bool) -> None:
         if self.by_elements:
@@ -94,17 +111,88 @@ class MmaTiling(Tiling):
         """How much of k one `multiply` takes."""
         return max(32 // self.a_type.itemsize, 8)
 
-    def multiply(self, acc: RegisterArray, a_tile: SharedTile, b_tile: SharedTile, k: Any) -> None:
-        a = register_array((acc.shape[0], self.slice // 2), self.a_type)
-        b = register_array((acc.shape[1], self.slice // 4), self.b_type)
+    @property
+    def fragments(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The shapes of what a thread holds of a slice of A, and of B."""
+        return (self.accumulators[0], self.slice // 2), (self.accumulators[1], self.slice // 4)
+
+    def read(
+        self, a: RegisterArray, b: RegisterArray, a_tile: SharedTile, b_tile: SharedTile, k: Any
+    ) -> None:
         row, col = self.warp_origin()
         load_a(a, a_tile, row, k)
         load_b(b, b_tile, k, col)
+
+    def multiply(self, acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
         mma_tiles(acc, a, b)
 
     def store(self, out: Output, acc: RegisterArray) -> None:
         row, col = self.warp_origin()
         out.store_tiles(acc, row, col)
+
+    def stash(self, tile: SharedTile, acc: RegisterArray) -> None:
+        (row, col), (down, across) = self.warp_origin(), ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)
+        pair = register_array(2, tile.layout.dtype)
+        for j in static_range(acc.shape[1]):
+            for i in static_range(2 * acc.shape[0]):
+                narrow(pair, acc[i // 2, j].reshape(2, 2)[i % 2])
+                ptx.store_vector(tile.beyond(row + down, col + across, 8 * i, 8 * j), pair)
+
+
+@static
+@dataclass(frozen=True)
+class ComplexTiling(Tiling):
+    """complex128 by `mma.sync`, as a real product with twice the columns and twice the k.
+
+    A number of A or of the result is the row (re, im), and one of B is the matrix ((re, im), (-im, re)).
+    """
+
+    slice: ClassVar[int] = 4
+
+    @property
+    def fragment_types(self) -> tuple[np.dtype, np.dtype]:
+        return _dtypes.float64, _dtypes.float64
+
+    def layout(self, lines: int, dtype: np.dtype, k_major: bool) -> Any:
+        return Padded(lines, self.depth, dtype, 2 if k_major else 4, by_columns=not k_major)
+
+    @property
+    def accumulators(self) -> tuple[int, int, int]:
+        return self.rows // self.warp_rows // 16, self.cols // self.warp_cols // 4, 2
+
+    @property
+    def fragments(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (self.accumulators[0], 4), (self.accumulators[1], 2)
+
+    def read(
+        self, a: RegisterArray, b: RegisterArray, a_tile: SharedTile, b_tile: SharedTile, k: Any
+    ) -> None:
+        (row, col), line, along = self.warp_origin(), cuda.threadIdx.x % 32 // 4, cuda.threadIdx.x % 4
+        sign = np.int64(along & ~line & 1) << 63
+        for half in static_range(2):
+            for i in static_range(2 * len(a)):
+                number = a_tile.beyond(row + line, along // 2, 8 * i, k + 2 * half)
+                a[i // 2, 2 * half + i % 2] = reinterpreted(number, np.float64)[along % 2]
+            for j in static_range(len(b)):
+                number = b_tile.beyond(along // 2, col + line // 2, k + 2 * half, 4 * j)
+                bits = reinterpreted(number, np.int64)[(along ^ line) & 1]
+                b[j, half] = np.int64(bits ^ sign).view(np.float64)
+
+    def multiply(self, acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
+        parts = register_array(4, np.float64)
+        for j in static_range(len(b)):
+            for i in static_range(len(a)):
+                for half in static_range(2):
+                    parts[2 * half], parts[2 * half + 1] = acc[i, j, half].real, acc[i, j, half].imag
+                mma(parts, a[i], b[j])
+                for half in static_range(2):
+                    acc[i, j, half] = complex(parts[2 * half], parts[2 * half + 1])
+
+    def stash(self, tile: SharedTile, acc: RegisterArray) -> None:
+        (row, col), lane = self.warp_origin(), cuda.threadIdx.x % 32
+        for j in static_range(acc.shape[1]):
+            for i in static_range(2 * acc.shape[0]):
+                tile.beyond(row + lane // 4, col + lane % 4, 8 * i, 4 * j)[0] = acc[i // 2, j, i % 2]
 
 
 @static
@@ -140,20 +228,26 @@ class FmaTiling(Tiling):
                 for down in static_range(self.slice):
                     part[top + down, d] = vector[down]
 
-    def multiply(self, acc: RegisterArray, a_tile: SharedTile, b_tile: SharedTile, k: Any) -> None:
-        a = register_array((acc.shape[0], self.slice), self.a_type)
-        b = register_array((acc.shape[1], self.slice), self.b_type)
+    @property
+    def fragments(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (self.accumulators[0], self.slice), (self.accumulators[1], self.slice)
+
+    def read(
+        self, a: RegisterArray, b: RegisterArray, a_tile: SharedTile, b_tile: SharedTile, k: Any
+    ) -> None:
         (row, col), lane = self.warp_origin(), cuda.threadIdx.x % 32
         self._read(a, a_tile, row, lane // 4, 8, k)
         self._read(b, b_tile.transposed(), col, lane % 4, 4, k)
+
+    def multiply(self, acc: RegisterArray, a: RegisterArray, b: RegisterArray) -> None:
         for d in static_range(self.slice):
             for i in static_range(len(a)):
                 for j in static_range(len(b)):
                     acc[i, j] = multiply_add(a[i, d], b[j, d], acc[i, j], acc.dtype)
 
-    def store(self, out: Output, acc: RegisterArray) -> None:
+    def stash(self, tile: SharedTile, acc: RegisterArray) -> None:
         (row, col), lane = self.warp_origin(), cuda.threadIdx.x % 32
         for i in static_range(acc.shape[0]):
-            line = out.window(row + self.place(i, lane // 4, 8, self.a_k_major), col)
+            line = tile.pointer(row + self.place(i, lane // 4, 8, self.a_k_major), col)
             for j in static_range(acc.shape[1]):
-                line.store(0, self.place(j, lane % 4, 4, self.b_k_major), acc[i, j])
+                line[self.place(j, lane % 4, 4, self.b_k_major)] = acc[i, j]

@@ -52,17 +52,23 @@ class TmaTensor:
         self.load_share(tile, row, col, barrier, cols, share, (1 << self.boxes.cluster) - 1)
 
     def load_share(
-        self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any, share: Any, blocks: Any
-    ) -> None:
-        """A box of each panel, from the tile's line `share` on, for the cluster's blocks that have a bit."""
+        self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any, share: Any, blocks: Any,
+        passing: Any = False,
+    ) -> None:  # fmt: skip
+        """A box of each panel, from the tile's line `share` on, for the cluster's blocks that have a bit.
+
+        If it is `passing`, and for one block only, it is the first to leave the L2 cache.
+        """
         layout, outer, inner = tile.layout, self.outer, self.inner
         line, place = (col + share, row) if layout.by_columns else (row + share, col)
         for first in static_range(0, layout.line_length, layout.width):
             if first > 0 and cols and first >= cols and not layout.by_columns:
                 break
             box = tile.data + (first * layout.lines + share * layout.width)
-            if self.boxes.cluster == 1:
-                ptx.tma_load(box, barrier, self.map, outer, inner, line, place + first)
+            if self.boxes.cluster == 1 and passing:
+                ptx.tma_load(box, barrier, self.map, outer, inner, line, place + first, True)
+            elif self.boxes.cluster == 1:
+                ptx.tma_load(box, barrier, self.map, outer, inner, line, place + first, False)
             else:
                 ptx.tma_load_multicast(blocks, box, barrier, self.map, outer, inner, line, place + first)
 
@@ -131,10 +137,11 @@ class RaggedTensor:
         self._placed().load(tile, row, col, barrier)
 
     def load_share(
-        self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any, share: Any, blocks: Any
-    ) -> None:
+        self, tile: SharedTile, row: Any, col: Any, barrier: Any, cols: Any, share: Any, blocks: Any,
+        passing: Any = False,
+    ) -> None:  # fmt: skip
         row, col = self._moved(tile, row, col)
-        self._placed().load_share(tile, row, col, barrier, cols, share, blocks)
+        self._placed().load_share(tile, row, col, barrier, cols, share, blocks, passing)
 
     def store(self, tile: SharedTile, row: Any, col: Any, passing: bool = False) -> None:
         row, col = self._moved(tile, row, col)

@@ -52,6 +52,12 @@ def shared_pointer(array: Any, dtype: Any, byte_offset: Any = 0) -> Pointer:
     return Pointer(array.memory, array.address + int(byte_offset), _dtypes.parse(dtype))
 
 
+@declared("reinterpreted", constants=("dtype",))
+def reinterpreted(pointer: Pointer, dtype: Any) -> Pointer:
+    """The same address, as that of another type."""
+    return Pointer(pointer.memory, pointer.address, _dtypes.parse(dtype))
+
+
 @declared("pinned")
 def pinned(pointer: Pointer) -> Pointer:
     """The same pointer into shared memory, for a whole warp, but kept in a register.

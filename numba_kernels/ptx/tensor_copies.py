@@ -16,6 +16,7 @@ from .threads import SimulationError, current_thread
 
 _CORNER = "[$tensor_map, {$col, $row, $inner, $outer}]"
 _LOAD = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+_PASSING = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
 
 
 def swizzle(addresses: np.ndarray, row_bytes: int) -> np.ndarray:
@@ -58,9 +59,23 @@ def _load(blocks: list[Any], target: Pointer, barrier: Pointer, tensor_map: Any,
         found.deliver(box.nbytes)
 
 
-@instruction(Asm(f"{_LOAD} [$target], {_CORNER}, [$barrier];", "p p p r r r r"))
+def _load_text(*arguments: Any) -> Asm:
+    operands = f"[$target], {_CORNER}, [$barrier]"
+    if not arguments[-1].literal_value:
+        return Asm(f"{_LOAD} {operands};", "p p p r r r r -")
+    return Asm(f"{{ {_PASSING} {_LOAD}.L2::cache_hint {operands}, policy; }}", "p p p r r r r -")
+
+
+@instruction(_load_text)
 def tma_load(
-    target: Pointer, barrier: Pointer, tensor_map: Any, outer: Any, inner: Any, row: Any, col: Any
+    target: Pointer,
+    barrier: Pointer,
+    tensor_map: Any,
+    outer: Any,
+    inner: Any,
+    row: Any,
+    col: Any,
+    passing: bool,
 ) -> None:
     """Start a copy to shared memory, whose bytes count towards the mbarrier's current phase."""
     _load([current_thread().block], target, barrier, tensor_map, outer, inner, row, col)
@@ -92,8 +107,7 @@ def _store_text(*arguments: Any) -> Asm:
     store = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group"
     if not arguments[-1].literal_value:
         return Asm(f"{store} {_CORNER}, [$source];", "p p r r r r -")
-    policy = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-    return Asm(f"{{ {policy} {store}.L2::cache_hint {_CORNER}, [$source], policy; }}", "p p r r r r -")
+    return Asm(f"{{ {_PASSING} {store}.L2::cache_hint {_CORNER}, [$source], policy; }}", "p p r r r r -")
 
 
 @instruction(_store_text)

@@ -163,6 +163,12 @@ def _shared_pointer(array: Any, dtype: Any, byte_offset: Any = None) -> tuple[An
     return PointerType(_dtypes.parse(value_of(dtype, "dtype")), "shared"), emit
 
 
+@is_rule("reinterpreted")
+def _reinterpreted(pointer: Any, dtype: Any) -> tuple[Any, Emit]:
+    kind = PointerType(_dtypes.parse(value_of(dtype, "dtype")), pointer.space)
+    return kind, lambda context, builder, address, _: address
+
+
 @is_rule("pinned")
 def _pinned(pointer: Any) -> tuple[Any, Emit]:
     if not isinstance(pointer, PointerType) or pointer.space != "shared":

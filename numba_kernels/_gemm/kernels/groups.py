@@ -17,10 +17,12 @@ from numba_kernels.device import (
     ceil_div,
     convert,
     device_function,
+    launch_dependents,
     make_array,
     register_array,
     rolled_range,
     struct,
+    wait_for_prerequisites,
     warp_prefix_sum,
 )
 
@@ -84,6 +86,7 @@ class GroupSchedule:
     k: Any
 
     def total(self) -> Any:
+        wait_for_prerequisites()  # the product starts while the plan is being written
         return self.plan[0]
 
     def mine(self) -> Any:
@@ -121,6 +124,7 @@ def plan_groups(schedule: GroupSchedule, offsets: Matrix, length: Any, out: Matr
 
     `offsets` is a column, and should rise from 0 or more to at most `length`. Each warp checks that.
     """
+    launch_dependents()
     lane, groups, is_bad = cuda.threadIdx.x % 32, offsets.rows - 1, False
     for group in range(lane, max(groups, 1), 32):
         start, stop = offsets.pointer(group, 0)[0], offsets.nearest(group + 1, 0)

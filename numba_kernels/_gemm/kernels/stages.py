@@ -17,6 +17,7 @@ class Stages:
     stride: Any
     nbytes: Any  # that TMA brings to one
     lines: Any  # that a block loads of A's tile, and of B's
+    streams_a: Any  # whether A is better kept out of the L2 cache
 
     def over(self, shared: Any) -> Any:
         """For a whole warp: where the first stage starts."""
@@ -36,7 +37,7 @@ class Stages:
         a_tile, b_tile = self.tiles(start, state.stage)
         spared = (self.cols - work.cols) // BOX * BOX * STEP_BYTES if config.cuts_tiles else 0
         full = state.acquire(self.nbytes - spared)
-        a.load_share(a_tile, work.row, k, full, 0, across * self.lines[0], my_row)
+        a.load_share(a_tile, work.row, k, full, 0, across * self.lines[0], my_row, self.streams_a)
         if config.cuts_tiles:
             for share in rolled_range(down * BOX, work.cols, config.ring.cluster * BOX):
                 b.load_share(b_tile, k, work.col, full, 0, share, my_column)

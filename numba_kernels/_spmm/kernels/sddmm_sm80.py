@@ -10,15 +10,12 @@ from numba_kernels._spmm.config import BlockSize, Stores
 from numba_kernels._spmm.kernels.blocks import StoredBlocks
 from numba_kernels._spmm.kernels.gather import Gathered
 from numba_kernels.device import (
-    ACCUMULATOR,
     Matrix,
-    RegisterArray,
     SharedTile,
     ceil_div,
     convert,
     device_function,
     multistage_mainloop,
-    narrow,
     register_array,
     rolled_range,
     static_range,
@@ -42,33 +39,6 @@ class _AlongDepth:
         k, threads = step * self.tiling.depth, self.tiling.threads
         a_tile.fetch(self.x.window(0, k), threads, whole)
         self.y.window(k).fetch(b_tile.transposed(), self.first, threads, whole)
-
-
-@struct
-class _IntoTile:
-    """An `Output` in shared memory, of which only so many `rows` and `cols` will be read."""
-
-    tile: SharedTile
-    rows: Any
-    cols: Any
-
-    def window(self, row: Any, col: Any) -> "_IntoTile":
-        return _IntoTile(
-            SharedTile(self.tile.layout, self.tile.pointer(row, col)), self.rows - row, self.cols - col
-        )
-
-    def store(self, row: Any, col: Any, product: Any) -> None:
-        if row < self.rows and col < self.cols:
-            self.tile.pointer(row, col)[0] = product
-
-    def store_tiles(self, acc: RegisterArray, row: Any, col: Any) -> None:
-        down, across = ACCUMULATOR.coord(cuda.threadIdx.x % 32, 0)
-        mine, pair = self.window(row + down, col + across), register_array(2, self.tile.layout.dtype)
-        for j in static_range(acc.shape[1]):
-            for i in static_range(2 * acc.shape[0]):
-                if 8 * i < mine.rows and 8 * j < mine.cols:
-                    narrow(pair, acc[i // 2, j].reshape(2, 2)[i % 2])
-                    ptx.store_vector(mine.tile.pointer(8 * i, 8 * j), pair)
 
 
 @device_function
@@ -141,7 +111,7 @@ def sddmm_tiles(
     multistage_mainloop(acc, tiling, shared, _AlongDepth(tiling, x, gathered, col, steps, whole_steps))
     sums = tile_over(shared, stores.layout)
     cuda.syncthreads()
-    tiling.store(_IntoTile(sums, size - row, gathered.count - col), acc)
+    tiling.stash(sums, acc)
     cuda.syncthreads()
     mine = values.window(top + row, 0).cut(size - row, values.cols)
     _store_into_slots(stores, sums, mine, gathered, blocks.slots + first, col, x.rows, tiling.threads)
