@@ -117,6 +117,7 @@ def assert_sampled(result, x, y, tf32=False):
 )
 def test_sddmm_on_hopper(kernel_backend, monkeypatch, size, parts, orders, dtype, out_dtype):
     monkeypatch.setattr("numba_kernels._spmm.config_sm90.cheapest", lambda costs: parts - 1)
+    monkeypatch.setattr("numba_kernels._spmm.launch_sddmm._gains_from_transposing", lambda *args: False)
     rng, (rows, slots, depth) = (
         np.random.default_rng(size),
         (2, 3, 72) if kernel_backend == "sim" else (70, 21, 1096),
