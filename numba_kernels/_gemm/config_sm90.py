@@ -27,9 +27,9 @@ def abreast_in(cluster: int) -> int:
 
 
 def is_streamed(a: Tensor, cols: int) -> int:
-    """1 if A meets so few columns that it is read only once, and is large enough to sweep the cache."""
+    """1 if A is a weight that would sweep the cache, and meets so few columns that it is read only once."""
     nbytes = a.shape[2] * a.shape[3] * a.dtype.itemsize
-    return if_less(nbytes, 2**25, 0, if_less(256, cols, 0, 1))
+    return if_less(nbytes, 2**25, 0, if_less(minimum(256, a.shape[2] // 4), cols, 0, 1))
 
 
 def needs_promotion(dtype: np.dtype, has_blocks: bool) -> bool:
