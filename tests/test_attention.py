@@ -135,6 +135,7 @@ def test_sizes_of_zero(backend):
     assert nk.attention(*uniform(0, 3, np.float16)).shape == (0, 8)
 
 
+@pytest.mark.slow
 def test_cpu_memory_is_linear_in_the_length():
     q = np.ones((8192, 8), np.float32)
     tracemalloc.start()

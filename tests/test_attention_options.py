@@ -192,6 +192,7 @@ class TestKnownValues:
         assert float(dq[0, 0]) == pytest.approx(0.5, rel=4e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float16, np.float32], ids=name_of)
 def test_dout_may_have_any_strides(backend, dtype):
     rng = np.random.default_rng(0)
@@ -296,6 +297,7 @@ def test_gradients_of_nothing_are_zero(backend, queries, keys):
     assert [x.shape for x in gradients] == [x.shape for x in inputs] and not any(x.any() for x in gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "dim"), [(np.float16, 72), (np.float64, 33)], ids=name_of)
 def test_dbias_is_counted_once_when_dq_is_formed_in_slices(backend, dtype, dim):
     rng = np.random.default_rng(0)

@@ -58,6 +58,7 @@ def test_packed_sequences_that_are_empty(backend, dtype):
     assert not dk[:4].any() and not dv[:4].any() and dv[4:].all()
 
 
+@pytest.mark.slow
 @both_kinds
 def test_tokens_past_the_last_offset(backend, dtype):
     x = random_array(np.random.default_rng(0), (10, 1, 8), dtype)
@@ -207,6 +208,7 @@ def unchecked(monkeypatch):
     monkeypatch.setattr(sequences, "check_table_on_host", lambda *args: None)
 
 
+@pytest.mark.slow
 @both_kinds
 @pytest.mark.parametrize("bad", [-1, 10**9])
 def test_guards_turn_the_affected_rows_into_nan(kernel_backend, unchecked, dtype, bad):

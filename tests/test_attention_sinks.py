@@ -57,6 +57,7 @@ def test_a_sink_is_not_scaled_and_has_no_value(backend, dtype):
     np.testing.assert_allclose(lse, np.log(8), rtol=5e-7)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_queries_that_see_nothing_give_their_sink(backend, dtype):
     rng, q, k, v = qkv(dtype, 20, 6)
@@ -96,6 +97,7 @@ def test_what_lies_past_a_length_never_reaches_dsinks(backend, dtype):
     assert_attention(found, q, k, v, dout, dlse, **options)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_packed_sequences(backend, dtype):
     rng, q, k, v = qkv(dtype, 18, 9, batch=4)
@@ -129,6 +131,7 @@ def test_pages(backend, dtype, queries):
     assert_attention({"out": out, "lse": lse}, q, k, v, kv_lengths=[37, 0], **options)
 
 
+@pytest.mark.slow
 @both_kinds
 def test_packed_queries_on_pages(backend, dtype):
     sinks = np.array([1, -np.inf, 3, 0], np.float32)

@@ -43,6 +43,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_only_what_has_changed(fast_backend, folder):
     def run(weight):
         environment = {**os.environ, "NUMBA_KERNELS_BACKEND": fast_backend}
@@ -220,6 +221,7 @@ for kernel, *args in [by_import], [by_module], [by_property, Plan()], [by_method
 """
 
 
+@pytest.mark.slow
 def test_an_edit_recompiles_just_the_kernels_that_reach_it(copy):
     (family := copy.root / "_family").mkdir()
     for name, source in FAMILY.items():

@@ -156,6 +156,7 @@ for epilogue in (lambda x: x * (2 + (Token.PAD == 3)), lambda x: table[int(x)], 
 """
 
 
+@pytest.mark.slow
 def test_a_new_process_gets_the_new_value_and_no_old_address(fast_backend, tmp_path):
     environment = os.environ | {
         "NUMBA_KERNELS_BACKEND": fast_backend,

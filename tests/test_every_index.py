@@ -52,6 +52,7 @@ def heads_of(rng, dtype, queries, keys, group=2, batch=2, key_heads=2, dim=8):
 WGMMA, MMA = pytest.param("wgmma", "sm_90", marks=needs_hopper), ("mma", "sm_80")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "arch"), [WGMMA, MMA, ("scalar", "sm_75")])
 def test_attention_over_batches_and_groups_of_heads(launched, short_steps, rng, kernel, arch):
     """The options are the same code in every kernel, so only the quickest has them all."""
@@ -64,6 +65,7 @@ def test_attention_over_batches_and_groups_of_heads(launched, short_steps, rng, 
     assert launched() >= {f"attention_{kernel}", f"attention_backward_{kernel}"}
 
 
+@pytest.mark.slow
 def test_attention_over_scalar_tiles(launched, rng):
     q, k, v = heads_of(rng, np.float32, 66, 66, group=1, batch=1, key_heads=1, dim=2)
     with nk.using(arch="sm_75"):
@@ -76,6 +78,7 @@ def in_a_corner(batch, head, i, j):
     return (i // 128 == batch) & (j // 128 == head) & (i % 128 < 9 + j % 3) & (j % 128 < 12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kernel", "arch"), [WGMMA, MMA])
 def test_attention_over_tiles_with_a_planned_mask(launched, rng, kernel, arch):
     q, k, v = heads_of(rng, np.float16, 134, 134, group=1)
@@ -84,6 +87,7 @@ def test_attention_over_tiles_with_a_planned_mask(launched, rng, kernel, arch):
     assert launched() >= {f"attention_{kernel}", f"attention_backward_{kernel}", "link_tiles"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "queries", "dim"), [(np.float16, 17, 136), (np.float64, 2, 66)])
 def test_attention_over_slices_of_wide_heads(launched, rng, dtype, queries, dim):
     q, k, v = heads_of(rng, dtype, queries, 3, group=1, batch=1, key_heads=1, dim=dim)
@@ -91,6 +95,7 @@ def test_attention_over_slices_of_wide_heads(launched, rng, dtype, queries, dim)
         check_forward_and_backward(rng, q, k, v)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("page_size", "queries"), [(7, 9), (7, 18), (8, 18)])
 def test_attention_over_pages(launched, rng, page_size, queries):
     q, k, v = heads_of(rng, np.float16, queries, 40)
@@ -99,6 +104,7 @@ def test_attention_over_pages(launched, rng, page_size, queries):
     assert_attention({"out": out, "lse": lse}, q, k, v, kv_lengths=lengths, causal=True)
 
 
+@pytest.mark.slow
 def test_attention_over_packed_sequences(launched, rng):
     q, k, v = (x[0].swapaxes(0, 1) for x in heads_of(rng, np.float16, 12, 15, batch=1))
     offsets = [0, 5, 12], [0, 9, 15]

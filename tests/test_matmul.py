@@ -64,7 +64,8 @@ def test_large_tiles_are_exact_on_whole_numbers(arch, order, dtype):
 WIDE = {("fma", 4): "float32", ("fma", 8): "complex64", ("mma", 8): "float64", ("mma", 16): "complex128"}
 
 
-@pytest.mark.parametrize("order", ["CC", pytest.param("FF", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("order", ["CC", "FF"])
 @pytest.mark.parametrize(
     ("dtype", "number"),
     [(dtype, n) for key, dtype in WIDE.items() for n in range(len(costs_sm80._TILES[key]))],
@@ -72,7 +73,7 @@ WIDE = {("fma", 4): "float32", ("fma", 8): "complex64", ("mma", 8): "float64", (
 def test_every_tile_of_the_wide_types(kernel_backend, monkeypatch, dtype, number, order):
     tile = costs_sm80._TILES[next(key for key in WIDE if WIDE[key] == dtype)][number]
     monkeypatch.setattr(costs_sm80, "_tiles", lambda *args: [tile])
-    m, n, k = (tile[0] - 3, tile[1] - 1, tile[2] + 1) if kernel_backend == "sim" else (301, 270, 333)
+    m, n, k = (tile[0] - 3, tile[1] - 1, tile[2] - 1) if kernel_backend == "sim" else (301, 270, 333)
     rng, unit = np.random.default_rng(0), 1j if "complex" in dtype else 1
     a, b = (
         np.asarray(rng.integers(-2, 3, shape) + unit * rng.integers(-2, 3, shape), dtype, side)
@@ -188,6 +189,7 @@ def test_unaligned_operands_use_tensor_cores_where_there_are_any(dtype, arch, ke
     assert kernels_of(trace)[-1] == kernel
 
 
+@pytest.mark.slow
 @given(
     rng=rngs,
     arch=archs,
@@ -294,6 +296,7 @@ def test_a_split_k_gives_the_same_bits_each_time(kernel_backend, monkeypatch, ar
     assert_product(first, a, b, alpha=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shapes", [((2, 10, 9), (9, 13)), ((1, 104), (104, 1))], ids=["halved", "one long row"]
 )

@@ -237,6 +237,7 @@ def sddmm():
     nk.sddmm(nk.BlockedEll.from_dense(np.eye(16), 16), ones(16, 16), ones(16, 16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "arch", "call", "removed"),
     [

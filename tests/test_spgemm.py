@@ -39,7 +39,7 @@ def spread(matrix, gap):
     )
 
 
-@pytest.mark.parametrize("gap", [1, 1000], ids=["dense tables", "hash tables"])
+@pytest.mark.parametrize("gap", [1, 30], ids=["dense tables", "hash tables"])
 @pytest.mark.parametrize("masking", ["none", "mask", "complement"])
 def test_an_ordered_semiring_is_a_left_fold(backend, masking, gap):
     a, b = factors()

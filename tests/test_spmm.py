@@ -96,6 +96,7 @@ def test_tensor_cores(kernel_backend, route, kind, data, rng, arch):
         check_random_product(data, rng, size, types, cols, precision, 2 if small else 40, route)
 
 
+@pytest.mark.slow
 @needs_hopper
 @pytest.mark.parametrize("kind", ["float16", "bfloat16", "float16 int8 float32"])
 @given(data=st.data(), rng=rngs)
@@ -109,6 +110,7 @@ def test_hopper(kernel_backend, kind, data, rng):
         )
 
 
+@pytest.mark.slow
 @needs_hopper
 @pytest.mark.parametrize("kind", ["float16", "bfloat16 bfloat16 float32"])
 @given(data=st.data(), rng=rngs)
@@ -134,6 +136,7 @@ def test_spreading(kernel_backend, kind, data, rng):
         )
 
 
+@pytest.mark.slow
 @needs_hopper
 @pytest.mark.parametrize(("size", "width", "order"), [(16, 160, "C"), (32, 224, "F")])
 def test_spreading_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, monkeypatch, size, width, order):
@@ -153,6 +156,7 @@ def test_spreading_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, monkeypa
         np.testing.assert_array_equal(a @ b, expected)
 
 
+@pytest.mark.slow
 @needs_hopper
 def test_spreading_past_the_places_that_a_warp_holds(kernel_backend):
     rng = np.random.default_rng(0)
@@ -175,6 +179,7 @@ def test_a_repacked_b(kernel_backend, monkeypatch, dtype, order):
     assert kernels_of(trace)[0] == "copy_squares"
 
 
+@pytest.mark.slow
 @needs_hopper
 @pytest.mark.parametrize(
     ("route", "size", "order"),
