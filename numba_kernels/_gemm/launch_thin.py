@@ -58,8 +58,9 @@ def _as_small(call: Call, gemm: Gemm, has_tensor_cores: bool) -> bool:
     if maximum(16 * members, members * m, k) < 16 * config_thin.MANY or outer != 1:
         return False
     # Multiply-adds for each element that moves. Past this, larger tiles or the tensor cores win.
-    is_tall = members == 1 and product.factors.itemsize >= 4
-    most = 6 if has_tensor_cores else 22 if not is_tall else 11 if product.factors.itemsize == 4 else 7
+    most = 6 if has_tensor_cores else 22
+    if members == 1 and product.factors.itemsize >= 4:  # tiles read such a tall matrix where it lies
+        most = 11 if product.factors.itemsize == 4 else 7
     if most * (1 / m + 1 / n + 1 / k) < 1:
         return False
     a, b, out = (t.restrided(t.shape[1:], t.strides[1:]) for t in (gemm.a, gemm.b, gemm.out))

@@ -66,10 +66,8 @@ def mma_tiling(options: Options, cols: int, b_k_major: bool, arch: Architecture,
     is_crowded = rows == 16 and facts.block_rows * ceil_div(cols, width) >= 8 * sms
     stages, depth = 3 if arch.number >= 80 and not is_crowded else 2, line_bytes // dtype.itemsize
     warps = (2, 2) if rows == 128 else (1, 4) if width > 32 else (min(rows // 16, 2), 2)
-    orders, lags = (
-        (not options.transposed, b_k_major),
-        dtype.itemsize == 2 and stages == 3 and rows * width < 2**14,
-    )
+    orders = not options.transposed, b_k_major
+    lags = dtype.itemsize == 2 and stages == 3 and rows * width < 128 * 128  # lagging takes registers
     return MmaTiling(dtype, dtype, rows, width, depth, *warps, stages, *orders, lags=lags)
 
 
