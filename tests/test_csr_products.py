@@ -324,3 +324,30 @@ def test_sddmm_refuses_what_a_csr_cannot_hold():
         nk.sddmm(sp.eye_array(3), np.ones(3), np.ones(3), out_dtype=np.float16)
     with pytest.raises(ValueError, match="x has shape"):
         nk.sddmm(sp.eye_array(3), np.ones((3, 2)), np.ones((3, 4)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128, np.int64, np.float16], ids=name_of)
+def test_a_csr_on_the_cpu_follows_its_operands_from_call_to_call(dtype):
+    a = with_lengths([2, 0, 3, 1], np.float32 if dtype == np.float16 else dtype)
+    held = nk.Csr(a)
+    with nk.using("cpu"):
+        for seed, tail in enumerate([(), (), (1,), (3,), (3,), (0,), (3,)]):
+            x, b = small((4, *tail), dtype, seed), small((6, *tail), dtype, seed + 9)
+            b.flags.writeable = seed != 4
+            np.testing.assert_array_equal(nk.spmm(held, b), a @ b.astype(a.dtype), strict=True)
+            if dtype != np.int64:
+                whole = x.reshape(4, -1 if x.size else 0) @ b.reshape(6, -1 if b.size else 0).T
+                np.testing.assert_array_equal(nk.sddmm(held, x, b).data, whole[a.tocoo().coords])
+            held.data[:] = a.data = a.data + 1
+        np.testing.assert_array_equal(nk.spmm(held, b, semiring="plus_pair")[:, 0], [2, 0, 3, 1])
+        np.testing.assert_array_equal(nk.spmm(held, np.asfortranarray(b)), a @ b.astype(a.dtype))
+        with pytest.raises(ValueError, match="6 rows"):
+            nk.spmm(held, b[:5])
+        with pytest.raises(ValueError, match="semiring is 'plus'"):
+            nk.spmm(held, b, semiring="plus")
+        with pytest.raises(ValueError, match="x has shape"):
+            nk.sddmm(held, x, b[:5])
+        nk.spmm(held, b)
+    with nk.using("sim"), nk.trace() as trace:
+        nk.spmm(held, b)
+    assert {launch.backend for launch in trace.launches} == {"sim"}

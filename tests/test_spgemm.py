@@ -164,3 +164,12 @@ def test_bad_arguments_are_refused_before_any_launch(backend, arguments, error, 
     with nk.trace() as trace, pytest.raises(error, match=message):
         nk.spgemm(**dict.fromkeys("ab", sp.eye_array(3)) | arguments)
     assert not trace.launches
+
+
+@pytest.mark.parametrize("semiring", ["plus_times", "plus_pair", "or_and", FOLD])
+@pytest.mark.parametrize("out_dtype", [None, np.float32])
+def test_a_csr_gives_what_scipys_matrix_gives(semiring, out_dtype):
+    a, b = factors()
+    with nk.using("cpu"):
+        found = nk.spgemm(nk.Csr(a), nk.Csr(b), semiring=semiring, out_dtype=out_dtype)
+        assert_same_sparse(found.to_scipy(), nk.spgemm(a, b, semiring=semiring, out_dtype=out_dtype))

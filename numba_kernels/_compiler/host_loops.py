@@ -23,24 +23,28 @@ from .user_functions import UserFunction, check_storable
 _INTEGERS = int, np.integer, np.bool_
 
 
+def _address_of(array: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # five times as quick as the general way
+    except (TypeError, ValueError):  # it is read-only, or empty
+        return int(array.__array_interface__["data"][0])
+
+
 def native(
-    make_loop: Callable[..., Any], constants: tuple[Any, ...], *args: Any
-) -> Callable[[int, int], None]:
+    make_loop: Callable[..., Any], constants: tuple[Any, ...], *args: Any, later: tuple[np.dtype, ...] = ()
+) -> Callable[..., None]:
     """Compile `make_loop(*constants)`, a function of `(start, stop, *args)`, and bind `args`.
 
     `args` are integers, and contiguous arrays or tensors, which the loop sees as bare pointers. Numba has no
-    pointer to bool, so those arrays appear as uint8.
+    pointer to bool, so those arrays appear as uint8. Each call ends with arrays of the types `later`.
     """
     dtypes = tuple([None if isinstance(arg, _INTEGERS) else arg.dtype for arg in args])
-    loop, engine = _load(make_loop, constants, dtypes)
-    addresses = [
-        a.__array_interface__["data"][0] if isinstance(a, np.ndarray) else getattr(a, "address", a)
-        for a in args
-    ]
+    loop, engine = _load(make_loop, constants, dtypes + later)
+    addresses = [_address_of(a) if isinstance(a, np.ndarray) else getattr(a, "address", a) for a in args]
 
     # The engine holds the code, and of those that several threads make at once, only one stays cached.
-    def bound(start: int, stop: int, in_use: Any = (args, engine)) -> None:
-        loop(start, stop, *addresses)
+    def bound(start: int, stop: int, *arrays: np.ndarray, in_use: Any = (args, engine)) -> None:
+        loop(start, stop, *addresses, *map(_address_of, arrays))
 
     return bound
 

@@ -18,7 +18,6 @@ from .._runtime import (
     prepared,
     view,
 )
-from .._runtime.settings import chosen, default_backend
 from .._sparse.csr import Csr, deliver_rows, rows_here, source_of, transposed_rows
 from .._sparse.semiring import CompiledSemiring, Semiring, check_semiring, compiled, element
 from .._sparse.sources import Source, check_storable
@@ -54,10 +53,6 @@ def spmm(
         return _spmm_of_held(held, b, _fields(semiring), *options, stream=stream)
     if not (all(map(operator.is_, options, _USUAL)) and stream is None):
         return _spmm_of_held(held, b, semiring, *options, stream=stream)
-    if cpu.is_plain(a._rows, a.shape[1], b) and (chosen().backend or default_backend()[0]) == "cpu":
-        ring, identity, dtype = compiled(semiring, b.dtype)
-        if dtype == ring.dtype == b.dtype:  # here the checks would take longer than a small product
-            return cpu.plain_product(ring, identity, a._rows, b)
     return _spmm_of_held(held, b, semiring)  # each option that is passed costs time
 
 

@@ -1,5 +1,7 @@
 """CSR times dense and the sampled product on the CPU. A row is summed from left to right."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ def _spmm_loop(dtype: np.dtype, add: Any, multiply: Any, masks: bool, known: int
 
     def loop(
         first: int, last: int, starts: Any, columns: Any, values: Any,
-        b: Any, width: int, wanted: Any, identity: Any, sums: Any,
+        width: int, wanted: Any, identity: Any, b: Any, sums: Any,
     ) -> None:  # fmt: skip
         def step(total: Any, x: Any, y: Any) -> Any:
             return cast(add(cast(total), cast(multiply(cast(x), cast(y)))))
@@ -63,30 +65,19 @@ def _factor(tensor: Tensor, dtype: np.dtype, conjugates: bool, tf32: bool) -> np
     return array.conj() if conjugates else array
 
 
-def _in_parallel(name: str, rows: CsrMatrix, width: int, loop: Any) -> None:
+def _over_rows(name: str, rows: CsrMatrix, width: int, loop: Any) -> Callable[..., None]:
     count = int(rows.count)
-    in_parallel(name, count, loop, count * _GRAIN // ((rows.columns.size + count) * (width + _ENTRY)) + 1)
+    grain = count * _GRAIN // ((rows.columns.size + count) * (width + _ENTRY) + 1) + 1
+    return partial(in_parallel, name, count, loop, grain)
 
 
-def _multiply(
-    ring: CompiledSemiring, identity: Any, a: CsrMatrix, values: Any, b: Any, sums: Any, wanted: Any = None
-) -> None:
-    width = b.shape[1] if b.ndim == 2 else 1
+def multiplier(
+    ring: CompiledSemiring, identity: Any, a: CsrMatrix, values: Any, width: int, wanted: Any = None
+) -> Callable[..., None]:
+    """A function of b and the result, which are contiguous and of the semiring's type."""
     constants = ring.dtype, ring.add, ring.multiply, wanted is not None, width * (width in _KNOWN_WIDTHS)
-    arrays = a.starts, a.columns, values, b, width, a.starts if wanted is None else wanted
-    _in_parallel("csr_spmm_cpu", a, width, native(_spmm_loop, constants, *arrays, np.array([identity]), sums))
-
-
-def is_plain(a: CsrMatrix, cols: int, b: Any) -> bool:
-    """Whether `plain_product` can take the operands as they are."""
-    if type(b) is not np.ndarray or a.values.device is not None or b.dtype != a.values.dtype:
-        return False
-    return b.ndim in (1, 2) and len(b) == cols and b.flags.c_contiguous and b.flags.aligned
-
-
-def plain_product(ring: CompiledSemiring, identity: Any, a: CsrMatrix, b: np.ndarray) -> np.ndarray:
-    _multiply(ring, identity, a, a.values, b, sums := np.empty((a.count, *b.shape[1:]), b.dtype))
-    return sums
+    args = a.starts, a.columns, values, width, a.starts if wanted is None else wanted, np.array([identity])
+    return _over_rows("csr_spmm_cpu", a, width, native(_spmm_loop, constants, *args, later=(ring.dtype,) * 2))
 
 
 def spmm(call: Call, ring: CompiledSemiring, options: Options, operands: Operands) -> None:
@@ -100,7 +91,7 @@ def spmm(call: Call, ring: CompiledSemiring, options: Options, operands: Operand
     selected = np.ones((1, 1), bool) if mask is None else mask.numpy() != options.complement
     is_direct = out.dtype == ring.dtype and out.flags.c_contiguous and not (options.adds_old or options.masks)
     sums = out if is_direct else np.empty(out.shape, ring.dtype)
-    _multiply(ring, identity, a, values, right, sums, selected.any(1) if options.masks else None)
+    multiplier(ring, identity, a, values, b.shape[1], selected.any(1) if options.masks else None)(right, sums)
     with np.errstate(all="ignore"):
         if options.scales:
             sums *= operands.alpha
@@ -115,7 +106,7 @@ def spmm(call: Call, ring: CompiledSemiring, options: Options, operands: Operand
 def _sddmm_loop(dtype: np.dtype) -> Any:
     cast = dtype.type
 
-    def loop(first: int, last: int, starts: Any, columns: Any, x: Any, y: Any, depth: int, out: Any) -> None:
+    def loop(first: int, last: int, starts: Any, columns: Any, depth: int, x: Any, y: Any, out: Any) -> None:
         whole = depth - depth % _PARTS
         for row in range(first, last):
             for entry in range(starts[row], starts[row + 1]):
@@ -135,7 +126,12 @@ def _sddmm_loop(dtype: np.dtype) -> Any:
     return loop
 
 
+def sampler(pattern: CsrMatrix, depth: int, sums: np.dtype, result: np.dtype) -> Callable[..., None]:
+    """A function of x and y, which are contiguous and of the type of the `sums`, and the result's values."""
+    loop = native(_sddmm_loop, (sums,), pattern.starts, pattern.columns, depth, later=(sums, sums, result))
+    return _over_rows("csr_sddmm_cpu", pattern, depth, loop)
+
+
 def sddmm(call: Call, dtype: np.dtype, tf32: bool, out: CsrMatrix, x: Tensor, y: Tensor) -> None:
     left, right = (_factor(each, dtype, False, tf32) for each in (x, y))
-    args = out.starts.numpy(), out.columns.numpy(), left, right, x.shape[1], out.values.numpy()
-    _in_parallel("csr_sddmm_cpu", out, x.shape[1], native(_sddmm_loop, (dtype,), *args))
+    sampler(out, x.shape[1], dtype, out.values.dtype)(left, right, out.values.numpy())

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from typing import Any
 
 from .._compiler import ceil_div
 from . import tracing
@@ -19,19 +20,20 @@ def _pool(workers: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, "numba_kernels")
 
 
-def in_parallel(name: str, count: int, task: Callable[[int, int], None], grain: int = 1) -> None:
-    """Run `task(start, stop)` over `range(count)` in pieces of at least `grain`, and record the launch."""
-    workers = core_count() if count > grain else 1
+def in_parallel(name: str, count: int, task: Callable[..., None], grain: int = 1, *args: Any) -> None:
+    """Run `task(start, stop, *args)` over `range(count)` in pieces of at least `grain`, and record it."""
+    if count <= grain:
+        tracing.record(name, "cpu", (min(count, 1), 1, 1))
+        task(0, count, *args)
+        return
+    workers = core_count()
     size = max(grain, ceil_div(count, 16 * workers))  # many pieces, since their costs differ
     starts = range(0, count, size)
     tracing.record(name, "cpu", (len(starts), 1, 1))
-    if len(starts) <= 1:
-        task(0, count)
-        return
     pieces = []
     try:
         for start in starts:
-            pieces.append(_pool(workers, os.getpid()).submit(task, start, min(start + size, count)))
+            pieces.append(_pool(workers, os.getpid()).submit(task, start, min(start + size, count), *args))
         for piece in pieces:
             piece.result()
     finally:  # after an error or an interrupt, nothing may still write to the caller's arrays

@@ -1,7 +1,7 @@
 """The CSR container, and the way in and out for every sparse argument and result."""
 
+import sys
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,13 @@ class Csr:
                 call, _unshared(call, canonical(call, source), source), source.shape, source.values.device
             )
             self._settle(call)
+
+    @classmethod
+    def _of(cls, rows: CsrMatrix, shape: tuple[int, int]) -> "Csr":
+        """Around rows that are canonical, and that only containers hold."""
+        made = cls.__new__(cls)
+        made._rows, made._shape, made._memo = rows, shape, {}
+        return made
 
     def _hold(self, call: Call, rows: CsrMatrix, shape: tuple[int, int], device: int | None) -> "Csr":
         self._rows, self._shape = map_rows(lambda tensor: call.lasting(tensor, device), rows), shape
@@ -109,11 +116,11 @@ class Csr:
             return deliver_rows(call, rows, self._shape[::-1], source)
 
     def __matmul__(self, other: Any) -> Any:
-        library = import_module("numba_kernels")  # the products are built on this class
+        library = sys.modules["numba_kernels"]  # the products are built on this class
         return (library.spgemm if isinstance(other, Csr) or is_sparse(other) else library.spmm)(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        library = import_module("numba_kernels")
+        library = sys.modules["numba_kernels"]
         if is_sparse(other):
             return library.spgemm(other, self)
         product = library.spmm(self.T, other, trans_b="T")
@@ -154,11 +161,8 @@ def pattern_as_stored(source: Source) -> Csr:
     with Call(None, *source.tensors) as call:
         entries = checked_entries(call, source)
         starts, columns = (call.packed(each, int32) for each in (entries.major, entries.minor))
-        pattern, device = Csr.__new__(Csr), source.minor.device
-        starts, columns = call.lasting(starts, device), call.lasting(columns, device)
-        pattern._rows, pattern._shape = CsrMatrix(entries.majors, starts, columns, columns), source.shape
-        pattern._memo = {}
-        return pattern
+        starts, columns = (call.lasting(each, source.minor.device) for each in (starts, columns))
+        return Csr._of(CsrMatrix(entries.majors, starts, columns, columns), source.shape)
 
 
 def source_of(name: str, matrix: Any, reads_values: bool = True) -> Source:
@@ -203,9 +207,7 @@ def deliver_rows(
     if is_new and call.backend == "cpu" and not call.result_on_device and like.library in ("csr", "scipy"):
         if like.library == "scipy":
             return foreign_matrix("scipy", shape, *(tensor.numpy() for tensor in tensors_of(rows)))
-        made = Csr.__new__(Csr)
-        made._rows, made._shape, made._memo = rows, shape, {}
-        return made
+        return Csr._of(rows, shape)
     if like.library == "csr":
         return Csr.__new__(Csr)._hold(call, rows, shape, call.gpu.ordinal if call.result_on_device else None)
     call.library, call.result_on_device = (

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from .._runtime import Call
+from .._runtime.settings import current_backend
 from .._sparse.assembly import keep_only
-from .._sparse.csr import deliver_rows, rows_here, source_of, transposed_rows
+from .._sparse.csr import Csr, deliver_rows, rows_here, source_of, transposed_rows
 from .._sparse.semiring import Semiring, compiled, element
 from .._sparse.sources import check_storable
 from ..device._csr import CsrMatrix
@@ -61,18 +62,28 @@ def spgemm(
         semiring, np.promote_types(left.values.dtype, right.values.dtype), out_dtype
     )
     check_storable(dtype)
+    config = SpgemmConfig(ring, mask is not None, fills=False)
+    is_bare = mask is stream is None and not transpose_b and dtype == ring.dtype
+    if is_bare and _is_held_here(a) and _is_held_here(b) and current_backend() == "cpu":
+        # Nothing has to be checked or moved, and finding that out takes longer than a small product.
+        product = FullProduct(config, a._rows, b._rows, a._rows, identity)
+        return Csr._of(full_cpu.full_product(product, Room(None, dtype), shape[1]), shape)
     like = next((source for source in (left, right, pattern) if source.values.device is not None), left)
 
     with Call(stream, *left.tensors, *right.tensors, *pattern.tensors) as call:
         a, b, excluded = rows_here(call, left, right, pattern)
         b = transposed_rows(call, right, b) if transpose_b else b
         excluded = replace(excluded, count=np.int32(0)) if mask is None else excluded
-        product = FullProduct(SpgemmConfig(ring, mask is not None, fills=False), a, b, excluded, identity)
+        product = FullProduct(config, a, b, excluded, identity)
         if call.backend == "cpu":
             rows = full_cpu.full_product(product, Room(None, dtype), shape[1])
         else:
             rows = full.full_product(call, product, Room(call.device, dtype))
         return deliver_rows(call, replace(rows, values=call.packed(rows.values, dtype)), shape, like, True)
+
+
+def _is_held_here(matrix: Any) -> bool:
+    return type(matrix) is Csr and matrix._rows.values.device is None
 
 
 def masked_spgemm(

@@ -1,13 +1,13 @@
 """The full product on the CPU, by Gustavson's method. A bit for each column keeps the rows sorted."""
 
-from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from .._compiler import native
+from .._dtypes import int32
 from .._runtime import Tensor, core_count, in_parallel
-from .._sparse.rows import tensors_of
 from ..device._csr import CsrMatrix
 from .kernels.gustavson import FullProduct
 from .room import Room
@@ -16,6 +16,7 @@ _BAND = 2**19  # entries of A, between two chances to interrupt
 _FEWEST = 2**12  # entries of A that pay for a thread
 _ROWS = 16  # that a worker takes at a time
 _WIDEST = 2**20  # columns, past which those that B lacks are left out of the accumulators
+_WORD = np.dtype(np.uint64)
 # A de Bruijn number times a power of two has different top bits for each power.
 _DE_BRUIJN = np.uint64(0x03F79D71B4CB0A89)
 _POSITIONS = np.argsort([(int(_DE_BRUIJN) << bit) % 2**64 >> 58 for bit in range(64)])
@@ -23,10 +24,10 @@ _POSITIONS = np.argsort([(int(_DE_BRUIJN) << bit) % 2**64 >> 58 for bit in range
 
 def _count_loop(excludes: bool) -> Any:
     def loop(
-        worker: int, workers: int, first: int, last: int, a_starts: Any, a_columns: Any,
+        first: int, last: int, workers: int, a_starts: Any, a_columns: Any,
         b_starts: Any, b_columns: Any, mask_starts: Any, mask_columns: Any, counts: Any, stamps: Any,
     ) -> None:  # fmt: skip
-        for top in range(first + worker * _ROWS, last, workers * _ROWS):
+        for top in range(first, last, workers * _ROWS):
             for row in range(top, min(top + _ROWS, last)):
                 count = 0
                 if excludes:
@@ -46,7 +47,7 @@ def _fill_loop(dtype: np.dtype, add: Any, multiply: Any, excludes: bool) -> Any:
     cast, one, shift = dtype.type, np.uint64(1), np.uint64(58)
 
     def loop(
-        worker: int, workers: int, first: int, last: int, a_starts: Any, a_columns: Any,
+        first: int, last: int, workers: int, a_starts: Any, a_columns: Any,
         b_starts: Any, b_columns: Any, mask_starts: Any, mask_columns: Any, a_values: Any, b_values: Any,
         starts: Any, columns: Any, values: Any, identity: Any, positions: Any,
         sums: Any, words: Any, groups: Any,
@@ -64,7 +65,7 @@ def _fill_loop(dtype: np.dtype, add: Any, multiply: Any, excludes: bool) -> Any:
                 place, bits = place + 1, bits & bits - one
             return place
 
-        for top in range(first + worker * _ROWS, last, workers * _ROWS):
+        for top in range(first, last, workers * _ROWS):
             for row in range(top, min(top + _ROWS, last)):
                 low, high, place = 2**31, -1, np.int64(starts[row])
                 for i in range(a_starts[row], a_starts[row + 1]):
@@ -97,12 +98,16 @@ def _fill_loop(dtype: np.dtype, add: Any, multiply: Any, excludes: bool) -> Any:
     return loop
 
 
-def _in_bands(name: str, a: CsrMatrix, workers: int, loop_of: Callable[..., Any], after: Any = None) -> None:
-    """`loop_of(worker, first, last)` gives a worker's loop over a band of rows."""
-    cuts = np.searchsorted(a.starts.numpy(), range(_BAND, a.columns.size, _BAND)).tolist()
-    for first, last in zip([0, *cuts], [*cuts, int(a.count)], strict=True):
-        loops = [loop_of(worker, first, last) for worker in range(workers)]
-        in_parallel(name, workers, lambda worker, _: loops[worker](worker, workers))  # noqa: B023
+def _in_bands(name: str, a: CsrMatrix, loop: Any, scratch: list[Any], after: Any = None) -> None:
+    """Each worker has its own arrays of `scratch`, and every so many rows of a band."""
+    entries, workers = a.columns.size, len(scratch)
+    cuts = np.searchsorted(a.starts.numpy(), range(_BAND, entries, _BAND)).tolist() if entries > _BAND else []
+
+    def work(worker: int, _: int, first: int, last: int) -> None:
+        loop(first + worker * _ROWS, last, *scratch[worker])
+
+    for first, last in pairwise([0, *cuts, int(a.count)]):
+        in_parallel(name, workers, work, 1, first, last)
         if after:
             after(last)
 
@@ -119,37 +124,40 @@ def _at_least(product: FullProduct) -> int:
 
 def full_product(product: FullProduct, room: Room, cols: int) -> CsrMatrix:
     ring, excludes, rows = product.config.ring, product.config.excludes, int(product.a.count)
-    a, b, mask = ([each.numpy() for each in tensors_of(x)] for x in (product.a, product.b, product.excluded))
-    if len(a[1]) and not room.holds(rows * cols):
+    a, b, mask = product.a, product.b, product.excluded
+    if a.columns.size and not room.holds(rows * cols):
         room.check(_at_least(product), is_exact=False)
-    used = None
-    if cols > max(_WIDEST, len(b[1])):
-        used = np.union1d(b[1], mask[1] if excludes else b[1][:0])
-        b[1], mask[1] = (np.searchsorted(used, each[1]).astype(np.int32) for each in (b, mask))
-        cols = len(used)
-    workers, pattern = min(core_count(), len(a[1]) // _FEWEST + 1), (*a[:2], *b[:2], *mask[:2])
-    starts, stamps = np.zeros(rows + 1, np.int32), np.zeros((workers, cols), np.int32)
+    used, indices = None, [b.columns, mask.columns]
+    if cols > max(_WIDEST, b.columns.size):
+        used = np.union1d(b.columns.numpy(), (mask if excludes else b).columns.numpy())
+        cols, indices = len(used), [np.searchsorted(used, each.numpy()).astype(np.int32) for each in indices]
+    workers = min(core_count(), a.columns.size // _FEWEST + 1)
+    shared = workers, a.starts, a.columns, b.starts, indices[0], mask.starts, indices[1]
+
+    starts = np.zeros(rows + 1, np.int32)
     _in_bands(
         "spgemm_count_cpu",
-        product.a,
-        workers,
-        lambda worker, *band: native(_count_loop, (excludes,), *band, *pattern, starts[1:], stamps[worker]),
+        a,
+        native(_count_loop, (excludes,), *shared, starts[1:], later=(int32,)),
+        [(np.zeros(cols, int32),) for _ in range(workers)],
         lambda last: room.check(int(starts.sum(dtype=np.int64)), is_exact=last == rows),
     )
-    np.cumsum(starts, out=starts)
-    out = starts, np.empty(starts[-1], np.int32), np.empty(starts[-1], ring.dtype)
-    factors = [x[2].astype(ring.dtype, copy=False) if ring.reads_values else x[1] for x in (a, b)]
-    shared = *pattern, *factors, *out, np.array([product.identity]), _POSITIONS
-    constants = ring.dtype, ring.add, ring.multiply, excludes
-    own = [
-        (np.full(cols, product.identity), *(np.zeros(cols // size + 1, np.uint64) for size in (64, 4096)))
-        for _ in range(workers)
+    starts.cumsum(out=starts)
+
+    columns, values = np.empty(starts[-1], np.int32), np.empty(starts[-1], ring.dtype)
+    factors = [
+        x.values.numpy().astype(ring.dtype, copy=False) if ring.reads_values else x.columns for x in (a, b)
     ]
+    identity, constants = np.array([product.identity]), (ring.dtype, ring.add, ring.multiply, excludes)
+    args = *shared, *factors, starts, columns, values, identity, _POSITIONS
     _in_bands(
         "spgemm_fill_cpu",
-        product.a,
-        workers,
-        lambda worker, *band: native(_fill_loop, constants, *band, *shared, *own[worker]),
+        a,
+        native(_fill_loop, constants, *args, later=(identity.dtype, _WORD, _WORD)),
+        [
+            (identity.repeat(cols), np.zeros(cols // 64 + 1, _WORD), np.zeros(cols // 4096 + 1, _WORD))
+            for _ in range(workers)
+        ],
     )
-    columns = out[1] if used is None else used[out[1]]
-    return CsrMatrix(np.int32(rows), *map(Tensor.of, (starts, columns, out[2])))
+    columns = columns if used is None else used[columns]
+    return CsrMatrix(np.int32(rows), *map(Tensor.of, (starts, columns, values)))

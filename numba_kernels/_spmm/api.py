@@ -3,6 +3,7 @@
 from typing import Any
 
 from .. import _csrmm
+from .._csrmm import plain
 from .._dtypes import FLOAT8
 from .._runtime import Fixed, Result, check_lengths, check_product, device_of, open_call, prepared, view
 from .._sparse import Csr, Semiring
@@ -51,7 +52,12 @@ def spmm(
     alpha, beta, out, out_dtype, precision, stream
         As for `matmul`.
     """
+    is_bare = out is out_dtype is stream is None and conj_a is False and type(alpha) is type(beta) is int
+    is_bare = is_bare and (alpha, beta, trans_b, precision) == (1, 0, "N", "ieee")
     if not isinstance(a, BlockedEll):
+        is_bare = is_bare and mask is None and complement is False
+        if is_bare and type(a) is Csr and (product := plain.spmm(a, b, semiring)) is not None:
+            return product
         _require_csr("a", a)
         return _csrmm.spmm(
             a, b, semiring=semiring, mask=mask, complement=complement, alpha=alpha, beta=beta, out=out,
@@ -59,8 +65,7 @@ def spmm(
         )  # fmt: skip
     refuse_csr_options(semiring, mask, complement)
     listing = a._pattern.beside(values := a._values, stream)
-    is_bare = out is out_dtype is stream is None and conj_a is False and type(alpha) is type(beta) is int
-    if is_bare and (alpha, beta, trans_b, precision) == (1, 0, "N", "ieee"):
+    if is_bare:
         return product_with(listing, values, b)  # each option that is passed costs a tenth of a microsecond
     return product_with(
         listing, values, b, False, alpha, beta, out, conj_a, trans_b, out_dtype, precision, stream=stream
@@ -85,6 +90,9 @@ def sddmm(
         As for `matmul`.
     """
     if not isinstance(pattern, BlockedEll):
+        is_bare = out_dtype is stream is None and type(precision) is str and precision == "ieee"
+        if is_bare and type(pattern) is Csr and (sampled := plain.sddmm(pattern, x, y)) is not None:
+            return sampled
         _require_csr("pattern", pattern)
         return _csrmm.sddmm(pattern, x, y, out_dtype=out_dtype, precision=precision, stream=stream)
     stored, blocks = pattern._values, pattern._pattern
