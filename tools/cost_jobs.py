@@ -77,6 +77,11 @@ class DenseJob(NamedTuple):
             if draw.family in _FAMILIES and m * n * k < 2e11 and max(m, n) * k < 2**28:
                 yield m, n, k, draw.order
         yield from ((*sizes, "NN") for sizes in _LARGE)
+        rng = random.Random("small")  # of these, a microsecond is a tenth
+        for _ in range(120):
+            m, n, k = (between(rng, 128, 8192, 8) for _ in "mnk")
+            if m * n * k < 4e9:
+                yield m, n, k, rng.choice(["NN", "NT", "TN", "TT"])
 
     def calls(self, numbers: Any) -> Calls:
         for m, n, k, order in self._shapes():

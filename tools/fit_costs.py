@@ -53,7 +53,7 @@ def _measure(jobs: list[Any], ready: Any, turn: Any) -> list[Any]:
             programs.update(prepared[job])
             with nk.using(arch=job.arch):
                 for shape, call in calls(job):
-                    rows.append((job, shape, 1e9 * sorted(on_gpu(call, 200_000) for _ in range(4))[1]))
+                    rows.append((job, shape, 1e9 * sorted(on_gpu(call, 200_000) for _ in range(5))[2]))
     return rows
 
 

@@ -160,7 +160,7 @@ def backward(launcher: Launcher, stats: Tensor, dbias: Tensor | None, ordered: b
 
 def one_pass_wins(launcher: Launcher) -> bool:
     """Where all sequences are short, the sums of dq in float32 cost more than two more products do."""
-    return launcher.features.varlen or launcher.keys > 640
+    return launcher.features.varlen or launcher.keys > (640 if launcher.dim <= 64 else 1280)
 
 
 def _one_pass(launcher: Launcher, config: OnePassConfig, stats: Tensor, ordered: bool) -> None:

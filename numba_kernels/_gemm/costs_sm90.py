@@ -50,12 +50,18 @@ class Problem(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """Nanoseconds, or amounts in a nanosecond. `python -m tools.fit_costs` fits them to an H100's times."""
+    """Nanoseconds, or amounts in a nanosecond. `python -m tools.fit_costs` fits them to an H100's times.
+
+    `warpgroup`, `turning`, `narrowest` and `summing`, which memory has no part in, were chosen on an H200's.
+    """
 
     launch: float = 4810
     first: float = 1.75  # for each row and column of a tile, until its first stage is full
+    warpgroup: float = 130  # for each consumer past the first
+    turning: float = 200  # the warps of a turned tile wait for each other
     per_tile: float = 374
     products: float = 55.8  # elements of a tile, for one step
+    narrowest: float = 42  # columns' worth that a step of a narrow tile takes, beside half of its own
     tall: float = 1.02  # times as long, with three warpgroups
     shortest: float = 120  # step
     promotion: float = 1.2  # times as long, for the products and for the cache
@@ -72,7 +78,7 @@ class Costs(NamedTuple):
     result: float = 0.715  # the share of the result that reaches memory
     cluster: float = 141
     signals: float = 95.3  # for each time round the ring, in a cluster
-    summing: float = 1230
+    summing: float = 1500
     parts: float = 2860  # bytes
 
 
@@ -111,7 +117,9 @@ def nanoseconds(costs: Costs, choice: Choice, problem: Problem, sms: int) -> flo
         members * ((m_read + n_read) * k_bytes + m * n * problem.out_bytes * costs.result) / costs.memory
     )
 
-    products = rows * maximum(cols, 32 + cols // 2) / costs.products * (costs.tall if rows > 128 else 1)
+    products = (
+        rows * maximum(cols, costs.narrowest + cols // 2) / costs.products * (costs.tall if rows > 128 else 1)
+    )
     if problem.promotes:
         products, from_cache = products * costs.promotion, from_cache * costs.promotion
     step = maximum(products, (a_lines + b_lines) * (STEP_BYTES / costs.loads), costs.shortest)
@@ -123,6 +131,7 @@ def nanoseconds(costs: Costs, choice: Choice, problem: Problem, sms: int) -> flo
     power = costs.power + _SUSTAINED * computing / (computing + 2e5)
     squares = [time * time for time in (computing + from_cache * power, from_cache, from_memory)]
     starting = costs.launch + costs.first * (rows + cols) + (costs.cluster if cluster > 1 else 0)
+    starting += costs.warpgroup * (rows // 64 - 1) + costs.turning * turned
     summing = if_less(1, num_splits, costs.summing + members * m * n * num_splits * (4 / costs.parts), 0)
     total = starting + square_root(square_root(sum(square * square for square in squares))) + summing
     return as_float(if_less(height - 64, m, total, math.inf))  # each warpgroup must have some rows

@@ -56,6 +56,10 @@ class HeldOutput:
             part, panel = number // (len(panels) // len(held)), number % (len(panels) // len(held))
             self.target.store(tile, row + 64 * part, col + width * panel, self.staging.passing)
 
+    def prefetch(self) -> None:
+        """One thread spares the first store the wait for the tensor map."""
+        self.target.prefetch()
+
     def finish(self) -> None:
         if cuda.threadIdx.x % 128 == 0:
             ptx.tma_store_wait(0)

@@ -130,5 +130,8 @@ class Output:
                         break
                     line.store_pair(0, 8 * j, acc[i, j, 2 * half], acc[i, j, 2 * half + 1])
 
+    def prefetch(self) -> None:
+        """These stores have no tensor map to wait for."""
+
     def finish(self) -> None:
         """These stores need no waiting for, unlike those of a `StagedOutput`."""

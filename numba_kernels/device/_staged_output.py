@@ -79,6 +79,10 @@ class StagedOutput:
         if tile.layout.dtype.itemsize == 2:
             ptx.stmatrix(tile.beyond(lane % 16, lane // 16 * 8, 0, place), pairs, False)
 
+    def prefetch(self) -> None:
+        """One thread spares the first store the wait for the tensor map."""
+        self.target.prefetch()
+
     def finish(self) -> None:
         """Each warp calls this before it returns."""
         if cuda.threadIdx.x % 32 == 0:

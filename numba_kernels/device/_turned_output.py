@@ -59,6 +59,10 @@ class TurnedOutput:
             if lane == 0 and warp < half and 16 * (first + warp) < min(cols, 16 * len(parts)):
                 self.target.store(tiles.at(start + warp), row - 16 * warp, col + 16 * (first + warp))
 
+    def prefetch(self) -> None:
+        """One thread spares the first store the wait for the tensor map."""
+        self.target.prefetch()
+
     def finish(self) -> None:
         if cuda.threadIdx.x % 32 == 0:
             ptx.tma_store_wait(0)

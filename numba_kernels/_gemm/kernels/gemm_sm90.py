@@ -46,6 +46,7 @@ def gemm_wgmma(
     if cuda.threadIdx.x == 32:
         a.prefetch()
         b.prefetch()
+        out.prefetch()
     config.ring.start()
     launch_dependents()
     start, state = stages.over(shared), config.ring.first(stages.count)

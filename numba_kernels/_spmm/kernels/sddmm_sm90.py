@@ -96,6 +96,7 @@ def sddmm_wgmma(
     if cuda.threadIdx.x == 32:
         x.prefetch()
         y.prefetch()
+        out.prefetch()
     ring.start()
     done = 0
     if not roles.is_producer():

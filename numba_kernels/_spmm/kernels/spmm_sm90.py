@@ -43,6 +43,7 @@ def spmm_wgmma(
     if cuda.threadIdx.x == 32:
         values.prefetch()
         b.prefetch()
+        out.prefetch()
     if cuda.grid(1) * 32 < scheduler.length:  # the first loads hang on two reads from here
         ptx.prefetch(scheduler.steps + cuda.grid(1) * 32)
     ring.start()

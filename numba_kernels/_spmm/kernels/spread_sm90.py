@@ -38,6 +38,9 @@ def spmm_spread(
     """
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
     roles, b_tiles, steps = config.roles, config.b_tiles.over(shared), places.cols // 4
+    if cuda.threadIdx.x == 32:
+        b.prefetch()
+        out.prefetch()
     config.ring.start()
     state = config.ring.first(config.ring.stages)
     if not roles.is_producer():

@@ -85,6 +85,8 @@ def spmm_stream(
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
     b_tiles, size = config.b_tiles.over(shared), config.size
     ring, warp = config.ring, ptx.shuffle(cuda.threadIdx.x // 32, 0)
+    if cuda.threadIdx.x == 32:
+        b.prefetch()
     ring.start()
     done = 0
     for index in rolled_range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
