@@ -43,13 +43,16 @@ class RegisterArray:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        item = self.data[_not_negative(index)]
-        if type(item) is np.ndarray:
+        if (min(index) if type(index) is tuple else index) < 0:
+            raise _negative(index)
+        if (kind := type(item := self.data[index])) is np.ndarray:
             return RegisterArray(item)
-        return np.float32(item) if type(item) in _NARROW else item
+        return np.float32(item) if kind in _NARROW else item
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.data[_not_negative(index)] = value
+        if (min(index) if type(index) is tuple else index) < 0:
+            raise _negative(index)
+        self.data[index] = value
 
     def __repr__(self) -> str:
         return f"RegisterArray({self.data.tolist()}, {self.dtype})"
@@ -72,11 +75,8 @@ class RegisterArray:
         return RegisterArray(self.data.reshape(lengths))
 
 
-def _not_negative(index: Any) -> Any:
-    for each in index if type(index) is tuple else (index,):
-        if each < 0:
-            raise IndexError(f"index {index} is out of bounds: a register array does not count from its end")
-    return index
+def _negative(index: Any) -> IndexError:
+    return IndexError(f"index {index} is out of bounds: a register array does not count from its end")
 
 
 def register_shape(shape: Any) -> tuple[int, ...]:
@@ -105,4 +105,4 @@ def make_array(*values: Any) -> RegisterArray:
     """A register array of these values, in the type of the first."""
     if not values:
         raise TypeError("make_array got no values; an empty array is register_array(0, dtype)")
-    return RegisterArray(np.array(values).astype(np.asarray(values[0]).dtype))
+    return RegisterArray(np.array(values).astype(np.asarray(values[0]).dtype, copy=False))

@@ -137,7 +137,8 @@ def wgmma(
     accumulate: Any,
 ) -> None:
     """Start acc = a @ b, plus acc if `accumulate`. Transposed means that k is not the contiguous axis."""
-    _multiply_text(acc, a_type, b_type, "", "")
+    if current_thread().lane == 0:  # for its checks
+        _multiply_text(acc, a_type, b_type, "", "")
     _as_a_warp(
         "wgmma.mma_async",
         _multiply_meaning,
@@ -224,7 +225,7 @@ def descriptor_low(start: Pointer, panels: Any) -> Any:
 
 @instruction(Asm("mov.b64 $result, {$low, $high};", "r r", "l", pure=True))
 def join_halves(low: Any, high: Any) -> Any:
-    return np.array([low, high], np.int32).view(np.int64)[0]
+    return np.int64(int(high) << 32 | int(low) & 0xFFFFFFFF)
 
 
 def _fence_meaning(lanes: dict[int, Any]) -> None:
