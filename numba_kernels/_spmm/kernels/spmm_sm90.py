@@ -123,6 +123,13 @@ def _add_bias(acc: RegisterArray, bias: Matrix, row: Any) -> None:
 
 
 @device_function
+def _unpack(present: RegisterArray, bits: Any) -> None:
+    """The vote changes nothing, but keeps the assembler from moving each test to just before its branch."""
+    for member in static_range(len(present)):
+        present[member] = len(present) == 1 or ptx.ballot(bits >> member & 1) != 0
+
+
+@device_function
 def _mainloop(
     acc: RegisterArray,
     config: SpmmConfig,
@@ -136,14 +143,14 @@ def _mainloop(
     a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
     grouping, registers = config.grouping, acc.reshape(-1)
     registers.fill(0)
-    ahead = tile.steps[PRESENT] if grouping.members > 1 and tile.count else 1
+    present, fields = register_array(grouping.members, np.bool_), tile.steps
+    _unpack(present, fields[PRESENT] if grouping.members > 1 and tile.count else 1)
     for step in rolled_range(tile.count):
-        present, stage = ahead, state.stage
-        if grouping.members > 1 and step + 1 < tile.count:
-            ahead = tile.steps[(step + 1) * grouping.fields + PRESENT]
+        fields, stage = fields + grouping.fields, state.stage
+        ahead = fields[PRESENT] if grouping.members > 1 and step + 1 < tile.count else 1
         state.wait()
         for member in static_range(grouping.members):
-            if present >> member & 1:
+            if present[member]:
                 piece = a_tiles.at(stage * grouping.members + member).transposed()
                 b_tile = b_tiles.at(stage).transposed()
                 ptx.fence_registers(registers)
@@ -151,6 +158,7 @@ def _mainloop(
                 for part in static_range(len(acc)):
                     wgmma_issue(acc[part, member], b_tile, left + 64 * part, piece, True)
                 ptx.wgmma_commit()
+        _unpack(present, ahead)  # steps are short, so this is done while the tensor cores work
         epilogue.advance(step, tile.count)
         # The other warpgroup keeps the tensor cores busy, and the stage is the sooner refilled.
         wgmma_wait_for(registers)
