@@ -8,6 +8,7 @@ from support import bfloat16, kernels_of, multiprocessors
 import numba_kernels as nk
 from numba_kernels import _runtime
 from numba_kernels._attention import launch_sm90
+from numba_kernels._runtime import Call
 from numba_kernels.testing import assert_attention, random_array
 
 slow = pytest.mark.slow
@@ -176,3 +177,27 @@ def test_the_default_repeats_its_bits(rng, backward_kernel):
     out, lse = nk.attention(q, k, v, return_lse=True)
     first, *others = (np.concatenate(nk.attention_backward(q, q, k, v, out, lse), axis=1) for _ in range(4))
     assert all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "dim", "forward", "backward"),
+    [
+        (32, 49, 32, "attention_mma", "attention_backward_mma"),
+        (32, 64, 40, "attention_mma", "attention_backward_wgmma"),
+        (32, 65, 32, "attention_wgmma", "attention_backward_wgmma"),
+        (31, 49, 32, "attention_wgmma", "attention_backward_wgmma"),
+    ],
+)
+def test_many_short_heads_get_smaller_tiles(
+    kernel_backend, monkeypatch, rng, batch, length, dim, forward, backward
+):
+    q, k, v = inputs(rng, batch, (8, 8), length, length, (dim, dim))
+    if kernel_backend == "cuda":
+        with nk.trace() as trace:
+            check_forward_and_backward(rng, q, k, v)
+        launched = kernels_of(trace)
+    else:  # so many heads would take the simulator minutes
+        launched = []
+        monkeypatch.setattr(Call, "_launch", lambda call, kernel, *rest: launched.append(kernel.__name__))
+        nk.attention_backward(q, q, k, v, *nk.attention(q, k, v, return_lse=True))
+    assert {forward, backward} <= set(launched)

@@ -4,7 +4,7 @@ import math
 
 from .._compiler import ceil_div
 from .._dtypes import widened
-from .._runtime import Call, Tensor, as_int32, as_int64, maximum
+from .._runtime import Call, Tensor, as_int32, as_int64, maximum, minimum
 from ..device._arguments import divisor_of, matrix_of
 from . import launch_sm80, launch_sm90
 from .config import Run
@@ -18,7 +18,8 @@ _TERMS = 64
 
 
 def backward(launcher: Launcher, deterministic: bool | None) -> None:
-    kernels = launch_sm90 if launcher.suits_hopper else launch_sm80
+    is_tiny = launcher.has_many_short_heads and minimum(launcher.keys, launcher.dim) <= 32
+    kernels = launch_sm90 if launcher.suits_hopper and not is_tiny else launch_sm80
     whole = _split_groups(launcher, kernels.group_splits(launcher))
     launcher.fill_unused_tokens(dq=0, dk=0, dv=0)
     launcher.plan_mask()

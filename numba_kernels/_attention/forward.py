@@ -17,7 +17,8 @@ def forward(launcher: Launcher) -> None:
         _few_queries(launcher, tiling)
         return
     launcher.plan_mask()
-    (launch_sm90 if launcher.suits_hopper else launch_sm80).forward(launcher)
+    on_hopper = launcher.suits_hopper and not launcher.has_many_short_heads
+    (launch_sm90 if on_hopper else launch_sm80).forward(launcher)
 
 
 def _has_few_queries(launcher: Launcher) -> bool:

@@ -88,6 +88,14 @@ class Launcher:
         able = self.call.arch.has_wgmma and self.tensor_cores and not (features.varlen and features.mask)
         return able and all(map(suits_tensor_map, inputs)) and not (features.paged and inputs[1].shape[2] % 8)
 
+    @property
+    def has_many_short_heads(self) -> bool:
+        """Those would fill at most half of each of Hopper's tiles, and a block takes its tiles in turn."""
+        if self.features.varlen or self.features.paged or self.features.mask:
+            return False
+        sizes = self.queries, self.keys, self.dim, self.value_dim
+        return bool(if_less(64, maximum(*sizes), 0, self.sequences * self.heads) >= 256)
+
     def fill_unused_tokens(self, **values: float) -> None:
         """Packed results have rows that belong to no sequence."""
         if self.features.varlen:
