@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._compiler import static
-from .._runtime import Tensor, as_int32, ceil_to, if_less, maximum, minimum
+from .._runtime import as_int32, ceil_to, if_less, maximum, minimum
 from ..device import Ring, Roles, SharedPlan
 from ..device._staged_output import Staging, staging_layout
 from ..device._turned_output import turned_layout
@@ -26,10 +26,9 @@ def abreast_in(cluster: int) -> int:
     return 2 if cluster == 4 else 1
 
 
-def is_streamed(a: Tensor, cols: int) -> int:
+def is_streamed(rows: int, k_bytes: int, cols: int) -> int:
     """1 if A is a weight that would sweep the cache, and meets so few columns that it is read only once."""
-    nbytes = a.shape[2] * a.shape[3] * a.dtype.itemsize
-    return if_less(nbytes, 2**25, 0, if_less(minimum(256, a.shape[2] // 4), cols, 0, 1))
+    return if_less(rows * k_bytes, 2**25, 0, if_less(minimum(256, rows // 4), cols, 0, 1))
 
 
 def needs_promotion(dtype: np.dtype, has_blocks: bool) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._compiler import ceil_div
 from .._runtime import as_float, ceil_to, cheapest, if_less, maximum, minimum, square_root
 from .config import BLOCK, SCRATCH_BYTES
-from .config_sm90 import MOST_STAGES, SHARED_BYTES, STEP_BYTES, WIDEST, abreast_in
+from .config_sm90 import MOST_STAGES, SHARED_BYTES, STEP_BYTES, WIDEST, abreast_in, is_streamed
 
 _KERNELS = (64, 1), (64, 4), (128, 1), (128, 2), (128, 4), (192, 1), (192, 2), (192, 4)  # rows, cluster
 _PROMOTING = (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)  # they have a second set of accumulators
@@ -52,7 +52,7 @@ class Problem(NamedTuple):
 class Costs(NamedTuple):
     """Nanoseconds, or amounts in a nanosecond. `python -m tools.fit_costs` fits them to an H100's times.
 
-    `warpgroup`, `turning`, `narrowest` and `summing`, which memory has no part in, were chosen on an H200's.
+    A new fit replaces them only if it makes better choices.
     """
 
     launch: float = 4810
@@ -75,6 +75,7 @@ class Costs(NamedTuple):
     power: float = 0.198  # loads draw power, which the tensor cores then lack
     memory: float = 2280
     reread: float = 0.0825  # the share of a factor that memory gives twice, if several tiles need it
+    streamed: float = 0.92  # times as long, if A evicts nothing from the cache
     result: float = 0.715  # the share of the result that reaches memory
     cluster: float = 141
     signals: float = 95.3  # for each time round the ring, in a cluster
@@ -116,6 +117,8 @@ def nanoseconds(costs: Costs, choice: Choice, problem: Problem, sms: int) -> flo
     from_memory = (
         members * ((m_read + n_read) * k_bytes + m * n * problem.out_bytes * costs.result) / costs.memory
     )
+    if cluster == 1 and not problem.has_groups:
+        from_memory *= if_less(0, is_streamed(m, k_bytes, n), costs.streamed, 1.0)
 
     products = (
         rows * maximum(cols, costs.narrowest + cols // 2) / costs.products * (costs.tall if rows > 128 else 1)

@@ -109,7 +109,8 @@ def _launch_wgmma(call: Call, gemm: Gemm, out: Output, problem: Problem, choice:
     chosen = config_sm90.gemm_config(
         rows, room, cluster, types, k_major, staged, turned, problem.promotes, turned and problem.is_uneven
     )
-    streams_a = 0 if gemm.groups else config_sm90.is_streamed(gemm.a, gemm.b.shape[3])
+    sizes_of_a = gemm.a.shape[2], problem.k_bytes
+    streams_a = 0 if gemm.groups else config_sm90.is_streamed(*sizes_of_a, gemm.b.shape[3])
     stages, result = Stages(*chosen.stages_of(gemm.a.shape[2], cols, streams_a)), out
     if chosen.staging:
         kind: Any = TurnedOutput if turned else StagedOutput
