@@ -17,7 +17,7 @@ from support import (
 
 import numba_kernels as nk
 from numba_kernels._runtime import Call
-from numba_kernels._spmm import launch, routes
+from numba_kernels._spmm import config_sm90, launch, routes
 from numba_kernels._spmm.product import multiply
 from numba_kernels.testing import assert_guards_intact, assert_product, laid_out, random_array, random_blocked
 
@@ -194,6 +194,18 @@ def test_a_hopper_block_forms_several_wide_tiles(kernel_backend, monkeypatch, ro
         nk.spmm(a, b, out=out)
     assert [(one.kernel, one.grid[0]) for one in trace.launches] == [(f"spmm_{route}", 2)]
     assert_product(out, by_slot.reshape(384, -1), np.tile(b, (2, 1)))
+
+
+@needs_hopper
+def test_a_large_a_goes_across_all_strips_at_once(kernel_backend, monkeypatch):
+    monkeypatch.setattr("numba_kernels._spmm.config_sm90._CACHED_BYTES", 0)
+    monkeypatch.setattr("numba_kernels._spmm.config_sm90.tile_width", lambda *args: 128)
+    rng = np.random.default_rng(0)
+    a, by_slot = random_blocked(rng, (384, 64), 32, 2, np.float16)
+    b = random_array(rng, (64, 136), np.float16)
+    assert config_sm90.groups_first(a._pattern.facts, 136, 3) == 3
+    with nk.using(arch="sm_90"), by_route("wgmma"):
+        assert_product(a @ b, by_slot.reshape(384, -1), np.tile(b, (2, 1)))
 
 
 @needs_hopper

@@ -77,6 +77,9 @@ class DenseJob(NamedTuple):
             if draw.family in _FAMILIES and m * n * k < 2e11 and max(m, n) * k < 2**28:
                 yield m, n, k, draw.order
         yield from ((*sizes, "NN") for sizes in _LARGE)
+        yield from (
+            (m, n, 4096, order) for m in (16, 128, 200) for n in (4096, 14336) for order in ("NN", "NT")
+        )
         rng = random.Random("small")  # of these, a microsecond is a tenth
         for _ in range(120):
             m, n, k = (between(rng, 128, 8192, 8) for _ in "mnk")
@@ -155,7 +158,7 @@ class BlockedJob(NamedTuple):
         return self.route != "spread" or draw.share > 0.17
 
     def calls(self, numbers: Any) -> Calls:
-        for draw in filter(self._suits, (draw for seed in range(11, 15) for draw in draws.blocked(seed, 4))):
+        for draw in filter(self._suits, (draw for seed in range(11, 19) for draw in draws.blocked(seed, 4))):
             pattern = _pattern(*draw[:4])
             a = nk.BlockedEll._of(pattern._pattern, _matrix(numbers, *pattern.values.shape))
             yield draw, partial(nk.spmm, a, _matrix(numbers, draw.inner, draw.cols, last=True))

@@ -20,6 +20,7 @@ from .steps import Grouping, grouping_of
 
 _SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 16
+_CACHED_BYTES = 20 * 2**20  # what all blocks read lies in both halves of the L2 cache
 
 _SPREAD_WIDTHS = 256, 224, 192, 160, 128
 _STREAM_STAGES = 8
@@ -95,6 +96,12 @@ def spmm_config(
     in_pairs = grouping.height % 64 == 0 and ceil_div(cols, width) % 2 == 0
     ring = memory.ring(stages, 8, 2 if in_pairs else 1)
     return SpmmConfig(grouping, Roles(2), ring, a_tiles, b_tiles, staging, panels, memory.nbytes)
+
+
+def groups_first(facts: Facts, cols: int, groups: int) -> int:
+    """How many groups go across all strips of B: the heavy ones, or all if A is the dearer to read again."""
+    a_bytes, b_bytes = 2 * facts.blocks * facts.size**2, 2 * facts.shape[1] * cols
+    return if_less(maximum(b_bytes, _CACHED_BYTES), a_bytes, groups, facts.heavy_groups)
 
 
 def clusters_of(config: SpmmConfig, facts: Facts, groups: int, tiles: int, sms: int) -> int:

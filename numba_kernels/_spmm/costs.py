@@ -18,38 +18,38 @@ STREAM_COLS, STREAM_DEPTH = 128, 96
 class Costs(NamedTuple):
     """Nanoseconds, or bytes in a nanosecond. `python -m tools.fit_costs` fits them."""
 
-    launch: float = 5500
-    memory: float = 2210
-    summing: float = 1400  # the kernel that adds up the splits, and the bytes of their sums
-    sums: float = 2970
-    split_line: float = 0.0582  # `more`, where B's lines start within the cache's lines; and within sectors
-    split_sector: float = 0.382
-    repacking: float = 3170  # the kernel that copies B, and its bytes
-    repacked: float = 1670
+    launch: float = 5240
+    memory: float = 2090
+    summing: float = 1130  # the kernel that adds up the splits, and the bytes of their sums
+    sums: float = 2870
+    split_line: float = 0.0664  # `more`, where B's lines start within the cache's lines; and within sectors
+    split_sector: float = 0.403
+    repacking: float = 3470  # the kernel that copies B, and its bytes
+    repacked: float = 1750
     # `spmm_mma`
-    gather_tile: float = 40.7
-    gather_latency: float = 1020
-    gather_loads: float = 76.1
-    gather_products: float = 1230  # multiply-adds
-    gather_cache: float = 8480
-    gather_stores: float = 10.3
+    gather_tile: float = 42.1
+    gather_latency: float = 955
+    gather_loads: float = 74.9
+    gather_products: float = 1320  # multiply-adds
+    gather_cache: float = 9150
+    gather_stores: float = 9.42
     # `spmm_wgmma`
-    group_tile: float = 175
-    group_step: float = 118
-    group_piece: float = 26.8
-    group_loads: float = 106
-    group_products: float = 5390
-    group_cache: float = 7980
-    group_stores: float = 9.51
+    group_tile: float = 343
+    group_step: float = 120
+    group_piece: float = 19
+    group_loads: float = 110
+    group_products: float = 5590
+    group_cache: float = 8100
+    group_stores: float = 11.1
     # `spmm_stream`
-    stream_tile: float = 6810
-    stream_row: float = 0.887
-    stream_block: float = 33.8
-    stream_least: float = 3.61  # for each row of B
+    stream_tile: float = 5020
+    stream_row: float = 2.52
+    stream_block: float = 32.5
+    stream_least: float = 4.81  # for each row of B
     # `spmm_spread`
-    spread_tile: float = 4000
-    spread_products: float = 3890
-    spread_step: float = 729
+    spread_tile: float = 4240
+    spread_products: float = 4030
+    spread_step: float = 694
 
 
 COSTS = Costs()

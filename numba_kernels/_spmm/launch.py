@@ -121,7 +121,8 @@ def _wgmma(call: Call, options: Options, operands: Operands, splits: int) -> Non
     if chosen.staging:
         output = (held_output_of if chosen.panels else staged_output_of)(output, chosen.staging)
     cluster = chosen.ring.cluster
-    scheduler = strip_scheduler_of(order, facts.heavy_groups, ceil_div(b.shape[1], chosen.cols * cluster))
+    first = config_sm90.groups_first(facts, b.shape[1], order.size)
+    scheduler = strip_scheduler_of(order, first, ceil_div(b.shape[1], chosen.cols * cluster))
     steps, starts = facts.section(index, "steps"), facts.section(index, "step_starts")
     tiles = GroupScheduler(
         chosen,

@@ -55,7 +55,7 @@ def estimates(options: Options, b: Tensor, arch: Architecture, sms: int) -> dict
         narrow and facts.blocks * facts.size >= 256 * facts.block_rows
     )
     found = {"mma" if pays else plain: _gathering(options, b, arch, sms)}
-    if arch.has_wgmma and narrow and facts.size % 16 == 0:
+    if arch.has_wgmma and narrow and facts.size % 16 == 0 and facts.size > 16:  # or its loads are too small
         found["wgmma"] = _grouped(options, b, arch, sms)
     if arch.has_wgmma and narrow and facts.size in costs.STREAM_WARPS:
         found["stream"] = _streaming(options, b, arch, sms)
