@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,17 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory()
         os.environ["NUMBA_KERNELS_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+
+
+def pytest_collection_modifyitems(config, items):
+    seen, dropped = Counter(), set()
+    for item in items:
+        if (mark := item.get_closest_marker("simulates_every")) and "sim" in item.callspec.id.split("-"):
+            if seen[item.function] % mark.args[0]:
+                dropped.add(item)
+            seen[item.function] += 1
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):

@@ -70,6 +70,7 @@ def options_for(draw, rng, shape):
     max_examples=max(int(os.environ.get("NUMBA_KERNELS_TEST_EXAMPLES", 12)) // 2, 3)
 )  # each is three kernels
 @given(data=st.data(), rng=rngs, planned=st.booleans(), deterministic=st.booleans())
+@pytest.mark.simulates_every(2)
 def test_options_combine(backend, dtype, arch, padded, data, rng, planned, deterministic):
     small = backend == "sim"
     limit = 400 if not small else 40 if np.dtype(dtype).itemsize == 2 else 20

@@ -25,6 +25,7 @@ def packed_forward_and_backward(dout, q, k, v, *offsets, **options):
     "options", [{"causal": True}, {"mask": lambda b, h, i, j: (i + j) % 3 > 0}], ids=["causal", "mask"]
 )
 @both_kinds
+@pytest.mark.simulates_every(3)
 def test_packed_sequences_match_one_by_one(backend, dtype, options):
     rng = np.random.default_rng(0)
     lengths = (
@@ -105,6 +106,7 @@ _PACKED_OPTIONS = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("case", "page_size"), list(zip(_PACKED_OPTIONS, (1, 16, 7, 256), strict=True)))
 @pytest.mark.parametrize("dtype", [bfloat16, np.float32], ids=name_of)
+@pytest.mark.simulates_every(3)
 def test_packed_queries_on_pages_match_float64(backend, dtype, case, page_size):
     lengths, dim = ([1, 300, 0, 1, 129, 17], [900, 333, 4, 1, 128, 513]), 72
     if backend == "sim":

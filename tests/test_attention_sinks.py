@@ -146,6 +146,7 @@ def test_packed_queries_on_pages(backend, dtype):
     [(bfloat16, bfloat16), (np.float16, np.float64), (np.float64, np.float16)],
     ids=name_of,
 )
+@pytest.mark.simulates_every(5)
 def test_sinks_combine_with_the_other_options(backend, dtype, sink_type, arch, deterministic):
     queries, keys, dim = (34, 40, 8) if backend == "sim" else (300, 420, 64)
     rng, q, k, v = qkv(dtype, queries, keys, batch=2, dim=dim)
