@@ -198,7 +198,7 @@ def test_a_hopper_block_forms_several_wide_tiles(kernel_backend, monkeypatch, ro
 
 @needs_hopper
 def test_a_large_a_goes_across_all_strips_at_once(kernel_backend, monkeypatch):
-    monkeypatch.setattr("numba_kernels._spmm.config_sm90._CACHED_BYTES", 0)
+    monkeypatch.setattr("numba_kernels._spmm.config_sm90._CACHED_BYTES", 20_000)
     monkeypatch.setattr("numba_kernels._spmm.config_sm90.tile_width", lambda *args: 128)
     rng = np.random.default_rng(0)
     a, by_slot = random_blocked(rng, (384, 64), 32, 2, np.float16)

@@ -99,9 +99,10 @@ def spmm_config(
 
 
 def groups_first(facts: Facts, cols: int, groups: int) -> int:
-    """How many groups go across all strips of B: the heavy ones, or all if A is the dearer to read again."""
+    """How many groups go across all strips of B: the heavy ones, or all if only B fits the L2 cache."""
     a_bytes, b_bytes = 2 * facts.blocks * facts.size**2, 2 * facts.shape[1] * cols
-    return if_less(maximum(b_bytes, _CACHED_BYTES), a_bytes, groups, facts.heavy_groups)
+    pays = if_less(_CACHED_BYTES, b_bytes, 0, a_bytes - _CACHED_BYTES)
+    return if_less(0, pays, groups, facts.heavy_groups)
 
 
 def clusters_of(config: SpmmConfig, facts: Facts, groups: int, tiles: int, sms: int) -> int:
