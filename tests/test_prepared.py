@@ -329,6 +329,10 @@ def test_arguments_that_only_look_like_arrays_or_numbers(kernel_backend, integer
 
 
 def test_a_rehearsal_keeps_no_array(kernel_backend, integers):
+    nk.matmul(
+        integers(8, 8), integers(8, 8)
+    )  # Numba's compiler leaves cycles, which hold its callers' frames
+    programs.clear()
     gc.disable()
     try:
         a = integers(8, 8)

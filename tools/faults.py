@@ -154,6 +154,7 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("state.release()", "pass"),
         ("(turn - done) % config.producers", "turn"),
         ("mine + 8 * j + side", "mine + 8 * j"),
+        ("_unpack(present, ahead)", "pass"),
         ("k, tile.col, full", "k, 0, full"),
     ],
     "_spmm/kernels/spread_sm90.py": [
