@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import dask
 import dask.array as da
 import distributed
 import numpy as np
@@ -18,6 +19,8 @@ from numba_kernels.testing import (
 def local_client(workers):
     options = {"threads_per_worker": 1, "processes": True, "host": "127.0.0.1", "dashboard_address": None}
     with (
+        # Or a worker that is killed twice in 15 s may be taken for lost, and not be started again.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         distributed.LocalCluster(n_workers=workers, **options) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
