@@ -70,6 +70,7 @@ def check_packed(rng, heads, q_lengths, kv_lengths, dims=(16, 16), deterministic
         pytest.param(200, 390, (72, 16), {"window": (20, 3)}, marks=slow),
     ],
 )
+@pytest.mark.simulates_every(2)
 def test_tiles_of_keys_add_up_to_dq(rng, backward_kernel, queries, keys, dims, options):
     check_forward_and_backward(rng, *inputs(rng, 1, (1, 1), queries, keys, dims), **options)
 
