@@ -24,6 +24,7 @@ complex128 = np.dtype(np.complex128)
 FLOAT8 = (float8_e4m3, float8_e5m2)
 HALVES = (float16, bfloat16)
 NARROW_FLOATS = frozenset(FLOAT8 + HALVES)
+WIDE_FLOATS = frozenset((float32, float64, complex64, complex128))  # they are summed in their own type
 INTEGERS = tuple(np.dtype(f"{sign}{size}") for sign in "iu" for size in (1, 2, 4, 8))
 BY_NAME = {
     dtype.name: dtype

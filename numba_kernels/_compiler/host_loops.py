@@ -25,7 +25,7 @@ _INTEGERS = int, np.integer, np.bool_
 
 def _address_of(array: Any) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # five times as quick as the general way
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # the general way builds a dict
     except (TypeError, ValueError):  # it is read-only, or empty
         return int(array.__array_interface__["data"][0])
 

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from .._dtypes import WIDE_FLOATS
 from .._runtime import Tensor
 from .._runtime.settings import current_backend
 from .._sparse.csr import Csr
 from .._sparse.semiring import compiled
 from ..device._csr import CsrMatrix
 from . import cpu
-
-_OWN_ARITHMETIC = frozenset(map(np.dtype, "fdFD"))
 
 
 def _is_plain(array: Any) -> bool:
@@ -51,7 +50,7 @@ def sddmm(pattern: Csr, x: Any, y: Any) -> Csr | None:
     known, sample = pattern._memo.get("sddmm", (None, None))
     if kind != known:
         is_alike = dtype == y.dtype and y.shape == (pattern.shape[1], *x.shape[1:])
-        if not (is_alike and dtype in _OWN_ARITHMETIC and _fits(pattern, x.shape, pattern.shape[0])):
+        if not (is_alike and dtype in WIDE_FLOATS and _fits(pattern, x.shape, pattern.shape[0])):
             return None
         pattern._memo["sddmm"] = kind, (sample := cpu.sampler(rows, x.size // len(x), dtype, dtype))
     sample(x, y, values := np.empty(rows.columns.shape, dtype))

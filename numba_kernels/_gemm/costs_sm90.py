@@ -52,7 +52,8 @@ class Problem(NamedTuple):
 class Costs(NamedTuple):
     """Nanoseconds, or amounts in a nanosecond. `python -m tools.fit_costs` fits them to an H100's times.
 
-    A new fit replaces them only if it makes better choices.
+    `warpgroup`, `turning`, `narrowest`, `streamed` and `summing` are set by hand, to values that choose as
+    well as the fit's. A new fit replaces them only if it makes better choices.
     """
 
     launch: float = 4810

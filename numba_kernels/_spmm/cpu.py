@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 
 from .._compiler import ceil_div, native
-from .._dtypes import accumulator, complex64, complex128, float32, float64
+from .._dtypes import WIDE_FLOATS, accumulator
 from .._runtime import Call, Product, Tensor, in_parallel
 from .._runtime.settings import current_backend
 from .operands import Operands, Options
 from .pattern import Facts, Listing
 
 _UNROLLED = 4  # up to this block size, a product with a real vector is compiled for the size
-_OWN_ARITHMETIC = float64, float32, complex128, complex64  # types that are summed in themselves
 
 
 def _vector_loop(transposed: bool, known_size: int, is_ragged: bool) -> Any:
@@ -86,7 +85,7 @@ def plain_product(listing: Listing, values: Any, b: Any, transposed: bool = Fals
     if type(b) is not np.ndarray or type(values) is not np.ndarray or current_backend() != "cpu":
         return None
     facts = listing.facts
-    has_type = b.dtype == values.dtype and b.dtype in _OWN_ARITHMETIC
+    has_type = b.dtype == values.dtype and b.dtype in WIDE_FLOATS
     has_shape = b.ndim in (1, 2) and len(b) == facts.shape[1] and 0 < b.size < 2**30 and facts.blocks
     if has_type and has_shape and all(x.flags.c_contiguous and x.flags.aligned for x in (values, b)):
         return _product(facts, listing.lists, values, b, transposed)

@@ -43,7 +43,7 @@ def count_bits(bits: Any) -> Any:
 def round_tf32(x: Any) -> Any:
     """The nearest number with 10 bits of mantissa. The tensor cores would cut the other bits off."""
     current_thread().issue("cvt.rn.tf32", since=90)
-    if 2.0**-126 <= abs(value := float(np.float32(x))) < 2.0**127:  # ten times as quick as the general way
+    if 2.0**-126 <= abs(value := float(np.float32(x))) < 2.0**127:  # NumPy is slow on one number
         fraction, exponent = math.frexp(value)
         return np.float32(math.ldexp(round(fraction * 2**11), exponent - 11))
     return _dtypes.round_to_tf32(x)[()]
