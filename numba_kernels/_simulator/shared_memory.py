@@ -42,6 +42,13 @@ class Access:
     def complete(self, agent: int, time: int) -> None:
         self.agent, self.time = agent, time
 
+    def is_fenced_for(self, reader: Any) -> bool:
+        """Whether TMA or `wgmma` may read this write. The writer or the reader can make the proxy fence."""
+        if self.operation == "tensor load" or self.fences != self.thread.fences:
+            return True
+        seen = reader.seen_at_proxy_fence
+        return seen is not None and bool(seen.times[self.agent] >= self.time)
+
 
 class SharedMemory(Memory):
     """Remembers the latest accesses to each 16-byte cell."""
@@ -157,11 +164,7 @@ class SharedMemory(Memory):
             if reader is not None and needed and not writes:
                 self._note_unwritten(access, 16 * cell)
             for write in writes or ():
-                if (
-                    reader is not None
-                    and write.operation != "tensor load"
-                    and write.fences == write.thread.fences
-                ):
+                if reader is not None and not write.is_fenced_for(thread):
                     raise self._race(cell, access, write, "which has no fence.proxy.async after it")
         if reader is not None:
             self.bulk_reads.setdefault(reader, {}).update(dict.fromkeys(cells, access))

@@ -47,6 +47,7 @@ class Thread:
     # Most threads never change these, and making a thread is much of a short kernel's time.
     time = 1
     fences = 0  # how often it has made its writes visible to asynchronous readers
+    seen_at_proxy_fence: Clock | None = None
     fenced_in_block: Clock | None = None
     answer: Any = None
     worker: Any = None  # the greenlet that runs it
@@ -66,7 +67,7 @@ class Thread:
         return str(self.launch.describe(self.block.number, self.number))
 
     @property
-    def copy_groups(self) -> list[list[Callable[[], None]]]:
+    def copy_groups(self) -> list[list[Callable[[int, int], None]]]:
         self._copy_groups = self._copy_groups or [[]]
         return self._copy_groups
 

@@ -100,6 +100,17 @@ def wgmma_async_narrowed(
 
 
 @device_function
+def wgmma_async_picked(acc: RegisterArray, picked: Any, a: SharedTile, row: Any, b: SharedTile) -> None:
+    """`wgmma_async` that adds the quarters of k with a bit in `picked`, for tiles with 128 bytes of k."""
+    left, right = wgmma_descriptor(a, row, 0), wgmma_descriptor(b.transposed(), 0, 0)
+    x, y, chunk = a.layout, b.layout, a.layout.chunk
+    a_step, b_step = x.offset(0, 2 * chunk) // chunk, y.offset(2 * chunk, 0) // chunk
+    ptx.wgmma_picked(
+        acc, picked, x.dtype, left, a_step, x.by_columns, y.dtype, right, b_step, not y.by_columns
+    )
+
+
+@device_function
 def wgmma_issue(
     acc: RegisterArray, a: SharedTile, row: Any, b: SharedTile, accumulate: Any, depth: Any = 0
 ) -> None:

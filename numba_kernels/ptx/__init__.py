@@ -16,7 +16,7 @@ from .barriers import (
     mbarrier_init_cluster_sync,
     mbarrier_wait,
 )
-from .copies import cp_async, cp_async_commit, cp_async_element, cp_async_wait
+from .copies import cp_async, cp_async_commit, cp_async_element, cp_async_mbarrier_arrive, cp_async_wait
 from .maths import clamp_magnitude, count_bits, exp2, lowest_set_bit, pack, reciprocal, round_tf32
 from .matrix import ldmatrix, mma_sync, stmatrix
 from .memory import (
@@ -64,6 +64,7 @@ from .warpgroups import (
     wgmma_fence,
     wgmma_from_registers,
     wgmma_group,
+    wgmma_picked,
     wgmma_wait,
 )
 
@@ -85,6 +86,7 @@ __all__ = [
     "cp_async_bulk_store",
     "cp_async_commit",
     "cp_async_element",
+    "cp_async_mbarrier_arrive",
     "cp_async_wait",
     "elect_sync",
     "exp2",
@@ -137,5 +139,6 @@ __all__ = [
     "wgmma_fence",
     "wgmma_from_registers",
     "wgmma_group",
+    "wgmma_picked",
     "wgmma_wait",
 ]

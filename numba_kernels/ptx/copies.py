@@ -33,9 +33,9 @@ def _start_copy(target: Pointer, source: Pointer, size: int, nbytes: Any) -> Non
     target.memory.require_alignment(target.address, size)
     access = target.memory.record(thread, target.address, size, "cp.async")
 
-    def land() -> None:
+    def land(agent: int, time: int) -> None:
         target.memory.span(target.address, size).data[:] = data.ljust(size, b"\0")
-        access.complete(thread.agent, thread.time)
+        access.complete(agent, time)
 
     thread.copy_groups[-1].append(land)
 
@@ -55,4 +55,16 @@ def cp_async_wait(pending: Any) -> None:
     thread.issue("cp.async.wait_group", since=80)
     while len(thread.copy_groups) - 1 > pending:
         for land in thread.copy_groups.pop(0):
-            land()
+            land(thread.agent, thread.time)
+
+
+@instruction(Asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$barrier];", "p"))
+def cp_async_mbarrier_arrive(barrier: Pointer) -> None:
+    """Arrive once this thread's copies have landed, and meanwhile go on. Wait for them on that barrier."""
+    thread = current_thread()
+    thread.issue("cp.async.mbarrier.arrive", since=90)
+    found = thread.block.memory_barrier(thread, barrier.address)
+    for group in thread.copy_groups:
+        while group:
+            group.pop(0)(found.agent, found.phase + 1)
+    found.arrive(thread)

@@ -219,10 +219,10 @@ def tma_store_wait_written(pending: Any) -> None:
 
 @instruction(Asm("fence.proxy.async.shared::cta;"))
 def fence_proxy_async() -> None:
-    """Make this thread's writes to shared memory visible to TMA and to `wgmma`."""
+    """Show TMA and `wgmma` the writes to shared memory that this thread has made, or waited for."""
     thread = current_thread()
     thread.issue("fence.proxy.async", since=90)
-    thread.fences += 1
+    thread.fences, thread.seen_at_proxy_fence = thread.fences + 1, thread.clock
 
 
 @instruction(Asm("prefetch.tensormap [$tensor_map];", "p"))

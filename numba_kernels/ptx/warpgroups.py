@@ -158,27 +158,38 @@ def wgmma_from_registers(
     _as_a_warp("wgmma.mma_async", _multiply_meaning, acc, a, (b_type, b, b_transposed), accumulate)
 
 
-def _group_text(acc: Any, cols: Any, a_type: np.dtype, *rest: Any) -> Asm:
-    widths, cases = range(16, 2 * acc.size + 1, 16), []
-    for width in widths:
-        part = SimpleNamespace(dtype=acc.dtype, size=width // 2)
-        registers = ", ".join(f"$${number}" for number in range(part.size))
-        product = _product_text(part, a_type, rest[3], "$a").replace("$acc", registers)
-        products = [product.replace("$a, $b, add", f"a{k}, b{k}, {'1' if k else 'add'}") for k in range(4)]
-        group = f"wgmma.fence.sync.aligned; {' '.join(products)} wgmma.commit_group.sync.aligned;"
-        cases.append(f"N{width}: {group} bra.uni DONE;")
+def _one_group_of(groups: list[list[str]], prelude: str) -> str:
+    """Jumps to the group of products that `prelude` names in `way`. They use a0 to a3, and b0 to b3.
+
+    The assembler lets a group run behind the next only if it has no branch between its fence and its commit.
+    """
     steps = " ".join(
         f"mov.b64 {{low, high}}, ${x}; add.s32 low, low, {k} * ${x}_step; mov.b64 {x}{k}, {{low, high}};"
         for x in "ab"
         for k in range(4)
     )
-    return Asm(
-        "{ .reg .pred add; .reg .b32 low, high, way; .reg .b64 a<4>, b<4>; "
-        f"setp.ne.b32 add, $accumulate, 0; {steps} shr.u32 way, $cols, 4; sub.u32 way, way, 1; "
-        f"WAYS: .branchtargets {', '.join(f'N{width}' for width in widths)}; brx.idx.uni way, WAYS; "
-        f"{' '.join(cases)} DONE: }}",
-        "inout r - l n n - l n n r",
+    cases = " ".join(
+        f"N{way}: wgmma.fence.sync.aligned; {' '.join(group)} wgmma.commit_group.sync.aligned; bra.uni DONE;"
+        for way, group in enumerate(groups)
     )
+    ways = ", ".join(f"N{way}" for way in range(len(groups)))
+    return (
+        f"{{ .reg .pred add; .reg .b32 low, high, way; .reg .b64 a<4>, b<4>; {steps} {prelude} "
+        f"WAYS: .branchtargets {ways}; brx.idx.uni way, WAYS; {cases} DONE: }}"
+    )
+
+
+def _group_text(acc: Any, cols: Any, a_type: np.dtype, *rest: Any) -> Asm:
+    groups = []
+    for size in range(8, acc.size + 1, 8):
+        registers = ", ".join(f"$${number}" for number in range(size))
+        part = SimpleNamespace(dtype=acc.dtype, size=size)
+        product = _product_text(part, a_type, rest[3], "$a").replace("$acc", registers)
+        groups.append(
+            [product.replace("$a, $b, add", f"a{k}, b{k}, {'1' if k else 'add'}") for k in range(4)]
+        )
+    prelude = "setp.ne.b32 add, $accumulate, 0; shr.u32 way, $cols, 4; sub.u32 way, way, 1;"
+    return Asm(_one_group_of(groups, prelude), "inout r - l n n - l n n r")
 
 
 @instruction(_group_text)
@@ -207,6 +218,36 @@ def wgmma_group(
         wgmma(
             part, a_type, a + k * a_step, a_transposed, b_type, b + k * b_step, b_transposed, k or accumulate
         )
+    wgmma_commit()
+
+
+def _picked_text(acc: Any, picked: Any, a_type: np.dtype, *rest: Any) -> Asm:
+    product = _product_text(acc, a_type, rest[3], "$a")
+    products = [product.replace("$a, $b, add", f"a{k}, b{k}, 1") for k in range(4)]
+    groups = [[products[k] for k in range(4) if bits >> k & 1] for bits in range(16)]
+    return Asm(_one_group_of(groups, "mov.b32 way, $picked;"), "inout r - l n n - l n n")
+
+
+@instruction(_picked_text)
+def wgmma_picked(
+    acc: RegisterArray,
+    picked: Any,
+    a_type: np.dtype,
+    a: Any,
+    a_step: Any,
+    a_transposed: Any,
+    b_type: np.dtype,
+    b: Any,
+    b_step: Any,
+    b_transposed: Any,
+) -> None:
+    """A fence, those of four `wgmma` along k that have a bit in `picked`, and a commit. They add to acc."""
+    if not 0 <= picked < 16:
+        raise SimulationError(f"picked is {picked}; expected four bits")
+    wgmma_fence()
+    for k in range(4):
+        if picked >> k & 1:
+            wgmma(acc, a_type, a + k * a_step, a_transposed, b_type, b + k * b_step, b_transposed, True)
     wgmma_commit()
 
 
