@@ -86,10 +86,9 @@ def paged_attention(dim):
     return lambda: nk.attention_paged(q, pages, pages, np.arange(64)[None], [1000], causal=True)
 
 
-def spmm(dtype, size, cols=512, order="C", route=None, **options):
-    a = nk.BlockedEll(
-        np.empty((64 * size, size), dtype), np.zeros((64, 1), int), (64 * size, 64 * size), size
-    )
+def spmm(dtype, size, cols=512, order="C", route=None, slots=1, **options):
+    columns = np.tile(np.arange(slots), (64, 1))
+    a = nk.BlockedEll(np.empty((64 * size, slots * size), dtype), columns, (64 * size, 64 * size), size)
 
     def call():
         with replacing(routes, "route_of", (lambda *args: route) if route else routes.route_of):
@@ -223,6 +222,12 @@ def test_other_types_and_sizes(compiled, arch, call, instruction):
     ptx = "".join(compiled(arch, call).values())
     assert instruction in ptx
     assert ".f64" not in ptx or "f64" in instruction
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("route", "order"), [("spread", "C"), ("spread", "F"), ("wgmma", "C")])
+def test_products_behind_branches_are_not_serialised(compiled, route, order):
+    assert "wgmma" in compiled("sm_90", spmm(bfloat16, 32, 512, order, route, slots=8))[f"spmm_{route}"]
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")  # the assembler's word that it serialised wgmma

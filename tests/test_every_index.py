@@ -212,6 +212,7 @@ def blocks_of(rng, size, block_rows, block_cols, dtype, kept=0.7):
         ),
         ("mma", "sm_80", np.float16, 72, (2, 4), 136),
         ("mma", "sm_80", np.float16, 136, (2, 1), 8),
+        ("mma", "sm_80", np.float16, 16, (2, 130), 24),
         ("subwarps", "sm_80", np.float32, 11, (3, 3), 136),
         ("subwarps", "sm_80", np.float32, 2, (2, 300), 1),
         ("general", "sm_80", np.float32, 35, (2, 2), 35),

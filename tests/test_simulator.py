@@ -257,6 +257,10 @@ def sddmm():
         ("spmm_mma", "sm_80", spmm("mma", 8, 2), 0),
         ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "mbarrier_wait"),
         ("spmm_wgmma", "sm_90", spmm("wgmma", 16, 2), "bar_sync"),
+        *(
+            ("spmm_spread", "sm_90", spmm("spread", 16, 2), cut)
+            for cut in ("mbarrier_wait", "fence_proxy_async")
+        ),
         *(("spmm_stream", "sm_90", spmm("stream", size, 2), "cp_async_wait") for size in (8, 16)),
         ("spmm_subwarps", "sm_80", spmm("subwarps", 1, 200, 1, np.float32), 0),
         *(("sddmm_tiles", "sm_80", sddmm, cut) for cut in ("cp_async_wait", -2, -1)),

@@ -39,7 +39,7 @@ def check_random_product(data, rng, size, types, cols, precision="ieee", blocks=
     options = {"conj_a": conj_a, "trans_b": trans_b, "precision": precision}
     facts, route_of = a._pattern.facts, routes.route_of
     forced = route if facts.blocks and not (route == "dense" and facts.has_repeats) else None
-    forced = None if route == "spread" and not facts.has_places else forced
+    forced = None if route == "spread" and not facts.slices else forced
     with nk.trace() as trace, replacing(routes, "route_of", lambda *args: forced or route_of(*args)):
         assert nk.spmm(a, given_b, alpha=alpha, beta=beta, out=out, **options) is out
     side_by_side = (by_slot.conj() if conj_a else by_slot).reshape(shape[0], slots * shape[1])
@@ -158,13 +158,62 @@ def test_spreading_keeps_a_nan_to_the_rows_that_meet_it(kernel_backend, monkeypa
 
 @pytest.mark.slow
 @needs_hopper
-def test_spreading_past_the_places_that_a_warp_holds(kernel_backend):
+@pytest.mark.parametrize(
+    ("route", "size", "across", "share"), [("spread", 16, 68, 0.15), ("wgmma", 32, 90, 0.4)]
+)
+def test_more_steps_than_a_warp_holds_at_once(kernel_backend, monkeypatch, route, size, across, share):
+    monkeypatch.setattr(routes, "splits_of", lambda *args: 1)
     rng = np.random.default_rng(0)
-    dense, b = (rng.integers(-1, 2, shape).astype(np.float16) for shape in ((16, 1088), (1088, 24)))
+    kept = np.kron(rng.random((160 // size, across)) < share, np.ones((size, size), np.float16))
+    dense, b = (rng.choice(np.float16([-1, 1]), shape) for shape in (kept.shape, (across * size, 24)))
     with nk.using("cpu"):
-        a = nk.BlockedEll.from_dense(dense, 16)
-    with nk.using(arch="sm_90"), multiprocessors(2), by_route("spread"):
-        np.testing.assert_array_equal(a @ b, dense @ b)
+        a = nk.BlockedEll.from_dense(kept * dense, size)
+    with nk.using(arch="sm_90"), multiprocessors(2), by_route(route):
+        np.testing.assert_array_equal(a @ b, (kept * dense) @ b)
+
+
+@needs_hopper
+@pytest.mark.parametrize("block_row", [1, 5])
+def test_a_nan_that_only_one_warpgroup_multiplies(kernel_backend, block_row):
+    columns = (np.arange(8) == block_row).astype(int)[:, None]
+    a, b = (
+        nk.BlockedEll(np.ones((128, 16), np.float16), columns, (128, 32), 16),
+        np.ones((32, 24), np.float16),
+    )
+    b[20, 3], expected = np.nan, np.full((128, 24), 16.0)
+    expected[16 * block_row : 16 * block_row + 16, 3] = np.nan
+    with nk.using(arch="sm_90"), by_route("spread"):
+        np.testing.assert_array_equal(a @ b, expected)
+
+
+@pytest.mark.slow
+@needs_hopper
+def test_spreading_past_the_bits_that_a_warp_holds(kernel_backend):
+    columns = np.r_[1:1024:8, 1026]
+    a = nk.BlockedEll(np.ones((16, 16 * len(columns)), np.float16), [columns], (16, 16 * 1028), 16)
+    b = np.zeros((a.shape[1], 24), np.float16)
+    b[::16], b[-32] = 1, 100
+    with nk.using(arch="sm_90"), by_route("spread"):
+        assert (a @ b == 128 + 100).all()
+
+
+def test_a_row_whose_columns_do_not_fit_into_shared_memory(kernel_backend, monkeypatch):
+    monkeypatch.setattr("numba_kernels._spmm.config._MOST_COLUMNS", 128)
+    a = nk.BlockedEll(np.ones((8, 8 * 129), np.float16), [np.arange(1, 258, 2)], (8, 8 * 258), 8)
+    b = np.zeros((258, 8, 24), np.float16)
+    b[1::2, 0], b[-1, 7] = 1, 100
+    with by_route("mma"):
+        assert (a @ b.reshape(-1, 24) == 129 + 100).all()
+
+
+def test_spreading_multiplies_only_the_slices_that_hold_a_block():
+    counts = []
+    for columns in [[0], [0], [0], [0]], [[0], [1], [2], [2]]:
+        a = nk.BlockedEll(np.ones((64, 16), np.float16), columns, (64, 64), 16)
+        with nk.using("sim", "sm_90"), by_route("spread"), nk.trace() as trace:
+            assert (a @ np.ones((64, 24), np.float16) == 16).all()
+        counts.append(trace.launches[0].instructions["wgmma.mma_async"])
+    assert counts == [4, 12]  # a warpgroup has four warps
 
 
 @pytest.mark.parametrize("order", "CF")

@@ -155,7 +155,7 @@ class BlockedJob(NamedTuple):
             return False
         if self.route == "mma":
             return self.width // 4 < draw.cols <= 8 * self.width
-        return self.route != "spread" or draw.share > 0.17
+        return self.route != "spread" or _pattern(*draw[:4])._pattern.facts.slices > 0
 
     def calls(self, numbers: Any) -> Calls:
         for draw in filter(self._suits, (draw for seed in range(11, 19) for draw in draws.blocked(seed, 4))):
@@ -167,9 +167,9 @@ class BlockedJob(NamedTuple):
         facts, cols = _pattern(*shape[:4])._pattern.facts, shape[4]
 
         def estimate(known: costs.Costs) -> float:
-            if self.route == "spread":
-                return costs.spreading(known, (facts.shape[0], cols), facts.shape[1], self.width, _SMS)
             more = known.split_sector if cols % 16 else known.split_line if cols % 64 else 0
+            if self.route == "spread":
+                return costs.spreading(known, facts, cols, more, _SMS, self.width)
             common = known, facts, cols, self.splits, 0 if self.repacks else more, _SMS
             copying = costs.copying(known, 2 * facts.shape[1] * cols) * self.repacks
             if self.route == "mma":
@@ -190,7 +190,8 @@ def jobs_of(kind: str) -> Iterator[Any]:
         tiles += [("stream", 0, 0)] if size == 16 else [("wgmma", 0, 128), ("wgmma", 0, 256)]
         for tile in tiles:
             yield from (BlockedJob(kind, size, *tile, *way) for way in ((1, False), (3, False), (1, True)))
-    yield from (BlockedJob(kind, 16, "spread", 0, width) for width in (128, 160, 192, 224, 256))
+        if size <= 32:
+            yield from (BlockedJob(kind, size, "spread", 0, width) for width in (128, 160, 192, 224, 256))
 
 
 def job_of(kind: str, *fields: Any) -> Any:

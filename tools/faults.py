@@ -152,16 +152,24 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "device/_fragments.py": [("ptx.capability() == 89", "False")],
     "_spmm/kernels/spmm_sm90.py": [
         ("state.release()", "pass"),
+        ("before.release()", "pass", 0),
+        ("before.release()", "pass", 1),
         ("(turn - done) % config.producers", "turn"),
         ("mine + 8 * j + side", "mine + 8 * j"),
-        ("_unpack(present, ahead)", "pass"),
+        ("_unpack(present, held, (step + 1) % 32)", "pass"),
+        ("step + 33", "step + 32"),
         ("k, tile.col, full", "k, 0, full"),
     ],
     "_spmm/kernels/spread_sm90.py": [
-        ("4 * ahead + 32 + lane", "32 + lane"),
+        ("4 * first + 32 + lane", "32 + lane"),
+        ("step // 8 % 32", "0"),
+        ("step // 8 + cuda.threadIdx.x % 32", "cuda.threadIdx.x % 32"),
         ("64 * step, work.col", "64 * step, 0"),
-        ("state.release()", "pass"),
+        ("work.row // 64 + warp // 4", "warp // 4"),
+        ("before.release()", "pass", 1),
+        ("ptx.fence_proxy_async()", "pass"),
     ],
+    "_spmm/kernels/mend.py": [("MENDED_ROWS = 64", "MENDED_ROWS = 128")],
     "_spmm/kernels/stream_sm90.py": [
         ("self.state[1] += self.config.depth", "self.state[1] += 2 * self.config.depth"),
         ("stage + 1 if stage + 1 < stages else 0", "stage + 1 if stage + 1 < stages else 1"),
@@ -174,6 +182,9 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("self.slots[place // size] * size", "place // size * size"),
         ("b.window(0, col)", "b"),
         (".cut(size, count).window(row, 0)", ".cut(size, count)"),
+        ("target.contains(down, 0)", "True"),
+        ("    cuda.syncthreads()", "    pass", 0),
+        ("    cuda.syncthreads()", "    pass", 1),
     ],
     "_spmm/kernels/subwarps.py": [
         ("(strip * config.across + thread % config.across)", "(thread % config.across)")

@@ -28,19 +28,25 @@ def in_panels(call: Call, options: Options, operands: Operands) -> None:
             _mend(call, options, operands._replace(out=into, bias=added), old, top)
 
 
-def in_registers(call: Call, options: Options, operands: Operands) -> None:
+def in_shared_memory(call: Call, options: Options, operands: Operands) -> None:
     product, facts, out, sms = options.product, options.facts, operands.out, call.multiprocessors
     (values, b, by_rows), old = for_hopper(call, options, operands), _old_values(call, options, out)
-    width, staged = config_sm90.spread_width(out.shape, sms), out.dtype if can_stage(out) else None
+    width, staged = config_sm90.spread_width(facts, b.shape[1], sms), out.dtype if can_stage(out) else None
     chosen = config_sm90.spread_config(facts.size, width, product.factors, not by_rows, staged)
-    places = facts.section(operands.indices, "places")
+    places, needed = (facts.section(operands.indices, name) for name in ("places", "needed"))
     places = places.restrided((facts.block_rows, places.size // facts.block_rows), None)
+    needed = needed.restrided((groups := ceil_div(out.shape[0], 64), needed.size // groups), None)
     cluster, output = chosen.ring.cluster, operands.output(product)
     schedule = schedule_of(
         (1, 1, *out.shape), b.shape[0], 128, width, cluster, overlaps=(False, not output.style.reads)
     )
     result: Any = staged_output_of(output, chosen.staging) if chosen.staging else output
-    factors = matrix_of(places), matrix_of(values), tma_tensor_of(b, chosen.b_tiles.layout, cluster)
+    factors = (
+        matrix_of(places),
+        matrix_of(needed),
+        matrix_of(values),
+        tma_tensor_of(b, chosen.b_tiles.layout, cluster),
+    )
     blocks = cluster * minimum(schedule.count.item(), max(sms // cluster, 1))
     args = chosen, schedule, *factors, result
     call.launch(spmm_spread, args, blocks, chosen.roles.threads, chosen.shared_bytes, cluster=cluster)
@@ -62,4 +68,5 @@ def _mend(call: Call, options: Options, operands: Operands, old: Tensor, top: in
         ceil_div(out.shape[0], MENDED_ROWS) * b.shape[1],
         config.general(options, 1, False),
         *args,
+        overlaps=True,
     )

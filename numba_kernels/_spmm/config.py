@@ -14,6 +14,7 @@ from . import costs
 from .operands import Options
 
 SUBWARP_BLOCK = 256  # threads
+_MOST_COLUMNS = 1024  # of a block row, that `spmm_mma` keeps in shared memory
 
 
 def _power_of_two_above(count: int, least: int, most: int) -> int:
@@ -58,16 +59,21 @@ def mma_tile(options: Options, cols: int, arch: Architecture, sms: int) -> tuple
     return rows, width
 
 
-def mma_tiling(options: Options, cols: int, b_k_major: bool, arch: Architecture, sms: int) -> MmaTiling:
+def mma_tiling(
+    options: Options, cols: int, splits: int, b_k_major: bool, arch: Architecture, sms: int
+) -> MmaTiling:
     dtype, facts = options.product.factors, options.facts
     rows, width = map(int, mma_tile(options, cols, arch, sms))
     line_bytes = 128 if dtype.itemsize == 8 or (arch.shared_bytes > 128 * 1024 and width <= 128) else 64
     # Flat tiles gain more from further blocks beside them than from a longer ring.
     is_crowded = rows == 16 and facts.block_rows * ceil_div(cols, width) >= 8 * sms
     stages, depth = 3 if arch.number >= 80 and not is_crowded else 2, line_bytes // dtype.itemsize
+    if dtype.itemsize == 2 and arch.number >= 80:
+        deep = costs.deep_stages(facts, cols, splits, sms, (rows, width, 2), arch.shared_bytes)
+        stages = int(maximum(stages, deep))
     warps = (2, 2) if rows == 128 else (1, 4) if width > 32 else (min(rows // 16, 2), 2)
     orders = not options.transposed, b_k_major
-    lags = dtype.itemsize == 2 and stages == 3 and rows * width < 128 * 128  # lagging takes registers
+    lags = dtype.itemsize == 2 and stages >= 3 and rows * width < 128 * 128  # lagging takes registers
     return MmaTiling(dtype, dtype, rows, width, depth, *warps, stages, *orders, lags=lags)
 
 
@@ -233,3 +239,23 @@ class BlockSize:
     """Known at compile time, since every copy divides by it."""
 
     size: int
+
+
+@static
+@dataclass(frozen=True)
+class MmaConfig:
+    tiling: MmaTiling
+    block: BlockSize
+    stores: Stores  # with a `vector` of 1, the results leave straight from the registers
+    stages_columns: bool  # whether a block row's columns fit into shared memory, after the stages
+
+
+def mma_config(options: Options, tiling: MmaTiling, out: Tensor, arch: Architecture) -> tuple[MmaConfig, int]:
+    """And its bytes of shared memory."""
+    facts, arithmetic = options.facts, options.product.alpha.dtype
+    is_narrow = out.dtype in _dtypes.HALVES and arithmetic == tiling.sum_type == _dtypes.float32
+    in_lines = is_narrow and out.shape[-1] % 8 == 0 and out.has_aligned_rows(16)
+    stores = Stores(Padded(tiling.rows, tiling.cols, out.dtype, 8), 8 if in_lines else 1)
+    fits = arch.number >= 80 and bool(facts.longest <= _MOST_COLUMNS)
+    room = 4 * _power_of_two_above(facts.longest, 128, _MOST_COLUMNS) if fits else 0
+    return MmaConfig(tiling, BlockSize(facts.size), stores, fits), tiling.shared_bytes + room

@@ -50,6 +50,11 @@ class SpmmConfig:
         return 4 if self.ring.stages >= 4 else 2
 
     @property
+    def lags(self) -> bool:
+        """Whether a step's last products run behind the next step's first, as the shortest steps need."""
+        return self.grouping.members > 2
+
+    @property
     def held_type(self) -> np.dtype:
         return self.staging.tiles.layout.dtype if self.staging else _dtypes.float32
 
@@ -167,15 +172,11 @@ class SpreadConfig:
     staging: Staging | None
     shared_bytes: int
 
-    @property
-    def a_stages(self) -> int:
-        return self.a_tiles.count // self.ring.consumer_warps
 
-
-def spread_width(shape: tuple[int, ...], sms: int) -> int:
+def spread_width(facts: Facts, cols: int, sms: int) -> int:
     """The one that fills the last wave best."""
     return _SPREAD_WIDTHS[
-        cheapest([costs.spreading(costs.COSTS, shape, 4096, n, sms) for n in _SPREAD_WIDTHS])
+        cheapest([costs.spreading(costs.COSTS, facts, cols, 0.0, sms, width) for width in _SPREAD_WIDTHS])
     ]
 
 
@@ -184,11 +185,12 @@ def spread_config(
 ) -> SpreadConfig:
     memory = SharedPlan()
     staging = None if staged is None else memory.staging(cols, staged, 8)
+    a = Swizzled(128, 64, dtype)
     b = Swizzled(64, cols if b_k_major else ceil_to(cols, 64), dtype, by_columns=b_k_major)
-    a_tiles = memory.tiles(Swizzled(16, 64, dtype), 8 * 4)
-    stages = min((_SHARED_BYTES - 1024 - memory.nbytes) // b.nbytes, 8)
-    b_tiles, ring = memory.tiles(b, stages), memory.ring(stages, 8, cluster=2)
-    return SpreadConfig(size, cols, Roles(2), ring, a_tiles, b_tiles, staging, memory.nbytes)
+    stages = (_SHARED_BYTES - 1024 - memory.nbytes) // (a.nbytes + b.nbytes)
+    tiles = memory.tiles(a, stages), memory.tiles(b, stages)
+    ring = memory.ring(stages, 8, cluster=2, producers=128 + 1)  # each thread for A, and one more for B
+    return SpreadConfig(size, cols, Roles(2, 56), ring, *tiles, staging, memory.nbytes)
 
 
 @static

@@ -3,7 +3,6 @@
 `more` is what more a line of B costs than an aligned one, and `splits` thread blocks share each tile's steps.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from .._compiler import ceil_div
@@ -29,6 +28,7 @@ class Costs(NamedTuple):
     # `spmm_mma`
     gather_tile: float = 42.1
     gather_latency: float = 955
+    gather_deep: float = 0.3  # the steps in flight that each stage past the third is worth
     gather_loads: float = 74.9
     gather_products: float = 1320  # multiply-adds
     gather_cache: float = 9150
@@ -47,9 +47,11 @@ class Costs(NamedTuple):
     stream_block: float = 32.5
     stream_least: float = 4.81  # for each row of B
     # `spmm_spread`
-    spread_tile: float = 4240
-    spread_products: float = 4030
-    spread_step: float = 694
+    spread_tile: float = 2020
+    spread_step: float = 74
+    spread_reads: float = 7.9  # a slice's rows and columns
+    spread_loads: float = 188
+    spread_more: float = 0.2  # the share of `more` that counts, since a cluster loads B together
 
 
 COSTS = Costs()
@@ -67,6 +69,17 @@ def copying(costs: Costs, nbytes: int) -> float:
     return costs.repacking + nbytes / costs.repacked
 
 
+def deep_stages(
+    facts: Facts, cols: int, splits: int, sms: int, tile: Any, shared_bytes: int = 227 * 1024
+) -> int:
+    """A longer ring for `spmm_mma`, or 0. It pays only if all blocks at once leave half of the L1 cache."""
+    (rows, width, itemsize), line = tile, if_less(128, tile[1], 64, 128)
+    blocks = facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, width) * splits
+    most = shared_bytes // 2 // (ceil_div(blocks, sms) * line * (rows + width))
+    stages = if_less(most, 4, 0, if_less(most, 6, 4, 6))
+    return if_less(2 * line * splits, facts.longest * facts.size * itemsize, stages, 0)
+
+
 def gathering(
     costs: Costs, facts: Facts, cols: int, splits: int, more: float, sms: int, tile: Any, slowness: float = 1
 ) -> float:
@@ -81,7 +94,8 @@ def gathering(
         nbytes / costs.gather_loads, rows * width * line / itemsize * slowness / costs.gather_products
     )
     busy = ceil_div(blocks, sms) * (steps / blocks * step + rows * width / costs.gather_stores)
-    waiting = waves * (costs.gather_tile + longest * costs.gather_latency / 2)
+    deeper = maximum(deep_stages(facts, cols, splits, sms, tile) - 3, 0) if itemsize == 2 else 0
+    waiting = waves * (costs.gather_tile + longest * costs.gather_latency / (2 + costs.gather_deep * deeper))
     return _together(costs, facts, cols, itemsize, splits, busy, waiting, steps * nbytes / costs.gather_cache)
 
 
@@ -119,8 +133,11 @@ def streaming(costs: Costs, facts: Facts, cols: int, splits: int, more: float, s
     return _together(costs, facts, cols, 2, splits, busy)
 
 
-def spreading(costs: Costs, shape: tuple[int, ...], inner: int, width: int, sms: int) -> float:
-    """Of `spmm_spread`, for a result of that shape."""
-    waves = ceil_div(ceil_div(shape[0], 256) * ceil_div(shape[1], width), max(sms // 2, 1))
-    step = math.hypot(128 * 64 * width / costs.spread_products, costs.spread_step / 2)
-    return as_float(costs.launch + waves * (ceil_div(inner, 64) * step + costs.spread_tile))
+def spreading(costs: Costs, facts: Facts, cols: int, more: float, sms: int, width: int) -> float:
+    """Of `spmm_spread`. The copies into shared memory and the products' reads of it take turns."""
+    rows, steps = facts.shape[0], ceil_div(facts.shape[1], 64)
+    waves = ceil_div(ceil_div(rows, 256) * ceil_div(cols, width), max(sms // 2, 1))
+    reading = facts.slices * 128 / rows / steps * (64 + width) / costs.spread_reads
+    loading = 128 * ceil_to(width, 64) * (1 + costs.spread_more * more) / costs.spread_loads
+    tile = steps * (costs.spread_step + reading + loading) + costs.spread_tile
+    return _together(costs, facts, cols, 2, 1, waves * tile)

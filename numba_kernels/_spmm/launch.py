@@ -19,10 +19,9 @@ from ..device._arguments import (
     tma_tensor_of,
 )
 from . import as_dense, config, config_sm90, costs, routes
-from .config import BlockSize
 from .copies import for_hopper, in_chunks_of_blocks, padded_copy, placed, repacked
 from .kernels.general import spmm_general
-from .kernels.scheduler import GroupScheduler, Splits, StripScheduler
+from .kernels.scheduler import GroupScheduler, Splits, StripScheduler, Unsplit
 from .kernels.spmm_sm80 import spmm_mma
 from .kernels.spmm_sm90 import spmm_wgmma
 from .kernels.stream_sm90 import spmm_stream
@@ -37,7 +36,7 @@ def spmm(call: Call, options: Options, operands: Operands) -> None:
         "subwarps": _subwarps,
         "general": _general,
         "dense": as_dense.in_panels,
-        "spread": as_dense.in_registers,
+        "spread": as_dense.in_shared_memory,
     }
     if route in plain:
         plain[route](call, options, operands)
@@ -65,6 +64,10 @@ def _with_split_k(call: Call, options: Options, operands: Operands, splits: int,
     bare = options._replace(product=replace(product, result=dtype, alpha=dtype.type(1), beta=dtype.type(0)))
     launch(call, bare, operands._replace(out=sums, bias=None), splits)
     add_parts(call, whole, parts)
+
+
+def _splits_of(count: int) -> Splits | Unsplit:
+    return Splits(divisor_of(count)) if count > 1 else Unsplit()
 
 
 def strip_scheduler_of(
@@ -96,7 +99,7 @@ def _stream(call: Call, options: Options, operands: Operands, splits: int) -> No
     work = (
         facts.stored_blocks(operands.indices, in_order=True),
         divisor_of(groups),
-        Splits(divisor_of(splits)),
+        _splits_of(splits),
         *counts,
     )
     factors = matrix_of(values), tma_tensor_of(b, chosen.b_tiles.layout)
@@ -127,7 +130,7 @@ def _wgmma(call: Call, options: Options, operands: Operands, splits: int) -> Non
     tiles = GroupScheduler(
         chosen,
         scheduler,
-        Splits(divisor_of(splits)),
+        _splits_of(splits),
         steps,
         starts,
         as_int64(steps.size + starts.size),
@@ -145,27 +148,21 @@ def _wgmma(call: Call, options: Options, operands: Operands, splits: int) -> Non
 
 
 def _mma(call: Call, options: Options, operands: Operands, splits: int) -> None:
-    (values, b, _, index, _), product, facts = operands, options.product, options.facts
+    (values, b, out, index, _), product, facts = operands, options.product, options.facts
     dtype = product.factors
     if not options.transposed and (facts.is_ragged or facts.has_gaps):
         values = placed(call, "next", facts, index, values, dtype, 0, values.shape[0])
     values = call.with_aligned_rows(values, dtype)
     b, by_rows = in_chunks_of_blocks(call, b, dtype, facts.size)
-    tiling = config.mma_tiling(options, b.shape[1], not by_rows, call.arch, call.multiprocessors)
+    tiling = config.mma_tiling(options, b.shape[1], splits, not by_rows, call.arch, call.multiprocessors)
     parts = ceil_div(facts.size, tiling.rows)
     scheduler = strip_scheduler_of(
         facts.section(index, "order"), facts.heavy, ceil_div(b.shape[1], tiling.cols), parts
     )
     matrices = matrix_of(values), matrix_of(b), operands.output(product)
-    args = (
-        tiling,
-        BlockSize(facts.size),
-        facts.stored_blocks(index),
-        scheduler,
-        Splits(divisor_of(splits)),
-        *matrices,
-    )
-    call.launch(spmm_mma, args, scheduler.count.item() * parts * splits, tiling.threads, tiling.shared_bytes)
+    chosen, shared_bytes = config.mma_config(options, tiling, out, call.arch)
+    args = chosen, facts.stored_blocks(index), scheduler, _splits_of(splits), *matrices
+    call.launch(spmm_mma, args, scheduler.count.item() * parts * splits, tiling.threads, shared_bytes)
 
 
 def _subwarps(call: Call, options: Options, operands: Operands) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from .._compiler import ceil_div
 from .._runtime import Call, Fixed, Tensor, as_int32, device_of, driver, handles, if_less, view
 from .kernels.blocks import StoredBlocks
+from .places import list_places
 from .row_order import heavy_first
 from .steps import grouping_of, list_steps
 
@@ -23,7 +24,7 @@ class Facts(NamedTuple):
     heavy_groups: int
     has_gaps: bool  # padding before a block
     has_repeats: bool
-    has_places: bool  # whether `spmm_spread` can take it
+    slices: int  # that `spmm_spread` multiplies; 0 if it cannot take this pattern
     is_sorted: bool  # whether the columns rise along each row
     sections: tuple[tuple[str, int, int], ...]  # of the index
 
@@ -83,9 +84,10 @@ class Listing:
                 a[by_column] for a in (keys, slot, block_col)
             )
         has_repeats, room = bool((keys[1:] == keys[:-1]).any()), (len(starts) - 1) * ceil_div(shape[1], size)
-        has_places = size in (16, 32) and table is not None and 0 < room <= 6 * len(slot) and not has_repeats
-        if has_places:
-            arrays["places"] = _places(self.entries, len(starts) - 1, shape[1], size)
+        slices = 0
+        if size in (16, 32) and table is not None and 0 < room <= 10 * len(slot) and not has_repeats:
+            places, slices = list_places(self.entries, len(starts) - 1, shape[1], size)
+            arrays |= places
         ends = np.cumsum([0, *(array.size for array in arrays.values())]).tolist()
         self.facts = Facts(
             shape,
@@ -96,7 +98,7 @@ class Listing:
             heavy_groups,
             bool((slot != np.arange(len(slot)) - starts[block_row]).any()),
             has_repeats,
-            has_places,
+            slices,
             is_sorted,
             tuple(zip(arrays, ends, ends[1:], strict=False)),
         )
@@ -118,14 +120,6 @@ class Listing:
                 raise ValueError("a pattern is not yet on the GPU; make this call once before capturing it")
             index = call.constant(self._copies[None].value[1], tensor.device)
         return self._copies.setdefault(tensor.device, Fixed((self.facts, index)))
-
-
-def _places(entries: tuple[np.ndarray, ...], block_rows: int, cols: int, size: int) -> np.ndarray:
-    """For each block row and each 16 columns, their place in the values or -1; up to a multiple of 128."""
-    (block_row, slot, block_col), pieces = (each[:, None] for each in entries), np.arange(size // 16)
-    places = np.full((block_rows, ceil_div(cols, 128) * 8), -1, np.int32)
-    places[block_row, block_col * len(pieces) + pieces] = slot * size + 16 * pieces
-    return places
 
 
 def opened(listing: Fixed) -> tuple[Facts, Tensor]:

@@ -59,10 +59,9 @@ def estimates(options: Options, b: Tensor, arch: Architecture, sms: int) -> dict
         found["wgmma"] = _grouped(options, b, arch, sms)
     if arch.has_wgmma and narrow and facts.size in costs.STREAM_WARPS:
         found["stream"] = _streaming(options, b, arch, sms)
-    if arch.has_wgmma and narrow and facts.has_places:
-        shape = facts.shape[0], cols
-        width = config_sm90.spread_width(shape, sms)
-        found["spread"] = Estimate(costs.spreading(costs.COSTS, shape, facts.shape[1], width, sms))
+    if arch.has_wgmma and narrow and facts.slices:
+        width = config_sm90.spread_width(facts, cols, sms)
+        found["spread"] = Estimate(costs.spreading(costs.COSTS, facts, cols, waste_of(b), sms, width))
         return found
     can_spread = not options.transposed and product.result.kind != "c" and dense_panel(options, cols)
     if can_spread and not facts.has_repeats:  # which would be rounded when added up

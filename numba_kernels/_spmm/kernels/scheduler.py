@@ -1,12 +1,13 @@
 """The order in which tiles are formed, which balances rows of uneven fill."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numba import cuda
 
 from numba_kernels._spmm.config_sm90 import SpmmConfig
-from numba_kernels.device import Divisor, rolled_range, struct
+from numba_kernels.device import Divisor, rolled_range, static, struct
 
 
 @struct
@@ -42,6 +43,9 @@ class Splits:
 
     count: Divisor
 
+    def times(self, tiles: Any) -> Any:
+        return tiles * self.count.value
+
     def at(self, index: Any) -> tuple[Any, Any]:
         """The tile and the split that have this number."""
         return self.count.divmod(index)
@@ -50,6 +54,21 @@ class Splits:
         """A split's first step, and one past its last."""
         each, extra = self.count.divmod(steps)
         return split * each + min(split, extra), (split + 1) * each + min(split + 1, extra)
+
+
+@static
+@dataclass(frozen=True)
+class Unsplit:
+    """In place of `Splits` with a count of 1. A short tile would feel their divisions."""
+
+    def times(self, tiles: Any) -> Any:
+        return tiles
+
+    def at(self, index: Any) -> tuple[Any, Any]:
+        return index, 0
+
+    def share(self, split: Any, steps: Any) -> tuple[Any, Any]:
+        return np.int32(0), steps
 
 
 @struct
@@ -70,7 +89,7 @@ class GroupScheduler:
 
     config: SpmmConfig
     scheduler: StripScheduler
-    splits: Splits
+    splits: Splits | Unsplit
     steps: Any
     starts: Any
     length: Any  # of those two, which lie one after the other
@@ -78,7 +97,7 @@ class GroupScheduler:
 
     def mine(self) -> Any:
         cluster = self.config.ring.cluster
-        count = self.scheduler.count * self.splits.count.value
+        count = self.splits.times(self.scheduler.count)
         return rolled_range(cuda.blockIdx.x // cluster, count, cuda.gridDim.x // cluster)
 
     def at(self, index: Any) -> GroupTile:

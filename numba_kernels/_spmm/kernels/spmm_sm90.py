@@ -17,10 +17,12 @@ from numba_kernels.device import (
     TmaTensor,
     convert,
     device_function,
+    launch_dependents,
     register_array,
     rolled_range,
     static_range,
-    wgmma_issue,
+    wgmma_descriptor,
+    wgmma_wait,
     wgmma_wait_for,
 )
 
@@ -47,6 +49,7 @@ def spmm_wgmma(
     if cuda.grid(1) * 32 < scheduler.length:  # the first loads hang on two reads from here
         ptx.prefetch(scheduler.steps + cuda.grid(1) * 32)
     ring.start()
+    launch_dependents()
     if not roles.is_producer():
         roles.become_consumer()
         left = roles.warp() // 4 * (config.cols // 2)
@@ -123,13 +126,6 @@ def _add_bias(acc: RegisterArray, bias: Matrix, row: Any) -> None:
 
 
 @device_function
-def _unpack(present: RegisterArray, bits: Any) -> None:
-    """The vote changes nothing, but keeps the assembler from moving each test to just before its branch."""
-    for member in static_range(len(present)):
-        present[member] = len(present) == 1 or ptx.ballot(bits >> member & 1) != 0
-
-
-@device_function
 def _mainloop(
     acc: RegisterArray,
     config: SpmmConfig,
@@ -143,25 +139,60 @@ def _mainloop(
     a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
     grouping, registers = config.grouping, acc.reshape(-1)
     registers.fill(0)
-    present, fields = register_array(grouping.members, np.bool_), tile.steps
-    _unpack(present, fields[PRESENT] if grouping.members > 1 and tile.count else 1)
+    present, before = register_array(grouping.members, np.bool_), state
+    held, coming = _members(config, tile, 0), _members(config, tile, 32)
+    _unpack(present, held, 0)
     for step in rolled_range(tile.count):
-        fields, stage = fields + grouping.fields, state.stage
-        ahead = fields[PRESENT] if grouping.members > 1 and step + 1 < tile.count else 1
+        b_first = wgmma_descriptor(b_tiles.at(state.stage).transposed(), left, 0)
+        a_first = wgmma_descriptor(a_tiles.at(state.stage * grouping.members), 0, 0)
         state.wait()
         for member in static_range(grouping.members):
             if present[member]:
-                piece = a_tiles.at(stage * grouping.members + member).transposed()
-                b_tile = b_tiles.at(stage).transposed()
-                ptx.fence_registers(registers)
-                ptx.wgmma_fence()
-                for part in static_range(len(acc)):
-                    wgmma_issue(acc[part, member], b_tile, left + 64 * part, piece, True)
-                ptx.wgmma_commit()
-        _unpack(present, ahead)  # steps are short, so this is done while the tensor cores work
-        epilogue.advance(step, tile.count)
-        # The other warpgroup keeps the tensor cores busy, and the stage is the sooner refilled.
+                _multiply(acc, config, member, b_first, a_first)
+        if grouping.members > 1 and step % 32 == 31:
+            held, coming = coming, _members(config, tile, step + 33)
+        _unpack(present, held, (step + 1) % 32)  # steps are short, so do this while the tensor cores work
+        if config.lags:
+            wgmma_wait(1)
+            if step > 0:
+                before.release()
+            epilogue.advance(step, tile.count)
+        else:  # the other warpgroup keeps the tensor cores busy, and the stage is the sooner refilled
+            epilogue.advance(step, tile.count)
+            wgmma_wait_for(registers)
+            state.release()
+        before, state = state, state.next()
+    if config.lags:
         wgmma_wait_for(registers)
-        state.release()
-        state = state.next()
+        if tile.count > 0:
+            before.release()
     return state
+
+
+@device_function
+def _members(config: SpmmConfig, tile: GroupTile, first: Any) -> Any:
+    """Each lane reads which members one step has, from step `first` on."""
+    step, grouping = first + cuda.threadIdx.x % 32, config.grouping
+    return tile.steps[step * grouping.fields + PRESENT] if grouping.members > 1 and step < tile.count else 0
+
+
+@device_function
+def _unpack(present: RegisterArray, held: Any, lane: Any) -> None:
+    """The vote also keeps the assembler from moving each test to just before its branch."""
+    mine = held if cuda.threadIdx.x % 32 == lane else 0
+    for member in static_range(len(present)):
+        present[member] = len(present) == 1 or ptx.ballot(mine >> member & 1) != 0
+
+
+@device_function
+def _multiply(acc: RegisterArray, config: SpmmConfig, member: Any, b_first: Any, a_first: Any) -> None:
+    """Start one member's products. Steps are short, so the stage's descriptors were made before its wait."""
+    a, b = config.a_tiles.layout, config.b_tiles.layout
+    ptx.fence_registers(acc.reshape(-1))
+    ptx.wgmma_fence()
+    for part in static_range(len(acc)):
+        for k in static_range(0, a.cols, 16):
+            left = b_first + b.offset(k, 64 * part) // b.chunk
+            right = a_first + (member * a.size + a.offset(0, k)) // a.chunk
+            ptx.wgmma(acc[part, member], b.dtype, left, not b.by_columns, a.dtype, right, a.by_columns, True)
+    ptx.wgmma_commit()

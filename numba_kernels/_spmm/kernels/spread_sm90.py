@@ -1,4 +1,4 @@
-"""Blocked-ELL times dense on Hopper, for 16-bit blocks so small and so many that it multiplies zeros."""
+"""Blocked-ELL times dense on Hopper, for 16-bit blocks so small and so many that it multiplies some zeros."""
 
 from typing import Any
 
@@ -12,112 +12,124 @@ from numba_kernels.device import (
     PipelineState,
     RegisterArray,
     Schedule,
-    SharedTile,
     TmaTensor,
     device_function,
-    load_a,
+    launch_dependents,
     register_array,
     rolled_range,
     static_range,
-    wgmma_async_from_registers,
+    wgmma_async_picked,
+    wgmma_wait,
     wgmma_wait_for,
 )
 
 
 @cuda.jit
 def spmm_spread(
-    config: SpreadConfig, schedule: Schedule, places: Matrix, values: Matrix, b: TmaTensor, out: Any
-) -> None:
-    """out = alpha * a @ b + beta * out, as a dense product whose A is spread out only on the chip.
+    config: SpreadConfig, schedule: Schedule, places: Matrix, needed: Matrix, values: Matrix, b: TmaTensor,
+    out: Any,
+) -> None:  # fmt: skip
+    """out = alpha * a @ b + beta * out, as a dense product whose A is spread out only in shared memory.
 
-    A warp's fragment of A is 16 x 16, and so lies within one block or is all zeros. `places` has a line for
-    each block row, and says for each 16 of k where that fragment starts in the values, or -1.
+    A tile has 128 rows, and a step 64 of k. Each consumer warpgroup multiplies 64 of the rows, one slice of
+    16 of k at a time, and leaves out the slices that are all zeros. `places.py` describes the two tables.
 
-    One producer thread loads B by TMA, which signals a stage "full", and each consumer warp signals it
-    "empty". The two blocks of a cluster take tiles one below the other, and each multicasts half of their B.
+    The producer warpgroup copies A's fragments by `cp.async`, or zeros where there is no block, and loads B
+    by TMA. Both signal a stage "full", and each consumer warp signals it "empty". The two blocks of a cluster
+    take tiles one below the other, and each multicasts half of their B.
     """
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
-    roles, b_tiles, steps = config.roles, config.b_tiles.over(shared), places.cols // 4
+    roles, steps = config.roles, (schedule.k - 1) // 64 + 1
     if cuda.threadIdx.x == 32:
         b.prefetch()
         out.prefetch()
     config.ring.start()
+    launch_dependents()
     state = config.ring.first(config.ring.stages)
     if not roles.is_producer():
         roles.become_consumer()
-        acc = register_array((1, config.cols // 8, 4), np.float32)
+        warp, acc = roles.warp(), register_array((1, config.cols // 8, 4), np.float32)
         for index in schedule.mine():
             work = schedule.work(index)
-            row = work.row + 16 * roles.warp()
-            top = min(row, values.rows - 16)  # what lies past the edge is never stored
-            mine = places.window(top // config.size, 0), values.window(top, 0)
-            state = _mainloop(acc, config, shared, mine[0], mine[1], state, steps)
-            out.store_tiles(acc, row, work.col)
+            mine = needed.window(work.row // 64 + warp // 4, 0)
+            state = _mainloop(acc, config, shared, warp // 4 * 64, mine, state, steps)
+            out.store_tiles(acc, work.row + 16 * warp, work.col)
         out.finish()
-    elif roles.become_producer():
+    else:
+        warp = roles.become_producer_warp()
         for index in schedule.mine():
-            work = schedule.work(index)
-            for step in rolled_range(steps):
-                b.load(b_tiles.at(state.stage), 64 * step, work.col, state.acquire(b.boxes.nbytes))
-                state = state.next()
+            state = _produce(config, shared, schedule.work(index), warp, places, values, b, state, steps)
         state.drain()
 
 
 @device_function
 def _mainloop(
-    acc: RegisterArray,
-    config: SpreadConfig,
-    shared: Any,
-    places: Matrix,
-    values: Matrix,
-    state: PipelineState,
+    acc: RegisterArray, config: SpreadConfig, shared: Any, row: Any, needed: Matrix, state: PipelineState,
     steps: Any,
-) -> PipelineState:
-    """Each warp fetches its 16 rows of A into a ring of its own. Its lanes hold the places of eight steps."""
+) -> PipelineState:  # fmt: skip
+    """acc = the product of a tile's 64 rows from `row`. A word of `needed` has the bits of eight steps."""
     a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
-    stages, lane, stage = config.a_stages, cuda.threadIdx.x % 32, 0
-    mine, a = cuda.threadIdx.x // 32 * stages, register_array((2, 4, 8), values.data.dtype)
-    held, coming = _place(places, lane), _place(places, 32 + lane)
-    for ahead in static_range(stages):
-        _fetch(a_tiles.at(mine + ahead), values, ptx.shuffle(held, 4 * ahead + lane % 8 // 2))
-    _load_fragments(a[0], a_tiles.at(mine), stages)
-    for pair in rolled_range(0, max(steps, 1), 2):  # the two sets of fragments take turns
-        for half in static_range(2):
-            state.wait()
-            wgmma_async_from_registers(acc, a[half], b_tiles.at(state.stage), pair + half > 0)
-            ahead = pair + half + stages
-            if ahead % 8 == 0:
-                held, coming = coming, _place(places, 4 * ahead + 32 + lane)
-            cuda.syncwarp()
-            _fetch(a_tiles.at(mine + stage), values, ptx.shuffle(held, ahead % 8 * 4 + lane % 8 // 2))
-            stage = stage + 1 if stage + 1 < stages else 0
-            _load_fragments(a[1 - half], a_tiles.at(mine + stage), stages)
-            wgmma_wait_for(acc)  # meanwhile the other warpgroup keeps the tensor cores busy
-            state.release()
-            state = state.next()
-    ptx.cp_async_wait(0)
-    cuda.syncwarp()
+    before, words, bits = state, np.int32(0), np.int32(0)
+    acc.fill(0)
+    for step in rolled_range(steps):
+        if step % 8 == 0:
+            if step % 256 == 0:  # seldom, since the fence below waits for this load
+                words = _entry(needed, step // 8 + cuda.threadIdx.x % 32, 0)
+            bits = ptx.shuffle(words, step // 8 % 32)
+        state.wait()
+        ptx.fence_proxy_async()  # the producers cannot make it, since they do not wait for their copies
+        wgmma_async_picked(acc, bits & 15, a_tiles.at(state.stage), row, b_tiles.at(state.stage))
+        wgmma_wait(1)
+        if step > 0:
+            before.release()
+        before, state, bits = state, state.next(), bits >> 4
+    wgmma_wait_for(acc)
+    before.release()
     return state
 
 
 @device_function
-def _load_fragments(a: RegisterArray, tile: SharedTile, stages: Any) -> None:
-    ptx.cp_async_wait(stages - 1)
-    cuda.syncwarp()
-    for i in static_range(4):
-        load_a(a[i].reshape(1, 8), tile, 0, 16 * i)
+def _produce(
+    config: SpreadConfig, shared: Any, work: Any, warp: Any, places: Matrix, values: Matrix, b: TmaTensor,
+    state: PipelineState, steps: Any,
+) -> PipelineState:  # fmt: skip
+    """Each warp spreads 32 rows of A, eight lanes to a row. The warps take turns at loading B.
+
+    The lanes hold the places of eight steps, for the upper 16 rows and for the lower.
+    """
+    a_tiles, b_tiles = config.a_tiles.over(shared), config.b_tiles.over(shared)
+    lane, row = cuda.threadIdx.x % 32, work.row + 32 * warp
+    down, across = lane // 8, lane % 8 * 8
+    held, coming = register_array(2, np.int32), register_array(2, np.int32)
+    start, stride = values.pointer(row + down, across % 16), 4 * values.row_stride
+    _read_places(coming, places, row, config.size, lane)
+    for first in rolled_range(0, steps, 8):
+        held.assign(coming)
+        _read_places(coming, places, row, config.size, 4 * first + 32 + lane)
+        for step in rolled_range(first, min(first + 8, steps)):
+            tile = a_tiles.at(state.stage)
+            state.reserve()
+            if step % 4 == warp and ptx.elect_sync():
+                ptx.mbarrier_arrive_expect_tx(state.full(), b.boxes.nbytes)
+                b.load(b_tiles.at(state.stage), 64 * step, work.col, state.full())
+            for half in static_range(2):
+                place = ptx.shuffle(held[half if config.size == 16 else 0], 4 * (step - first) + across // 16)
+                source = start + 4 * half * stride + max(place, 0)
+                for i in static_range(16 * half, 16 * half + 16, 4):
+                    target = tile.beyond(32 * warp + down + i % 8, across, i - i % 8, 0)
+                    ptx.cp_async(target, source, 16 if place >= 0 else 0)
+                    source += stride
+            ptx.cp_async_mbarrier_arrive(state.full())
+            state = state.next()
+    return state
 
 
 @device_function
-def _place(places: Matrix, fragment: Any) -> Any:
-    return places.data[fragment] if fragment < places.cols else np.int32(-1)
+def _read_places(into: RegisterArray, places: Matrix, row: Any, size: Any, fragment: Any) -> None:
+    for half in static_range(2):
+        into[half] = _entry(places.window((row + 16 * half) // size, 0), fragment, -1)
 
 
 @device_function
-def _fetch(tile: SharedTile, values: Matrix, place: Any) -> None:
-    """Start to copy four fragments, two lanes to a row of each. `place` is that of this lane's fragment."""
-    down, across = cuda.threadIdx.x % 32 // 8, cuda.threadIdx.x % 8 * 8
-    source = values.data + (down * values.row_stride + (max(place, 0) + across % 16))
-    for i in static_range(0, 16, 4):
-        ptx.cp_async(tile.pointer(down + i, across), source + i * values.row_stride, 16 if place >= 0 else 0)
-    ptx.cp_async_commit()
+def _entry(table: Matrix, col: Any, past_the_edge: Any) -> Any:
+    return table.data[col] if table.contains(0, col) else np.int32(past_the_edge)

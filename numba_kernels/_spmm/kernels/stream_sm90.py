@@ -8,7 +8,7 @@ from numba import cuda
 from numba_kernels import ptx
 from numba_kernels._spmm.config_sm90 import StreamConfig
 from numba_kernels._spmm.kernels.blocks import StoredBlocks
-from numba_kernels._spmm.kernels.scheduler import Splits
+from numba_kernels._spmm.kernels.scheduler import Splits, Unsplit
 from numba_kernels.device import (
     Divisor,
     Matrix,
@@ -17,6 +17,7 @@ from numba_kernels.device import (
     SharedTile,
     TmaTensor,
     device_function,
+    launch_dependents,
     load_a,
     load_b,
     make_array,
@@ -63,7 +64,7 @@ def spmm_stream(
     config: StreamConfig,
     blocks: StoredBlocks,
     groups: Divisor,
-    splits: Splits,
+    splits: Splits | Unsplit,
     tiles: Any,
     block_rows: Any,
     each: Any,
@@ -88,10 +89,11 @@ def spmm_stream(
     if cuda.threadIdx.x == 32:
         b.prefetch()
     ring.start()
+    launch_dependents()
     done = 0
     for index in rolled_range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
-        tile, split = splits.at(index) if config.is_split else (index, 0)
-        start, stop = splits.share(split, slices) if config.is_split else (np.int32(0), slices)
+        tile, split = splits.at(index)
+        start, stop = splits.share(split, slices)
         strip, group = groups.divmod(tile)
         if warp < ring.consumer_warps:
             block_row, first, last = group * each + warp if warp < each else block_rows, 0, 0
