@@ -17,6 +17,7 @@ from numba_kernels._spmm import config as spmm_config
 from numba_kernels._spmm import config_sm90, costs, routes
 
 _SMS = 132
+_SEEDS = range(1001, 1017)  # of the Blocked-ELL draws
 _SPLITS = 5  # the most candidates for one tile of `gemm_mma` or `gemm_fma`
 # The most candidates of each kind of dense product. All but the first go by their type.
 _DENSE = {"wgmma": 32, "float16": 15, "float32": 30, "float64": 20, "complex64": 10, "complex128": 15}
@@ -158,7 +159,7 @@ class BlockedJob(NamedTuple):
         return self.route != "spread" or _pattern(*draw[:4])._pattern.facts.slices > 0
 
     def calls(self, numbers: Any) -> Calls:
-        for draw in filter(self._suits, (draw for seed in range(11, 19) for draw in draws.blocked(seed, 4))):
+        for draw in filter(self._suits, (draw for seed in _SEEDS for draw in draws.blocked(seed, 4))):
             pattern = _pattern(*draw[:4])
             a = nk.BlockedEll._of(pattern._pattern, _matrix(numbers, *pattern.values.shape))
             yield draw, partial(nk.spmm, a, _matrix(numbers, draw.inner, draw.cols, last=True))
