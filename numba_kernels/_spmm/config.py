@@ -251,7 +251,7 @@ class MmaConfig:
 
 
 def mma_config(options: Options, tiling: MmaTiling, out: Tensor, arch: Architecture) -> tuple[MmaConfig, int]:
-    """And its bytes of shared memory."""
+    """The config of `spmm_mma`, and its bytes of shared memory."""
     facts, arithmetic = options.facts, options.product.alpha.dtype
     is_narrow = out.dtype in _dtypes.HALVES and arithmetic == tiling.sum_type == _dtypes.float32
     in_lines = is_narrow and out.shape[-1] % 8 == 0 and out.has_aligned_rows(16)
