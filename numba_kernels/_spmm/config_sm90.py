@@ -52,7 +52,7 @@ class SpmmConfig:
     @property
     def lags(self) -> bool:
         """Whether a step's last products run behind the next step's first, as the shortest steps need."""
-        return self.grouping.members > 2
+        return self.grouping.members > 2 and not self.adds_bias  # both together would spill registers
 
     @property
     def held_type(self) -> np.dtype:
