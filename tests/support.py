@@ -1,5 +1,7 @@
 """What the tests share beyond `numba_kernels.testing`."""
 
+import subprocess
+import sys
 from contextlib import contextmanager
 from unittest import mock
 
@@ -46,6 +48,16 @@ def replacing(owner, name, value):
     with mock.patch.object(owner, name, value):
         yield
     forget_programs()
+
+
+def nsight_report(script, *metrics):
+    """The script imports the package, so that must be installed or on PYTHONPATH."""
+    command = ["ncu", "--clock-control=none", "--metrics", ",".join(metrics), sys.executable, script]
+    done = subprocess.run(command, text=True, capture_output=True)
+    if "ERR_NVGPUCTRPERM" in done.stdout:
+        pytest.skip("this user may not read the GPU's counters")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def by_route(name):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numba import cuda, float32
-from support import replacing
+from support import nsight_report, replacing
 
 import numba_kernels as nk
 from numba_kernels import device, ptx
@@ -346,13 +346,7 @@ def test_bank_conflicts_are_those_that_nsight_compute_counts(readers):
     script, launches = readers
     script.write_text(BANKS + "for kernel in kernels: kernel[1, 32](np.ones((16, 32), np.float32))")
     metric = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
-    report = subprocess.run(
-        ["ncu", "--clock-control=none", "--metrics", metric, sys.executable, script],
-        text=True,
-        capture_output=True,
-    ).stdout
-    if "ERR_NVGPUCTRPERM" in report:
-        pytest.skip("this user may not read the GPU's counters")
+    report = nsight_report(script, metric)
     assert [int(n) for n in re.findall(rf"{metric}\s+(\d+)", report)] == [
         one.bank_conflicts for one in launches
     ]

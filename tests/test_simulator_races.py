@@ -3,13 +3,12 @@
 import re
 import runpy
 import shutil
-import subprocess
-import sys
 import warnings
 
 import numpy as np
 import pytest
 from numba import cuda
+from support import nsight_report
 
 import numba_kernels as nk
 from numba_kernels import device, ptx
@@ -289,10 +288,7 @@ def test_requests_and_sectors_are_those_that_nsight_compute_counts(copies):
         for what in ("requests", "sectors")
         for op in ("ld", "st")
     ]
-    command = ["ncu", "--clock-control=none", "--metrics", ",".join(metrics), sys.executable, script]
-    report = subprocess.run(command, text=True, capture_output=True).stdout
-    if "ERR_NVGPUCTRPERM" in report:
-        pytest.skip("this user may not read the GPU's counters")
+    report = nsight_report(script, *metrics)
     loads, stores, loaded, stored = (np.array(re.findall(rf"{m}\D+(\d+)", report), int) for m in metrics)
     assert loads.tolist() == [launch.instructions["ld.global"] for launch in launches]
     assert stores.tolist() == [launch.instructions["st.global"] for launch in launches]
