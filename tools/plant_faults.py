@@ -27,7 +27,7 @@ _TESTS = {
     ),
     "_gemm": ("gemm", "matmul_shapes grouped_matmul hopper_gemm matmul"),
     "device": ("gemm", "hopper_gemm matmul device user_kernels"),
-    "_spmm": ("spmm or sddmm", "spmm blocked_ell solvers torch"),
+    "_spmm": ("spmm or sddmm", "spmm spmm_sm90 spmm_routes blocked_ell solvers torch"),
     "_csrmm": ("masked_tables", "csr_products"),
     "_spgemm": ("masked_tables", "spgemm masked"),
     "_sparse": ("masked_tables", "csr graphs masked"),
