@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import (
     by_route,
+    kernels_of,
     multiprocessors,
     needs_hopper,
 )
@@ -50,6 +51,28 @@ def test_more_steps_than_a_warp_holds_at_once(kernel_backend, monkeypatch, route
 
 
 @needs_hopper
+@pytest.mark.parametrize(
+    ("size", "steps", "order"),
+    [(16, 11, "C"), pytest.param(32, 29, "F", marks=pytest.mark.slow), (16, 2, "C")],
+)
+def test_spreading_in_splits(kernel_backend, monkeypatch, size, steps, order):
+    """They start within a word of `needed`, or have no step. Only the last one meets the NaN."""
+    monkeypatch.setattr(routes, "splits_of", lambda *args: 3)
+    rng, shape = np.random.default_rng(0), (96, 64 * steps)
+    kept = np.kron(rng.random((shape[0] // size, shape[1] // size)) < 0.3, np.ones((size, size), bool))
+    kept[:, -size:] = np.arange(96)[:, None] // size == 1
+    dense, b, old = (rng.choice(np.float16([-1, 1]), each) for each in (shape, (shape[1], 24), (96, 24)))
+    with nk.using("cpu"):
+        a, out = nk.BlockedEll.from_dense(kept * dense, size), old.copy(order)
+    expected, b[-1, 5] = (kept * dense) @ b - old, np.nan
+    expected[kept[:, -1], 5] = np.nan
+    with nk.using(arch="sm_90"), nk.trace() as trace, multiprocessors(2), by_route("spread"):
+        nk.spmm(a, b, beta=-1, out=out)
+    assert kernels_of(trace)[-3:] == ["spmm_spread", "sum_parts", "mend_columns"]
+    np.testing.assert_array_equal(out, expected)
+
+
+@needs_hopper
 @pytest.mark.parametrize("block_row", [1, 5])
 def test_a_nan_that_only_one_warpgroup_multiplies(kernel_backend, block_row):
     columns = (np.arange(8) == block_row).astype(int)[:, None]
@@ -65,7 +88,9 @@ def test_a_nan_that_only_one_warpgroup_multiplies(kernel_backend, block_row):
 
 @pytest.mark.slow
 @needs_hopper
-def test_spreading_past_the_bits_that_a_warp_holds(kernel_backend):
+@pytest.mark.parametrize("splits", [1, 3])
+def test_spreading_past_the_bits_that_a_warp_holds(kernel_backend, monkeypatch, splits):
+    monkeypatch.setattr(routes, "splits_of", lambda *args: splits)
     columns = np.r_[1:1024:8, 1026]
     a = nk.BlockedEll(np.ones((16, 16 * len(columns)), np.float16), [columns], (16, 16 * 1028), 16)
     b = np.zeros((a.shape[1], 24), np.float16)

@@ -169,14 +169,14 @@ class BlockedJob(NamedTuple):
 
         def estimate(known: costs.Costs) -> float:
             more = known.split_sector if cols % 16 else known.split_line if cols % 64 else 0
-            if self.route == "spread":
-                return costs.spreading(known, facts, cols, more, _SMS, self.width)
             common = known, facts, cols, self.splits, 0 if self.repacks else more, _SMS
             copying = costs.copying(known, 2 * facts.shape[1] * cols) * self.repacks
             if self.route == "mma":
                 return copying + costs.gathering(*common, (self.rows, self.width, 2))
-            return copying + (
-                costs.grouped(*common, self.width) if self.route == "wgmma" else costs.streaming(*common)
+            if self.route == "stream":
+                return copying + costs.streaming(*common)
+            return copying + (costs.grouped if self.route == "wgmma" else costs.spreading)(
+                *common, self.width
             )
 
         return "blocked", costs.COSTS, estimate
@@ -189,10 +189,9 @@ def jobs_of(kind: str) -> Iterator[Any]:
     for size in 16, 32, 64, 128:
         tiles = [("mma", *tile) for tile in spmm_config.narrow_tiles(size)]
         tiles += [("stream", 0, 0)] if size == 16 else [("wgmma", 0, 128), ("wgmma", 0, 256)]
+        tiles += [("spread", 0, width) for width in (128, 160, 192, 224, 256) if size <= 32]
         for tile in tiles:
             yield from (BlockedJob(kind, size, *tile, *way) for way in ((1, False), (3, False), (1, True)))
-        if size <= 32:
-            yield from (BlockedJob(kind, size, "spread", 0, width) for width in (128, 160, 192, 224, 256))
 
 
 def job_of(kind: str, *fields: Any) -> Any:

@@ -256,6 +256,7 @@ def mma_config(options: Options, tiling: MmaTiling, out: Tensor, arch: Architect
     is_narrow = out.dtype in _dtypes.HALVES and arithmetic == tiling.sum_type == _dtypes.float32
     in_lines = is_narrow and out.shape[-1] % 8 == 0 and out.has_aligned_rows(16)
     stores = Stores(Padded(tiling.rows, tiling.cols, out.dtype, 8), 8 if in_lines else 1)
-    fits = arch.number >= 80 and bool(facts.longest <= _MOST_COLUMNS)
+    # The stages of wider types leave no room for the columns, short of one block fewer on a multiprocessor.
+    fits = arch.number >= 80 and tiling.a_type.itemsize == 2 and bool(facts.longest <= _MOST_COLUMNS)
     room = 4 * _power_of_two_above(facts.longest, 128, _MOST_COLUMNS) if fits else 0
     return MmaConfig(tiling, BlockSize(facts.size), stores, fits), tiling.shared_bytes + room

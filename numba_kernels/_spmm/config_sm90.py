@@ -14,7 +14,7 @@ from ..device._staged_output import Staging, staging_layout
 from ..device._tiles import Tiles
 from ..layout import Swizzled
 from . import costs
-from .costs import STREAM_COLS, STREAM_DEPTH, STREAM_WARPS
+from .costs import STREAM_COLS, STREAM_DEPTH, STREAM_FEW_WARPS, STREAM_WARPS
 from .pattern import Facts
 from .steps import Grouping, grouping_of
 
@@ -127,7 +127,6 @@ def clusters_of(config: SpmmConfig, facts: Facts, groups: int, tiles: int, sms: 
 class StreamConfig:
     size: int
     transposed: bool
-    is_split: bool
     ring: Ring
     a_tiles: Tiles
     b_tiles: Tiles
@@ -151,13 +150,14 @@ class StreamConfig:
 
 
 def stream_config(
-    size: int, dtype: np.dtype, transposed: bool, b_k_major: bool, is_split: bool
+    size: int, block_rows: int, dtype: np.dtype, transposed: bool, b_k_major: bool
 ) -> StreamConfig:
-    memory, warps = SharedPlan(), STREAM_WARPS[size]
+    """For tiles of so many `block_rows`."""
+    memory, warps = SharedPlan(), STREAM_FEW_WARPS if block_rows <= STREAM_FEW_WARPS else STREAM_WARPS[size]
     b_tiles = memory.tiles(Swizzled(STREAM_DEPTH, STREAM_COLS, dtype, by_columns=b_k_major), _STREAM_STAGES)
     a_tiles = memory.tiles(Swizzled(16, 16, dtype), warps * _STREAM_A_STAGES[size])
     ring = memory.ring(_STREAM_STAGES, warps)
-    return StreamConfig(size, transposed, is_split, ring, a_tiles, b_tiles, memory.nbytes)
+    return StreamConfig(size, transposed, ring, a_tiles, b_tiles, memory.nbytes)
 
 
 @static
@@ -174,10 +174,15 @@ class SpreadConfig:
 
 
 def spread_width(facts: Facts, cols: int, sms: int) -> int:
-    """The one that fills the last wave best."""
-    return _SPREAD_WIDTHS[
-        cheapest([costs.spreading(costs.COSTS, facts, cols, 0.0, sms, width) for width in _SPREAD_WIDTHS])
-    ]
+    """The one that fills the last wave best, whole or split."""
+
+    def nanoseconds(width: int) -> float:
+        ways = 1, costs.spread_splits(facts, cols, sms, width)
+        return minimum(
+            *(costs.spreading(costs.COSTS, facts, cols, splits, 0.0, sms, width) for splits in ways)
+        )
+
+    return _SPREAD_WIDTHS[cheapest([nanoseconds(width) for width in _SPREAD_WIDTHS])]
 
 
 def spread_config(

@@ -11,7 +11,9 @@ from .pattern import Facts
 from .steps import grouping_of
 
 STREAM_WARPS = {8: 27, 16: 19}  # consumers, by the block size: as many as the registers allow
+STREAM_FEW_WARPS = 15  # with the producer, the most that get 128 registers to a thread
 STREAM_COLS, STREAM_DEPTH = 128, 96
+_FEWEST_STEPS, _MOST_SPLITS = 4, 16
 
 
 class Costs(NamedTuple):
@@ -46,6 +48,7 @@ class Costs(NamedTuple):
     stream_row: float = 2.52
     stream_block: float = 32.5
     stream_least: float = 4.81  # for each row of B
+    stream_few: float = 0.87  # what is left of the multiplying's time, with `STREAM_FEW_WARPS`
     # `spmm_spread`
     spread_tile: float = 2020
     spread_step: float = 74
@@ -63,6 +66,11 @@ def _together(costs: Costs, facts: Facts, cols: int, itemsize: int, splits: int,
     squares = [time * time for time in (moved / costs.memory, *map(as_float, times))]
     summing = if_less(1, splits, costs.summing + splits * facts.shape[0] * cols * 4 / costs.sums, 0)
     return costs.launch + square_root(square_root(sum(square * square for square in squares))) + summing
+
+
+def most_splits(room: int, steps: int) -> int:
+    """For a grid that fits the GPU `room` times, and tiles of so many `steps`."""
+    return maximum(minimum(room, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
 
 
 def copying(costs: Costs, nbytes: int) -> float:
@@ -128,16 +136,25 @@ def streaming(costs: Costs, facts: Facts, cols: int, splits: int, more: float, s
         1 if facts.size == 16 else 0.42
     )
     multiplying = costs.stream_row * facts.shape[1] + costs.stream_block * blocks
+    multiplying *= if_less(STREAM_FEW_WARPS, warps, 1.0, costs.stream_few)
     tile = maximum(costs.stream_least * (1 + more) * facts.shape[1], multiplying) / splits
     busy = ceil_div(tiles * splits, sms) * (tile + costs.stream_tile * (facts.size == 16))
     return _together(costs, facts, cols, 2, splits, busy)
 
 
-def spreading(costs: Costs, facts: Facts, cols: int, more: float, sms: int, width: int) -> float:
+def _spread_clusters(facts: Facts, cols: int, width: int) -> int:
+    return ceil_div(facts.shape[0], 256) * ceil_div(cols, width)
+
+
+def spread_splits(facts: Facts, cols: int, sms: int, width: int) -> int:
+    return most_splits(sms // 2 // _spread_clusters(facts, cols, width), facts.shape[1] // 64)
+
+
+def spreading(costs: Costs, facts: Facts, cols: int, splits: int, more: float, sms: int, width: int) -> float:
     """Of `spmm_spread`. The copies into shared memory and the products' reads of it take turns."""
     rows, steps = facts.shape[0], ceil_div(facts.shape[1], 64)
-    waves = ceil_div(ceil_div(rows, 256) * ceil_div(cols, width), max(sms // 2, 1))
+    waves = ceil_div(_spread_clusters(facts, cols, width) * splits, max(sms // 2, 1))
     reading = facts.slices * 128 / rows / steps * (64 + width) / costs.spread_reads
     loading = 128 * ceil_to(width, 64) * (1 + costs.spread_more * more) / costs.spread_loads
-    tile = steps * (costs.spread_step + reading + loading) + costs.spread_tile
-    return _together(costs, facts, cols, 2, 1, waves * tile)
+    tile = ceil_div(steps, splits) * (costs.spread_step + reading + loading) + costs.spread_tile
+    return _together(costs, facts, cols, 2, splits, waves * tile)

@@ -1,5 +1,6 @@
 """From a product to its launches: copies where a kernel needs them, and then the kernel."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..device._arguments import (
     divisor_of,
     held_output_of,
     matrix_of,
+    schedule_of,
     staged_output_of,
     tma_tensor_of,
 )
@@ -24,6 +26,7 @@ from .kernels.general import spmm_general
 from .kernels.scheduler import GroupScheduler, Splits, StripScheduler, Unsplit
 from .kernels.spmm_sm80 import spmm_mma
 from .kernels.spmm_sm90 import spmm_wgmma
+from .kernels.spread_sm90 import spmm_spread
 from .kernels.stream_sm90 import spmm_stream
 from .kernels.subwarps import spmm_subwarps
 from .operands import Operands, Options
@@ -32,22 +35,19 @@ from .operands import Operands, Options
 def spmm(call: Call, options: Options, operands: Operands) -> None:
     facts = options, operands.b, call.arch, call.multiprocessors
     route = routes.route_of(*facts)
-    plain = {
-        "subwarps": _subwarps,
-        "general": _general,
-        "dense": as_dense.in_panels,
-        "spread": as_dense.in_shared_memory,
-    }
+    plain = {"subwarps": _subwarps, "general": _general, "dense": as_dense.in_panels}
     if route in plain:
         plain[route](call, options, operands)
         return
-    launch, splits = {"wgmma": _wgmma, "stream": _stream, "mma": _mma}[route], routes.splits_of(route, *facts)
+    launch = {"wgmma": _wgmma, "stream": _stream, "spread": _spread, "mma": _mma}[route]
+    splits = routes.splits_of(route, *facts)
     if routes.repacks(route, *facts):
         operands = operands._replace(b=repacked(call, operands.b, options.product.factors))
-    if splits == 1:
-        launch(call, options, operands, 1)
-    else:
-        _with_split_k(call, options, operands, splits, launch)
+    with as_dense.mending(call, options, operands) if route == "spread" else nullcontext():
+        if splits == 1:
+            launch(call, options, operands, 1)
+        else:
+            _with_split_k(call, options, operands, splits, launch)
 
 
 def _with_split_k(call: Call, options: Options, operands: Operands, splits: int, launch: Any) -> None:
@@ -89,10 +89,8 @@ def strip_scheduler_of(
 def _stream(call: Call, options: Options, operands: Operands, splits: int) -> None:
     product, facts = options.product, options.facts
     values, b, by_rows = for_hopper(call, options, operands)
-    chosen = config_sm90.stream_config(
-        facts.size, product.factors, options.transposed, not by_rows, bool(splits > 1)
-    )
     each = costs.stream_rows(facts, b.shape[1], splits, call.multiprocessors)
+    chosen = config_sm90.stream_config(facts.size, each, product.factors, options.transposed, not by_rows)
     groups = ceil_div(facts.block_rows, each)
     tiles = groups * ceil_div(b.shape[1], chosen.cols) * splits
     counts = map(as_int32, (tiles, facts.block_rows, each, ceil_div(b.shape[0], chosen.depth)))
@@ -105,6 +103,24 @@ def _stream(call: Call, options: Options, operands: Operands, splits: int) -> No
     factors = matrix_of(values), tma_tensor_of(b, chosen.b_tiles.layout)
     args = chosen, *work, *factors, operands.output(product, transposed=facts.size == 8)
     call.launch(spmm_stream, args, minimum(tiles, call.multiprocessors), chosen.threads, chosen.shared_bytes)
+
+
+def _spread(call: Call, options: Options, operands: Operands, splits: int) -> None:
+    (_, _, out, index, _), product, facts = operands, options.product, options.facts
+    (values, b, by_rows), sms = for_hopper(call, options, operands), call.multiprocessors
+    width, staged = config_sm90.spread_width(facts, b.shape[1], sms), out.dtype if can_stage(out) else None
+    chosen = config_sm90.spread_config(facts.size, width, product.factors, not by_rows, staged)
+    places, needed = (facts.section(index, name) for name in ("places", "needed"))
+    places = places.restrided((facts.block_rows, places.size // facts.block_rows), None)
+    needed = needed.restrided((groups := ceil_div(facts.shape[0], 64), needed.size // groups), None)
+    cluster, output = chosen.ring.cluster, operands.output(product)
+    shape, overlaps = (1, splits, *out.shape[-2:]), (False, not output.style.reads)
+    schedule = schedule_of(shape, b.shape[0], 128, width, cluster, overlaps=overlaps)
+    result: Any = staged_output_of(output, chosen.staging) if chosen.staging else output
+    factors = *map(matrix_of, (places, needed, values)), tma_tensor_of(b, chosen.b_tiles.layout, cluster)
+    blocks = cluster * minimum(schedule.count.item(), max(sms // cluster, 1))
+    args = chosen, schedule, _splits_of(splits), *factors, result
+    call.launch(spmm_spread, args, blocks, chosen.roles.threads, chosen.shared_bytes, cluster=cluster)
 
 
 def _wgmma(call: Call, options: Options, operands: Operands, splits: int) -> None:

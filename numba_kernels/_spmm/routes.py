@@ -20,7 +20,6 @@ _FEW_COLUMNS = 16
 _WORTH_A_COPY = 2**22  # multiply-adds
 _FROM_MEMORY = 2200  # bytes
 _MMA_RATE = 400e3  # operations, by `mma.sync`
-_FEWEST_STEPS, _MOST_SPLITS = 4, 16
 _DENSE = {2: 850e3, 4: 400e3, 8: 52e3}  # operations, by the size of an element
 
 
@@ -60,8 +59,7 @@ def estimates(options: Options, b: Tensor, arch: Architecture, sms: int) -> dict
     if arch.has_wgmma and narrow and facts.size in costs.STREAM_WARPS:
         found["stream"] = _streaming(options, b, arch, sms)
     if arch.has_wgmma and narrow and facts.slices:
-        width = config_sm90.spread_width(facts, cols, sms)
-        found["spread"] = Estimate(costs.spreading(costs.COSTS, facts, cols, waste_of(b), sms, width))
+        found["spread"] = _spreading(options, b, arch, sms)
         return found
     can_spread = not options.transposed and product.result.kind != "c" and dense_panel(options, cols)
     if can_spread and not facts.has_repeats:  # which would be rounded when added up
@@ -70,7 +68,8 @@ def estimates(options: Options, b: Tensor, arch: Architecture, sms: int) -> dict
 
 
 def _estimate_of(route: str, options: Options, b: Tensor, arch: Architecture, sms: int) -> Estimate:
-    return {"mma": _gathering, "wgmma": _grouped, "stream": _streaming}[route](options, b, arch, sms)
+    estimate = {"mma": _gathering, "wgmma": _grouped, "stream": _streaming, "spread": _spreading}[route]
+    return estimate(options, b, arch, sms)
 
 
 def splits_of(route: str, options: Options, b: Tensor, arch: Architecture, sms: int) -> int:
@@ -90,7 +89,7 @@ def _dense_rate(dtype: np.dtype, arch: Architecture) -> float:
     return _DENSE[dtype.itemsize] * (1 if arch.has_wgmma or dtype.itemsize == 8 else 0.5)
 
 
-def waste_of(b: Tensor) -> float:
+def _waste_of(b: Tensor) -> float:
     """What more B's lines cost than whole lines of the cache."""
     known, b = costs.COSTS, b.transposed() if b.is_column_major() else b
     return if_less(
@@ -98,12 +97,9 @@ def waste_of(b: Tensor) -> float:
     )
 
 
-def _best_way(
-    time: Callable[[int, float], float], options: Options, b: Tensor, room: int, steps: int
-) -> Estimate:
-    """`time(splits, more)` is the kernel's. Its grid fits the GPU `room` times, and a tile has `steps`."""
-    splits = maximum(minimum(room, steps // _FEWEST_STEPS, _MOST_SPLITS), 1)
-    more, nbytes = waste_of(b), b.size * b.dtype.itemsize
+def _best_way(time: Callable[[int, float], float], b: Tensor, splits: int) -> Estimate:
+    """The kernel as it is, with so many `splits`, or on a copy of B. `time(splits, more)` is its time."""
+    more, nbytes = _waste_of(b), b.size * b.dtype.itemsize
     copying = if_less(nbytes, 2 * SCRATCH_BYTES, costs.copying(costs.COSTS, nbytes), math.inf)
     whole, split, repacked = time(1, more), time(splits, more), time(1, 0.0) + copying
     repacks, least = if_less(repacked, minimum(whole, split), 1, 0), minimum(whole, split, repacked)
@@ -117,7 +113,7 @@ def _gathering(options: Options, b: Tensor, arch: Architecture, sms: int) -> Est
     tiles = facts.block_rows * ceil_div(facts.size, rows) * ceil_div(cols, width)
     steps = ceil_div(facts.longest * facts.size * dtype.itemsize, 128)
     time = partial(costs.gathering, costs.COSTS, facts, cols, sms=sms, tile=tile, slowness=slowness)
-    return _best_way(time, options, b, (3 if rows == 128 else 4) * sms // tiles, steps)
+    return _best_way(time, b, costs.most_splits((3 if rows == 128 else 4) * sms // tiles, steps))
 
 
 def _grouped(options: Options, b: Tensor, arch: Architecture, sms: int) -> Estimate:
@@ -127,14 +123,23 @@ def _grouped(options: Options, b: Tensor, arch: Architecture, sms: int) -> Estim
         ceil_div(facts.shape[0], grouping_of(facts.size).rows),
     )
     time = partial(costs.grouped, costs.COSTS, facts, cols, sms=sms, width=width)
-    return _best_way(time, options, b, sms // (groups * ceil_div(cols, width)), facts.steps // groups)
+    return _best_way(
+        time, b, costs.most_splits(sms // (groups * ceil_div(cols, width)), facts.steps // groups)
+    )
 
 
 def _streaming(options: Options, b: Tensor, arch: Architecture, sms: int) -> Estimate:
     facts, cols = options.facts, b.shape[1]
     tiles = ceil_div(facts.block_rows, costs.STREAM_WARPS[facts.size]) * ceil_div(cols, costs.STREAM_COLS)
     time = partial(costs.streaming, costs.COSTS, facts, cols, sms=sms)
-    return _best_way(time, options, b, sms // tiles, facts.shape[1] // costs.STREAM_DEPTH)
+    return _best_way(time, b, costs.most_splits(sms // tiles, facts.shape[1] // costs.STREAM_DEPTH))
+
+
+def _spreading(options: Options, b: Tensor, arch: Architecture, sms: int) -> Estimate:
+    facts, cols = options.facts, b.shape[1]
+    width = config_sm90.spread_width(facts, cols, sms)
+    time = partial(costs.spreading, costs.COSTS, facts, cols, sms=sms, width=width)
+    return _best_way(time, b, costs.spread_splits(facts, cols, sms, width))
 
 
 def dense_panel(options: Options, cols: int) -> int:
