@@ -201,6 +201,11 @@ def test_float32_kernels(compiled, kernel, arch):
         ("sm_90", attention_backward(bfloat16, 256), "m64n256k16"),
         ("sm_75", attention_backward(np.float16, 256), "m16n8k8.row.col.f32.f16"),
         ("sm_86", attention_backward(np.float32, 64, precision="tf32"), "m16n8k8.row.col.f32.tf32"),
+        (
+            "sm_80",
+            lambda: nk.matmul(np.empty((1080, 55, 55), bfloat16), np.empty((1080, 55, 25), bfloat16)),
+            "m16n8k16.row.col.f32.bf16",
+        ),
         ("sm_86", spmm(bfloat16, 128), "m16n8k16.row.col.f32.bf16"),
         ("sm_90", spmm(np.float16, 16, route="wgmma"), "m64n16k16"),
         ("sm_90", spmm(bfloat16, 8, route="stream"), "m16n8k8.row.col.f32.bf16"),

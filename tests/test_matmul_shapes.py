@@ -113,6 +113,28 @@ def test_small_and_tall_products(kernel_backend, small, rng, dtype, a_shape, b_s
     assert checked(a, b, bias=bias)[0].kernel == "gemm_small"
 
 
+@pytest.mark.parametrize(
+    ("dtype", "a_shape", "b_shape", "order"),
+    [
+        (bfloat16, (5, 27, 35), (5, 35, 25), "CC"),
+        (np.float16, (4, 31, 41), (4, 41, 57), "FF"),
+        pytest.param(np.float16, (7, 15, 47), (7, 47, 31), "CF", marks=slow),
+    ],
+    ids=name_of,
+)
+def test_small_16_bit_products_take_the_tensor_cores(
+    kernel_backend, small, rng, dtype, a_shape, b_shape, order
+):
+    """An infinity that lies just past another line's k stays out of that line's sums."""
+    a, b = (whole(rng, shape, dtype, side) for shape, side in zip((a_shape, b_shape), order, strict=True))
+    with nk.using(arch="sm_80"):
+        (launch,) = checked(a, b, bias=whole(rng, b_shape[-1], dtype))
+        a[1, 1, 0], b[1] = np.inf, 1
+        found = nk.matmul(a, b).astype(float)
+    assert launch.kernel == "gemm_small" and (kernel_backend != "sim" or launch.instructions["mma.sync"])
+    assert (found[1, 1] == np.inf).all() and np.isfinite(found).sum() == found.size - b_shape[-1]
+
+
 def test_a_long_sum_of_a_small_result_goes_through_shared_memory_in_turns(
     kernel_backend, small, monkeypatch, rng
 ):

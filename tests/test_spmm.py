@@ -9,6 +9,7 @@ from support import (
     by_route,
     kernels_of,
     layouts,
+    multiprocessors,
     needs_hopper,
     replacing,
     rngs,
@@ -160,13 +161,13 @@ def test_a_repacked_b(kernel_backend, monkeypatch, dtype, order):
     [(1, "float32", 1), (2, "float64", 64), pytest.param(16, "float16", 24, marks=needs_hopper)],
 )
 def test_a_heavy_row_goes_first(kernel_backend, size, dtype, cols):
-    rows, slots = (40, 600) if size == 1 else (8, 30) if size == 2 else (48, 40)
+    rows, slots = (200, 600) if size == 1 else (8, 30) if size == 2 else (48, 40)
     columns = np.full((rows, slots), -1)
     columns[:, 0], columns[-2] = 0, np.arange(slots)
     a = nk.BlockedEll(np.ones((rows * size, slots * size), dtype), columns, (rows * size, slots * size), size)
     facts, index = a._pattern.beside(a.values).value
     assert (facts.heavy, facts.section(index, "order").numpy()[0]) == (1, rows - 2)
-    with nk.trace() as trace, by_route("wgmma" if size == 16 else "subwarps"):
+    with nk.trace() as trace, multiprocessors(1), by_route("wgmma" if size == 16 else "subwarps"):
         result = a @ np.ones((slots * size, cols), dtype)
     np.testing.assert_array_equal(result.T, [np.repeat((columns >= 0).sum(axis=1) * size, size)] * cols)
     assert len(trace.launches) == 1 + (size == 1)  # there it also gets a larger subwarp

@@ -31,6 +31,16 @@ def test_the_plan_picks_the_kernel_that_suits(kernel_backend, size, dtype, cols,
     assert kernels_of(trace) == [kernel]
 
 
+@pytest.mark.parametrize(("sms", "along"), [(132, 64), (1, 2)])
+def test_an_idle_gpu_fits_its_subwarps_to_the_longest_row(sms, along):
+    columns = np.full((256, 100), -1)
+    columns[:, :4], columns[7] = np.arange(4), np.arange(100)
+    a = nk.BlockedEll(np.ones((256, 100)), columns, (256, 100), 1)
+    with nk.using("sim", "sm_80"), nk.trace() as trace, multiprocessors(sms):
+        np.testing.assert_array_equal(a @ np.ones(100), (columns >= 0).sum(axis=1))
+    assert [launch.grid[0] for launch in trace.launches] == [along]  # a block has 256 threads
+
+
 @pytest.mark.parametrize(("rows", "is_split"), [(1024, True), (65536, False)])
 @pytest.mark.parametrize("size", [16, 128])
 def test_only_a_thin_grid_is_split(monkeypatch, size, rows, is_split):
@@ -52,6 +62,7 @@ def test_only_a_thin_grid_is_split(monkeypatch, size, rows, is_split):
         (8, 0.01, 4096, "mma"),
         (16, 0.1, 4096, "stream"),
         (16, 0.4, 4096, "spread"),
+        (16, 0.5, 152, "spread"),
         (32, 0.1, 16, "mma"),
         (32, 0.1, 128, "mma"),
         (32, 0.01, 4096, "wgmma"),

@@ -124,9 +124,11 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("total if first + step * warps < x.cols else acc[i, j, e]", "total"),
     ],
     "_gemm/kernels/small.py": [
-        ("return target + early", "return target"),
+        ("(target + early)", "(target)"),
         ("out.member(split, first + member)", "out.member(split, member)"),
         ("range(1, pieces.slices)", "range(2, pieces.slices)"),
+        ("if k < depth:", "if k <= depth:"),
+        ("32 * col + group + 8 * i", "group + 8 * i"),
     ],
     "_gemm/kernels/groups.py": [
         ("ends = lines + warp_prefix_sum(count)", "ends = warp_prefix_sum(count)"),
@@ -163,7 +165,11 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
     "_spmm/kernels/spread_sm90.py": [
         ("4 * first + 32 + lane", "32 + lane"),
         ("step // 8 % 32", "0"),
-        ("step // 8 + cuda.threadIdx.x % 32", "cuda.threadIdx.x % 32"),
+        ("step // 256 * 32 + cuda.threadIdx.x % 32", "cuda.threadIdx.x % 32"),
+        (" >> step % 8 * 4", ""),
+        ("4 * start + lane", "lane"),
+        ("if stop > start:", "if True:"),
+        ("out.member(0, work.inner)", "out"),
         ("64 * step, work.col", "64 * step, 0"),
         ("work.row // 64 + warp // 4", "warp // 4"),
         ("before.release()", "pass", 1),

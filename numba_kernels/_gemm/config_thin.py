@@ -64,11 +64,33 @@ def vector_splits(tiles: int, k: int, depth: int, multiprocessors: int) -> int:
 
 @static
 @dataclass(frozen=True)
+class Worker:
+    """So many `threads` of `gemm_small` form `rows` x `cols` results."""
+
+    threads: int
+    rows: int
+    cols: int
+
+    def threads_for(self, rows: int, cols: int) -> int:
+        return self.threads * ceil_div(rows, self.rows) * ceil_div(cols, self.cols)
+
+
+THREAD, WARP = Worker(1, 4, 4), Worker(32, 16, 32)
+
+
+@static
+@dataclass(frozen=True)
 class SmallTiling:
     sum_type: np.dtype
+    staged_type: np.dtype  # of the results in shared memory, from where they are rounded as they leave
     tf32: bool
     has_slices: bool
     threads: int
+    worker: Worker
+
+    @property
+    def by_mma(self) -> bool:
+        return self.worker == WARP
 
 
 class Cut(NamedTuple):
@@ -80,6 +102,7 @@ class Cut(NamedTuple):
     slices: int
     num_splits: int
     threads: int = THREADS
+    worker: Worker = THREAD
 
 
 def is_packed(lines: Tensor) -> bool:
@@ -88,11 +111,19 @@ def is_packed(lines: Tensor) -> bool:
     return not if_less(1, cols, abs(across - 1), 0) + if_less(1, rows, abs(down - cols), 0)
 
 
-def small_cut(a: Tensor, b: Tensor, out_bytes: int, sum_bytes: int, multiprocessors: int) -> Cut | None:
+def _pays_for_warps(m: int, n: int, k: int) -> bool:
+    """The tensor cores take an eighth of the instructions for a step of 16, but fill more threads."""
+    needed = WARP.threads_for(m, n)
+    return needed <= THREADS and needed * (ceil_div(k, 16) * 2 + 8) < THREAD.threads_for(m, n) * (k + 8)
+
+
+def small_cut(
+    a: Tensor, b: Tensor, out_bytes: int, sum_bytes: int, has_mma: bool, multiprocessors: int
+) -> Cut | None:
     """For operands of three axes. None if the product is not of that kernel's kind."""
     (members, m, k), n, threads = a.shape, b.shape[2], THREADS
     a_bytes, b_bytes, across = a.dtype.itemsize, b.dtype.itemsize, ceil_div(n, 4)
-    tiles, per_k = ceil_div(m, 4) * across, m * a_bytes + n * b_bytes
+    tiles, per_k = THREAD.threads_for(m, n), m * a_bytes + n * b_bytes
     if threads * 16 * max(out_bytes, sum_bytes) > MOST_BYTES // 2 or not (
         is_packed(b) or is_packed(b.transposed())
     ):
@@ -100,11 +131,13 @@ def small_cut(a: Tensor, b: Tensor, out_bytes: int, sum_bytes: int, multiprocess
     if members >= MANY and tiles <= threads and k * per_k <= MOST_BYTES * 3 // 4:
         if not (is_packed(a) or is_packed(a.transposed())):
             return None
+        worker = WARP if has_mma and _pays_for_warps(m, n, k) else THREAD
+        tiles = worker.threads_for(m, n)
         # A block's loads, sums and stores follow each other, so many small blocks overlap them best.
         threads = THREADS // 2 if tiles <= THREADS // 2 else THREADS
         fitting = _PIECE_BYTES * threads // THREADS // (k * per_k)
         together = minimum(threads // tiles, fitting, members // (2 * multiprocessors))
-        return Cut(maximum(together, 1), m, k, 1, 1, threads)
+        return Cut(maximum(together, 1), m, k, 1, 1, threads, worker)
     if (
         members * m >= 16 * MANY
         and n <= 128

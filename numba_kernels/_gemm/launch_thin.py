@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from .._compiler import ceil_div
+from .._dtypes import HALVES, float32
 from .._runtime import Call, Tensor, as_int32, as_int64, if_less, maximum, minimum
 from ..device._arguments import divisor_of, matrix_of, schedule_of
 from ..device._output import Output
@@ -67,7 +68,8 @@ def _as_small(call: Call, gemm: Gemm, has_tensor_cores: bool) -> bool:
     if not (_follow_on(a) and _follow_on(b) and _follow_on(out) and is_packed(out)):
         return False
     sizes = out.dtype.itemsize, product.accumulator.itemsize
-    if not (cut := config_thin.small_cut(a, b, *sizes, call.multiprocessors)):
+    has_mma = a.dtype == b.dtype == product.factors and a.dtype in HALVES and call.arch.number >= 80
+    if not (cut := config_thin.small_cut(a, b, *sizes, has_mma, call.multiprocessors)):
         return False
     left, start = _packed(a, (cut.members, cut.rows, cut.depth), 0)
     right, stop = _packed(b.transposed(), (cut.members, n, cut.depth), start)
@@ -76,14 +78,17 @@ def _as_small(call: Call, gemm: Gemm, has_tensor_cores: bool) -> bool:
     # One of a few sizes, since each is a branch of the prepared call. The results need room too.
     needed = maximum(stop, cut.threads * 16 * max(sizes))
     shared_bytes = next(kib * 1024 for kib in (19, 27, 40, 64) if needed <= kib * 1024)
-    down, across, bands = ceil_div(cut.rows, 4), ceil_div(n, 4), ceil_div(m, cut.rows)
+    down, across, bands = (
+        ceil_div(cut.rows, cut.worker.rows),
+        ceil_div(n, cut.worker.cols),
+        ceil_div(m, cut.rows),
+    )
     per_split = ceil_div(members, cut.members) * bands
 
     def launch(out: Output, part: int) -> None:
-        tiling, target = (
-            SmallTiling(product.accumulator, product.tf32, bool(part), cut.threads),
-            out.matrix.data,
-        )
+        target = out.matrix.data
+        staged = float32 if target.dtype in HALVES and product.alpha.dtype == float32 else target.dtype
+        tiling = SmallTiling(product.accumulator, staged, product.tf32, bool(part), cut.threads, cut.worker)
         slices, pitch = (cut.slices, target.steps[2]) if part else (1, n)
         out = Output(out.style, _with_pitch(target, pitch), out.bias, out.alpha, out.beta, out.factors)
         fields: Any = (divisor_of(cut.members), *map(as_int32, (cut.rows, cut.depth, slices)))

@@ -198,9 +198,9 @@ def reads_in_vectors(b: Tensor) -> bool:
 
 
 def subwarps(
-    options: Options, values: Tensor, b: Tensor, block_rows: int, blocks: float, sms: int
+    options: Options, values: Tensor, b: Tensor, block_rows: int, blocks: float, longest: float, sms: int
 ) -> SubwarpConfig:
-    """For so many block rows, of about so many `blocks` each."""
+    """For so many block rows, of about so many `blocks` each and at most `longest`."""
     size, dtype, cols = options.facts.size, options.product.accumulator, vector_of(b)
     across = _power_of_two_above(ceil_div(b.shape[1], cols), 1, 32)
     most = max(min(128 // (cols * dtype.itemsize), 8 if size <= 8 or across > 4 else 4), 1)
@@ -211,12 +211,13 @@ def subwarps(
     widths = [n // itemsize for n in (16, 8, 4) if line * itemsize % n == 0 and values.has_aligned_rows(n)]
     a_vector = 1 if options.transposed and size % rows else max([1, *widths])
     # Along the row: a warp's other lanes if there is work for them, and more warps until the GPU is full.
-    runs, along = blocks * size / run, 1
+    # While it is far from full, the longest row alone sets the time.
     subwarp_count = block_rows * ceil_div(size, rows) * ceil_div(b.shape[1], cols * across)
     resident = sms * (512 if rows * cols * dtype.itemsize > 64 and across < 32 else 1536)  # threads
+    along = 1
     while (
         across * along < SUBWARP_BLOCK
-        and runs >= 3 * along
+        and if_less(resident, 4 * subwarp_count * across * along, blocks, longest) * size >= 3 * along * run
         and (across * along < 8 or 2 * subwarp_count * across * along <= resident)
     ):
         along *= 2

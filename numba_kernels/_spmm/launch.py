@@ -186,10 +186,11 @@ def _subwarps(call: Call, options: Options, operands: Operands) -> None:
     if not config.reads_in_vectors(b):
         b = padded_copy(call, b, b.dtype, config.vector_of(b))
     order, sms = facts.section(index, "order"), call.multiprocessors
-    usual = config.subwarps(options, values, b, order.size, facts.blocks / order.size, sms)
+    mean = facts.blocks / order.size
+    usual = config.subwarps(options, values, b, order.size, mean, facts.longest, sms)
     shares = [(usual, order, facts.heavy)]
     if facts.heavy and facts.longest * facts.size > 64 * usual.run * usual.along:  # those get larger subwarps
-        larger = config.subwarps(options, values, b, 1, facts.longest, sms)
+        larger = config.subwarps(options, values, b, 1, facts.longest, facts.longest, sms)
         shares = [(larger, order.part(0, facts.heavy), 0), (usual, order.part(facts.heavy, order.size), 0)]
     for subwarps, rows, heavy in shares:
         scheduler = strip_scheduler_of(

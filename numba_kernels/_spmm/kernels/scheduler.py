@@ -43,8 +43,6 @@ class Splits:
 
     count: Divisor
 
-    is_split = True
-
     def times(self, tiles: Any) -> Any:
         return tiles * self.count.value
 
@@ -62,8 +60,6 @@ class Splits:
 @dataclass(frozen=True)
 class Unsplit:
     """In place of `Splits` with a count of 1. A short tile would feel their divisions."""
-
-    is_split = False
 
     def times(self, tiles: Any) -> Any:
         return tiles

@@ -54,9 +54,7 @@ def spmm_spread(
             work = schedule.work(index)
             mine, share = needed.window(work.row // 64 + warp // 4, 0), splits.share(work.inner, steps)
             state = _mainloop(acc, config, shared, warp // 4 * 64, mine, state, share)
-            out.member(0, work.inner if splits.is_split else 0).store_tiles(
-                acc, work.row + 16 * warp, work.col
-            )
+            out.member(0, work.inner).store_tiles(acc, work.row + 16 * warp, work.col)
         out.finish()
     else:
         warp = roles.become_producer_warp()

@@ -99,7 +99,7 @@ def spmm_stream(
             block_row, first, last = group * each + warp if warp < each else block_rows, 0, 0
             if block_row < block_rows:
                 first, last = blocks.span(block_row)
-            if splits.is_split:
+            if stop - start < slices:
                 first, last = _entries_between(blocks, first, last, start, stop, config.depth // size)
             mine = values if config.transposed else values.window(block_row * size, 0)
             place = _Slices(config, make_array(np.int32(done), start * config.depth))
