@@ -112,9 +112,9 @@ def is_packed(lines: Tensor) -> bool:
 
 
 def _pays_for_warps(m: int, n: int, k: int) -> bool:
-    """The tensor cores take an eighth of the instructions for a step of 16, but fill more threads."""
+    """A step of 16 on the tensor cores costs a thread as much as three of 1, but warps pad more."""
     needed = WARP.threads_for(m, n)
-    return needed <= THREADS and needed * (ceil_div(k, 16) * 2 + 8) < THREAD.threads_for(m, n) * (k + 8)
+    return needed <= THREADS and needed * (ceil_div(k, 16) * 3 + 7) < THREAD.threads_for(m, n) * (k + 8)
 
 
 def small_cut(
