@@ -1,6 +1,7 @@
 """Compiles the kernels for every architecture, with no GPU, and reads the result."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -146,6 +147,13 @@ def test_tensor_core_kernels(compiled, kernel, arch):
     assert "ldmatrix" in ptx and ".f64" not in ptx
     assert ("cp.async" in ptx) == (arch != "sm_75")
     assert f"mma.sync.aligned.{'m16n8k8' if arch == 'sm_75' else 'm16n8k16'}.row.col.f32.f16" in ptx
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "cols", "cached"), [(16, 72, True), (16, 80, False), (64, 1032, False)])
+def test_flat_tiles_read_rows_that_share_sectors_through_l1(compiled, size, cols, cached):
+    ptx = compiled("sm_80", spmm(np.float16, size, cols, route="mma"))["spmm_mma"]
+    assert bool(re.search(r"cp\.async\.ca.*, 16,", ptx)) == cached
 
 
 @pytest.mark.slow

@@ -144,6 +144,17 @@ def test_a_row_whose_columns_do_not_fit_into_shared_memory(kernel_backend, monke
         assert (a @ b.reshape(-1, 24) == 129 + 100).all()
 
 
+@pytest.mark.parametrize(("cols", "stride"), [(24, 24), (48, 48), (21, 24), (21, 32)])
+@pytest.mark.parametrize("inner", [384, 378])
+def test_long_rows_meet_the_edges_of_b(kernel_backend, inner, cols, stride):
+    """The loop that expects no edge runs too. Memory ends with B's last element."""
+    dense = np.random.default_rng(0).integers(1, 3, (16, inner)).astype(np.float16)
+    memory = np.resize(np.float16([0, 1, 2, 1, 0]), (inner - 1) * stride + cols)
+    b = np.lib.stride_tricks.as_strided(memory, (inner, cols), (2 * stride, 2))
+    with nk.using(arch="sm_80"), by_route("mma"):
+        np.testing.assert_array_equal(nk.BlockedEll.from_dense(dense, 16) @ b, dense @ b)
+
+
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_repacked_b(kernel_backend, monkeypatch, dtype, order):

@@ -155,7 +155,7 @@ class BlockedJob(NamedTuple):
         if (self.splits > 1 and draw.rows * draw.cols > 2**21) or (self.repacks and draw.cols % 16 == 0):
             return False
         if self.route == "mma":
-            return self.width // 4 < draw.cols <= 8 * self.width
+            return self.width // 4 < draw.cols <= 16 * self.width
         return self.route != "spread" or _pattern(*draw[:4])._pattern.facts.slices > 0
 
     def calls(self, numbers: Any) -> Calls:

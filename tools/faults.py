@@ -184,7 +184,14 @@ _BY_FILE: dict[str, list[tuple[str, str] | tuple[str, str, int]]] = {
         ("group * each + warp", "warp"),
     ],
     "_spmm/kernels/scheduler.py": [("split * each + min(split, extra)", "split * each")],
+    "_spmm/kernels/gather.py": [
+        ("first + line + down", "first + line"),
+        (" & (col + across < matrix.cols)", ""),
+        ("(whole or rows[down] < matrix.rows) & ", ""),
+        ("inside * layout.dtype.itemsize", "inside"),
+    ],
     "_spmm/kernels/spmm_sm80.py": [
+        ("(gathering.in_chunks or b.cols - col >= tiling.cols)", "True"),
         ("self.slots[place // size] * size", "place // size * size"),
         ("b.window(0, col)", "b"),
         (".cut(size, count).window(row, 0)", ".cut(size, count)"),

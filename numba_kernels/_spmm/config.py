@@ -236,22 +236,34 @@ class Placing:
 
 @static
 @dataclass(frozen=True)
-class BlockSize:
-    """Known at compile time, since every copy divides by it."""
+class Gathering:
+    """How `Gathered` copies. The blocks' `size` is known at compile time, since every copy divides by it."""
 
     size: int
+    in_chunks: bool = False  # the matrix's rows end where a chunk does, so a copy takes all or nothing
+    through_l1: bool = False
 
 
 @static
 @dataclass(frozen=True)
 class MmaConfig:
     tiling: MmaTiling
-    block: BlockSize
+    gathering: Gathering
     stores: Stores  # with a `vector` of 1, the results leave straight from the registers
     stages_columns: bool  # whether a block row's columns fit into shared memory, after the stages
 
 
-def mma_config(options: Options, tiling: MmaTiling, out: Tensor, arch: Architecture) -> tuple[MmaConfig, int]:
+def _gathering(size: int, tiling: MmaTiling, b: Tensor, arch: Architecture) -> Gathering:
+    """Flat tiles wait for L2, which sends a sector twice if two copies share it and pass L1 by."""
+    if tiling.b_k_major or tiling.b_type.itemsize != 2 or arch.number < 80:
+        return Gathering(size)
+    through_l1 = tiling.rows <= costs.FLAT_ROWS and b.misalignment(32) > 0
+    return Gathering(size, bool(b.shape[1] % 8 == 0), bool(through_l1))
+
+
+def mma_config(
+    options: Options, tiling: MmaTiling, b: Tensor, out: Tensor, arch: Architecture
+) -> tuple[MmaConfig, int]:
     """The config of `spmm_mma`, and its bytes of shared memory."""
     facts, arithmetic = options.facts, options.product.alpha.dtype
     is_narrow = out.dtype in _dtypes.HALVES and arithmetic == tiling.sum_type == _dtypes.float32
@@ -260,4 +272,6 @@ def mma_config(options: Options, tiling: MmaTiling, out: Tensor, arch: Architect
     # The stages of wider types leave no room for the columns, short of one block fewer on a multiprocessor.
     fits = arch.number >= 80 and tiling.a_type.itemsize == 2 and bool(facts.longest <= _MOST_COLUMNS)
     room = 4 * _power_of_two_above(facts.longest, 128, _MOST_COLUMNS) if fits else 0
-    return MmaConfig(tiling, BlockSize(facts.size), stores, fits), tiling.shared_bytes + room
+    return MmaConfig(
+        tiling, _gathering(facts.size, tiling, b, arch), stores, fits
+    ), tiling.shared_bytes + room

@@ -13,6 +13,7 @@ from .steps import grouping_of
 STREAM_WARPS = {8: 27, 16: 19}  # consumers, by the block size: as many as the registers allow
 STREAM_FEW_WARPS = 15  # with the producer, the most that get 128 registers to a thread
 STREAM_COLS, STREAM_DEPTH = 128, 96
+FLAT_ROWS = 32  # the highest tile of `spmm_mma` that reads a misaligned B through L1
 _FEWEST_STEPS, _MOST_SPLITS = 4, 16
 
 
@@ -35,6 +36,7 @@ class Costs(NamedTuple):
     gather_products: float = 1320  # multiply-adds
     gather_cache: float = 9150
     gather_stores: float = 9.42
+    gather_more: float = 0.6  # the share of `more` that counts, through L1
     # `spmm_wgmma`
     group_tile: float = 343
     group_step: float = 120
@@ -94,6 +96,7 @@ def gathering(
     """Of `spmm_mma`, for a `tile` of so many rows, columns and bytes to an element."""
     (rows, width, itemsize), parts = tile, ceil_div(facts.size, tile[0]) * ceil_div(cols, tile[1])
     blocks, line = facts.block_rows * parts * splits, if_less(128, width, 64, 128)
+    more *= if_less(FLAT_ROWS, rows, 1.0, costs.gather_more) if itemsize == 2 else 1
     nbytes = line * (rows + minimum(width, cols) * (1 + more))  # of a step
     steps, longest = (n * facts.size * itemsize / line / splits for n in (facts.blocks, facts.longest))
     steps *= parts * splits  # of all the blocks

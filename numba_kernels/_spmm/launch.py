@@ -176,7 +176,7 @@ def _mma(call: Call, options: Options, operands: Operands, splits: int) -> None:
         facts.section(index, "order"), facts.heavy, ceil_div(b.shape[1], tiling.cols), parts
     )
     matrices = matrix_of(values), matrix_of(b), operands.output(product)
-    chosen, shared_bytes = config.mma_config(options, tiling, out, call.arch)
+    chosen, shared_bytes = config.mma_config(options, tiling, b, out, call.arch)
     args = chosen, facts.stored_blocks(index), scheduler, _splits_of(splits), *matrices
     call.launch(spmm_mma, args, scheduler.count.item() * parts * splits, tiling.threads, shared_bytes)
 

@@ -94,7 +94,7 @@ def _tiles(
     tiling = config.sddmm_tiling(x.dtype, product.tf32, facts.size, *by_rows, call.arch)
     stores = config.sddmm_stores(tiling, facts.size, values.dtype)
     strips = ceil_div(facts.longest * facts.size, tiling.cols)
-    pattern = config.BlockSize(facts.size), facts.stored_blocks(index)
+    pattern = config.Gathering(facts.size), facts.stored_blocks(index)
     args = tiling, stores, *pattern, as_int32(strips), *map(matrix_of, (x, y, values))
     blocks = facts.block_rows * ceil_div(facts.size, tiling.rows) * strips
     call.launch(sddmm_tiles, args, blocks, tiling.threads, max(tiling.shared_bytes, stores.layout.nbytes))

@@ -14,6 +14,12 @@ def cp_async(target: Pointer, source: Pointer, nbytes: Any) -> None:
     _start_copy(target, source, 16, nbytes)
 
 
+@instruction(Asm("cp.async.ca.shared.global [$target], [$source], 16, $nbytes;", "p p r"))
+def cp_async_through_l1(target: Pointer, source: Pointer, nbytes: Any) -> None:
+    """As `cp_async`. L1 keeps the rest of the 32-byte sector, for the copy that wants it next."""
+    _start_copy(target, source, 16, nbytes)
+
+
 def _element_text(target: Any, source: Any, nbytes: Any) -> Asm:
     if target.dtype != source.dtype or target.dtype.itemsize < 4:
         raise TypeError(f"got {target} and {source}; expected one type, of 4 bytes or more")

@@ -6,7 +6,7 @@ import numpy as np
 from numba import cuda
 
 from numba_kernels import ptx
-from numba_kernels._spmm.config import BlockSize, Stores
+from numba_kernels._spmm.config import Gathering, Stores
 from numba_kernels._spmm.kernels.blocks import StoredBlocks
 from numba_kernels._spmm.kernels.gather import Gathered
 from numba_kernels.device import (
@@ -53,7 +53,7 @@ def _store_into_slots(
     threads: Any,
 ) -> None:
     """The tile's columns are those of a row's blocks, side by side. Past y's end and x's `rows` it is 0."""
-    size, lanes = y.block.size, tile.layout.cols // stores.vector
+    size, lanes = y.gathering.size, tile.layout.cols // stores.vector
     col = cuda.threadIdx.x % lanes * stores.vector
     place = first + col
     if place >= y.count:
@@ -81,7 +81,7 @@ def _store_into_slots(
 def sddmm_tiles(
     tiling: Any,
     stores: Stores,
-    block: BlockSize,
+    gathering: Gathering,
     blocks: StoredBlocks,
     strips: Any,
     x: Matrix,
@@ -95,12 +95,12 @@ def sddmm_tiles(
     more barriers the sums go to shared memory, from where they leave in stores of up to 16 bytes.
     """
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
-    size = block.size
+    size = gathering.size
     parts = ceil_div(size, tiling.rows)
     part, col = cuda.blockIdx.x // strips, cuda.blockIdx.x % strips * tiling.cols
     block_row, row = part // parts, part % parts * tiling.rows
     top, first = block_row * size, blocks.starts[block_row]
-    gathered = Gathered(block, y, blocks.columns + first, (blocks.starts[block_row + 1] - first) * size)
+    gathered = Gathered(gathering, y, blocks.columns + first, (blocks.starts[block_row + 1] - first) * size)
     if col >= gathered.count:
         return
     x = x.window(top, 0).cut(size, x.cols).window(row, 0)

@@ -43,7 +43,7 @@ class _AlongBlocks:
 
     def fetch(self, a_tile: SharedTile, b_tile: SharedTile, step: Any, whole: bool) -> None:
         tiling = self.tiling
-        k, fills_tile = (self.first_step + step) * tiling.depth, self.b.block.size % tiling.rows == 0
+        k, fills_tile = (self.first_step + step) * tiling.depth, self.b.gathering.size % tiling.rows == 0
         if tiling.a_k_major:
             a_tile.fetch(self.values.window(0, k), tiling.threads, whole and fills_tile)
         else:
@@ -52,7 +52,7 @@ class _AlongBlocks:
 
     def _fetch_transposed(self, tile: SharedTile, k: Any, whole: bool, fills_tile: bool) -> None:
         """Each row of B meets the same row of `values`, in its block's slot."""
-        layout, values, size = tile.layout, self.values, self.b.block.size
+        layout, values, size = tile.layout, self.values, self.b.gathering.size
         lanes = layout.cols // layout.chunk
         line, col = cuda.threadIdx.x // lanes, cuda.threadIdx.x % lanes * layout.chunk
         for down in static_range(0, layout.rows, self.tiling.threads // lanes):
@@ -85,7 +85,7 @@ def spmm_mma(
     """
     shared = cuda.shared.array(0, np.uint8, alignment=1024)
     launch_dependents()
-    tiling, stores, block, size = config.tiling, config.stores, config.block, config.block.size
+    tiling, stores, gathering, size = config.tiling, config.stores, config.gathering, config.gathering.size
     parts = ceil_div(size, tiling.rows)
     tile, split = splits.at(cuda.blockIdx.x)
     block_row, strip = scheduler.at(tile // parts)
@@ -98,9 +98,9 @@ def spmm_mma(
         values = values.cut(values.rows, size).window(0, row)
     stored = blocks.columns + first
     columns = _staged(tiling, shared, stored, last - first) if config.stages_columns else stored
-    gathered = Gathered(block, b.window(0, col), columns, count)
+    gathered = Gathered(gathering, b.window(0, col), columns, count)
     start, stop = splits.share(split, ceil_div(count, tiling.depth))
-    is_whole = b.rows % size == 0 and b.cols - col >= tiling.cols
+    is_whole = b.rows % size == 0 and (gathering.in_chunks or b.cols - col >= tiling.cols)
     whole_steps = min(count // tiling.depth, stop) - start if is_whole else 0
     acc = register_array(tiling.accumulators, tiling.sum_type)
     operands = _AlongBlocks(tiling, values, blocks.slots + first, gathered, start, stop - start, whole_steps)
