@@ -14,7 +14,7 @@ from ..device._staged_output import Staging, staging_layout
 from ..device._tiles import Tiles
 from ..layout import Swizzled
 from . import costs
-from .costs import STREAM_COLS, STREAM_DEPTH, STREAM_FEW_WARPS, STREAM_WARPS
+from .costs import STREAM_COLS, STREAM_DEPTH, STREAM_WARPS
 from .pattern import Facts
 from .steps import Grouping, grouping_of
 
@@ -22,6 +22,7 @@ _SHARED_BYTES = 227 * 1024
 _MAX_STAGES = 16
 _CACHED_BYTES = 20 * 2**20  # what all blocks read lies in both halves of the L2 cache
 
+_FEW_WARPS = 15  # of `spmm_stream`: with the producer, the most that get 128 registers to a thread
 _SPREAD_WIDTHS = 256, 224, 192, 160, 128
 _STREAM_STAGES = 8
 _STREAM_A_STAGES = {8: 1, 16: 3}  # of 512 bytes, for each consumer warp
@@ -153,7 +154,7 @@ def stream_config(
     size: int, block_rows: int, dtype: np.dtype, transposed: bool, b_k_major: bool
 ) -> StreamConfig:
     """For tiles of so many `block_rows`."""
-    memory, warps = SharedPlan(), STREAM_FEW_WARPS if block_rows <= STREAM_FEW_WARPS else STREAM_WARPS[size]
+    memory, warps = SharedPlan(), _FEW_WARPS if block_rows <= _FEW_WARPS else STREAM_WARPS[size]
     b_tiles = memory.tiles(Swizzled(STREAM_DEPTH, STREAM_COLS, dtype, by_columns=b_k_major), _STREAM_STAGES)
     a_tiles = memory.tiles(Swizzled(16, 16, dtype), warps * _STREAM_A_STAGES[size])
     ring = memory.ring(_STREAM_STAGES, warps)

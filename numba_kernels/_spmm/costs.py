@@ -11,7 +11,6 @@ from .pattern import Facts
 from .steps import grouping_of
 
 STREAM_WARPS = {8: 27, 16: 19}  # consumers, by the block size: as many as the registers allow
-STREAM_FEW_WARPS = 15  # with the producer, the most that get 128 registers to a thread
 STREAM_COLS, STREAM_DEPTH = 128, 96
 FLAT_ROWS = 32  # the highest tile of `spmm_mma` that reads a misaligned B through L1
 _FEWEST_STEPS, _MOST_SPLITS = 4, 16
@@ -20,43 +19,42 @@ _FEWEST_STEPS, _MOST_SPLITS = 4, 16
 class Costs(NamedTuple):
     """Nanoseconds, or bytes in a nanosecond. `python -m tools.fit_costs` fits them."""
 
-    launch: float = 5240
-    memory: float = 2090
-    summing: float = 1130  # the kernel that adds up the splits, and the bytes of their sums
-    sums: float = 2870
-    split_line: float = 0.0664  # `more`, where B's lines start within the cache's lines; and within sectors
-    split_sector: float = 0.403
-    repacking: float = 3470  # the kernel that copies B, and its bytes
-    repacked: float = 1750
+    launch: float = 5320
+    memory: float = 2390
+    summing: float = 1290  # the kernel that adds up the splits, and the bytes of their sums
+    sums: float = 2430
+    split_line: float = 0.0505  # `more`, where B's lines start within the cache's lines; and within sectors
+    split_sector: float = 0.384
+    repacking: float = 3140  # the kernel that copies B, and its bytes
+    repacked: float = 1720
     # `spmm_mma`
-    gather_tile: float = 42.1
-    gather_latency: float = 955
-    gather_deep: float = 0.3  # the steps in flight that each stage past the third is worth
-    gather_loads: float = 74.9
-    gather_products: float = 1320  # multiply-adds
-    gather_cache: float = 9150
-    gather_stores: float = 9.42
-    gather_more: float = 0.6  # the share of `more` that counts, through L1
+    gather_tile: float = 40.9
+    gather_latency: float = 837
+    gather_deep: float = 0.507  # the steps in flight that each stage past the third is worth
+    gather_loads: float = 83.2
+    gather_products: float = 1870  # multiply-adds
+    gather_cache: float = 9080
+    gather_stores: float = 11.6
+    gather_more: float = 0.743  # the share of `more` that counts, through L1
     # `spmm_wgmma`
-    group_tile: float = 343
-    group_step: float = 120
-    group_piece: float = 19
-    group_loads: float = 110
-    group_products: float = 5590
-    group_cache: float = 8100
-    group_stores: float = 11.1
+    group_tile: float = 101
+    group_step: float = 114
+    group_piece: float = 31.6
+    group_loads: float = 97.8
+    group_products: float = 5180
+    group_cache: float = 8500
+    group_stores: float = 12.9
     # `spmm_stream`
-    stream_tile: float = 5020
-    stream_row: float = 2.52
-    stream_block: float = 32.5
-    stream_least: float = 4.81  # for each row of B
-    stream_few: float = 0.87  # what is left of the multiplying's time, with `STREAM_FEW_WARPS`
+    stream_tile: float = 3030
+    stream_row: float = 2.83
+    stream_block: float = 32.9
+    stream_least: float = 4.97  # for each row of B
     # `spmm_spread`
-    spread_tile: float = 2020
-    spread_step: float = 74
-    spread_reads: float = 7.9  # a slice's rows and columns
-    spread_loads: float = 188
-    spread_more: float = 0.2  # the share of `more` that counts, since a cluster loads B together
+    spread_tile: float = 2770
+    spread_step: float = 51
+    spread_reads: float = 7.52  # a slice's rows and columns
+    spread_loads: float = 141
+    spread_more: float = 0.112  # the share of `more` that counts, since a cluster loads B together
 
 
 COSTS = Costs()
@@ -139,7 +137,6 @@ def streaming(costs: Costs, facts: Facts, cols: int, splits: int, more: float, s
         1 if facts.size == 16 else 0.42
     )
     multiplying = costs.stream_row * facts.shape[1] + costs.stream_block * blocks
-    multiplying *= if_less(STREAM_FEW_WARPS, warps, 1.0, costs.stream_few)
     tile = maximum(costs.stream_least * (1 + more) * facts.shape[1], multiplying) / splits
     busy = ceil_div(tiles * splits, sms) * (tile + costs.stream_tile * (facts.size == 16))
     return _together(costs, facts, cols, 2, splits, busy)
