@@ -88,11 +88,13 @@ def test_divisor(launch, value):
 @pytest.mark.parametrize("transpose", [False, True])
 @pytest.mark.parametrize("turn", [False, True])
 def test_cp_async_ldmatrix_and_stmatrix(launch, transpose, turn):
+    copy = ptx.cp_async_through_l1 if turn else ptx.cp_async
+
     @cuda.jit
     def kernel(x):
         shared = ptx.shared_pointer(cuda.shared.array(0, np.uint8, alignment=16), x.dtype)
         lane, values = cuda.threadIdx.x, register_array(8, x.dtype)
-        ptx.cp_async(shared + 8 * lane, x + 8 * lane, 16 if lane else 6)
+        copy(shared + 8 * lane, x + 8 * lane, 16 if lane else 6)
         ptx.cp_async_commit()
         ptx.cp_async_wait(0)
         cuda.syncwarp()

@@ -16,7 +16,14 @@ from .barriers import (
     mbarrier_init_cluster_sync,
     mbarrier_wait,
 )
-from .copies import cp_async, cp_async_commit, cp_async_element, cp_async_mbarrier_arrive, cp_async_wait
+from .copies import (
+    cp_async,
+    cp_async_commit,
+    cp_async_element,
+    cp_async_mbarrier_arrive,
+    cp_async_through_l1,
+    cp_async_wait,
+)
 from .maths import clamp_magnitude, count_bits, exp2, lowest_set_bit, pack, reciprocal, round_tf32
 from .matrix import ldmatrix, mma_sync, stmatrix
 from .memory import (
@@ -87,6 +94,7 @@ __all__ = [
     "cp_async_commit",
     "cp_async_element",
     "cp_async_mbarrier_arrive",
+    "cp_async_through_l1",
     "cp_async_wait",
     "elect_sync",
     "exp2",

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
+from numba_kernels import ptx
 from numba_kernels._spmm.config import Gathering
 from numba_kernels.device import Matrix, SharedTile, fetch_chunk, register_array, static_range, struct
-from numba_kernels.ptx.copies import cp_async_through_l1
 
 
 @struct
@@ -60,6 +60,6 @@ class Gathered:
                     inside = layout.chunk if whole else min(max(length - col - across, 0), layout.chunk)
                 target = tile.beyond(line, col, down, across)
                 if self.gathering.through_l1:
-                    cp_async_through_l1(target, origin + across, inside * layout.dtype.itemsize)
+                    ptx.cp_async_through_l1(target, origin + across, inside * layout.dtype.itemsize)
                 else:
                     fetch_chunk(target, origin + across, inside)
