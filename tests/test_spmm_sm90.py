@@ -109,6 +109,16 @@ def test_spreading_multiplies_only_the_slices_that_hold_a_block():
     assert counts == [4, 12]  # a warpgroup has four warps
 
 
+def test_a_split_with_no_step_releases_no_stage(monkeypatch):
+    a, arrivals = nk.BlockedEll(np.ones((16, 64), np.float16), [range(4)], (16, 64), 16), []
+    for splits in 1, 2:
+        monkeypatch.setattr(routes, "splits_of", lambda *args, splits=splits: splits)
+        with nk.using("sim", "sm_90"), multiprocessors(2), by_route("spread"), nk.trace() as trace:
+            assert (a @ np.ones((64, 24), np.float16) == 64).all()
+        arrivals.append(trace.launches[0].instructions["mbarrier.arrive"])
+    assert arrivals[0] == arrivals[1] > 0
+
+
 @pytest.mark.slow
 @needs_hopper
 @pytest.mark.parametrize(
