@@ -16,8 +16,8 @@ import numba_kernels.torch as nkt
 from .gemm import TOLERANCES, normal
 from .timing import Case, Suite, require_close
 
-_CALLS = 100  # in a round: too few to fill the GPU's queue, so the host never waits
-_ROUNDS = 21
+_CALLS = 50  # in a round: too few to fill the GPU's queue, so the host never waits
+_ROUNDS = 42  # so many that the median round is never one of those that first meet a kernel
 _LONGEST = _CALLS * _ROUNDS
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 

@@ -8,6 +8,7 @@ import multiprocessing
 import sys
 import time
 import traceback
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -32,9 +33,16 @@ Jobs = Callable[[], Iterator[Job]]  # each process lists them anew, since closur
 Outcome = timing.Row | str  # or what went wrong
 
 
+def _case(job: Job) -> timing.Case:
+    """A row's random inputs follow from its name, so that a wrong result can be had again."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(zlib.crc32(job.name.encode()))
+    return job.make()
+
+
 def _outcome(job: Job, on_gpu: bool, seconds: float) -> Outcome:
     try:
-        return timing.measure(job.suite, job.name, job.make(), on_gpu, seconds)
+        return timing.measure(job.suite, job.name, _case(job), on_gpu, seconds)
     except timing.WrongResult as error:
         return f"WRONG {error}"
     except Exception:
@@ -64,7 +72,7 @@ def _free_memory() -> bool:
 
 def _warm(job: Job) -> None:
     with suppress(Exception):  # it is reported when the row is timed
-        case = job.make()
+        case = _case(job)
         for function in case.ours, *case.peers.values():
             function()
 

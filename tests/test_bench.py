@@ -26,6 +26,7 @@ from benchmarks import (  # noqa: E402
     jitted,
     layers,
     report,
+    running,
     spmm,
     timing,
     training,
@@ -130,6 +131,16 @@ def test_a_row_is_timed_only_if_it_is_right(case_of, group):
 def test_a_group_meets_its_floors_only_with_all_of_its_rows(ratios, failures, verdict):
     rows = [timing.Row("drawn", "", "thin", "", "", 0, 1, {"peer": ratio}, (1.5, 0.8)) for ratio in ratios]
     assert report.means(rows, failures)[0].endswith(verdict)
+
+
+def test_a_wrong_row_has_the_same_inputs_in_every_run():
+    def make():
+        inputs = torch.randn(4)
+        return timing.Case(lambda: inputs, {}, lambda x: timing.require_close(x, torch.ones(4), 0))
+
+    jobs = [running.Job("suite", name, make) for name in ("one", "other", "one")]
+    first, other, again = (x.split()[-1] for x in running.in_this_process(jobs.__iter__, False, 0))
+    assert first == again != other
 
 
 @pytest.mark.slow
