@@ -53,7 +53,7 @@ def convert(request):
 def test_results_are_of_the_first_arguments_library(backend, convert):
     there, back = convert
     a, blocked = there(A), nk.BlockedEll.from_dense(A.T, 2)
-    results = [nk.matmul(a, A.T), nk.spmm(blocked, a), nk.attention(a, there(A[:1]), there(A[:1]))]
+    results = [nk.matmul(a, A.T), nk.spmm(blocked, a), nk.attention(a, a[:1], a[:1])]
     for result, expected in zip(results, [A @ A.T, A.T @ A, np.tile(A[0], (4, 1))], strict=True):
         assert type(result) is type(a)
         assert getattr(result, "device", None) == getattr(a, "device", None)
