@@ -17,7 +17,7 @@ from .gemm import TOLERANCES, normal
 from .timing import Case, Suite, require_close
 
 _CALLS = 50  # in a round: too few to fill the GPU's queue, so the host never waits
-_ROUNDS = 42  # so many that the median round is never one of those that first meet a kernel
+_ROUNDS = 42  # so many that fewer than half of them meet a new kernel
 _LONGEST = _CALLS * _ROUNDS
 _sdpa = torch.nn.functional.scaled_dot_product_attention
 
