@@ -50,6 +50,14 @@ def replacing(owner, name, value):
     forget_programs()
 
 
+@contextmanager
+def capturing(stream=None):
+    """Gives a CUDA graph. Only this thread can spoil it, since an earlier test may have started XLA's."""
+    torch = pytest.importorskip("torch")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
+        yield graph
+
+
 def nsight_report(script, *metrics):
     """The script imports the package, so that must be installed or on PYTHONPATH."""
     command = ["ncu", "--clock-control=none", "--metrics", ",".join(metrics), sys.executable, script]

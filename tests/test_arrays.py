@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from numba import cuda
+from support import capturing
 
 import numba_kernels as nk
 from numba_kernels._graph.kernels.orientation import CHECKSUMS
@@ -269,7 +270,7 @@ def test_calls_can_be_captured_in_a_graph(torch):
         return *dense, nk.masked_spgemm(held, held, held, stream=torch.cuda.current_stream())
 
     calls()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         *results, masked = calls()
     a.fill_(2)
     graph.replay()

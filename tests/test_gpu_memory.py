@@ -1,12 +1,15 @@
 """Whose allocator gives memory, when it is freed, and what CUDA graphs make of it."""
 
 import gc
+import subprocess
+import sys
 import time
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 from numba import cuda
+from support import capturing
 
 import numba_kernels as nk
 from numba_kernels._runtime import driver
@@ -105,7 +108,7 @@ def test_a_mask_reads_a_tensor_with_no_axes_in_each_replay():
         return nkt.attention(q, q, v, mask=lambda batch, head, i, j, last: j <= last, mask_args=(last,))
 
     attend()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         out = attend()
     for value in (2, 6):
         last.fill_(value)
@@ -125,7 +128,7 @@ def test_containers_may_be_collected_during_a_capture():
     containers[0] @ x
     nk.matmul(x, x)
     time.sleep(0.2)  # until nothing else holds them
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         used = containers[0] @ x
         containers.clear()
         gc.collect()
@@ -135,11 +138,38 @@ def test_containers_may_be_collected_during_a_capture():
     assert (out == 32).all() and (used == 32).all() and not (others[0] @ x).any()
 
 
+_RELEASE_DURING_A_CAPTURE = """
+import threading, torch
+import numba_kernels as nk
+from numba_kernels._runtime import buffers
+
+buffers._POLL_SECONDS = 3600  # the thread below does the timer's work, at a known moment
+x = torch.ones(32, 32, dtype=torch.float16, device="cuda")
+torch.cuda.synchronize()
+held = nk.matmul(x, x, stream=(side := torch.cuda.Stream()))
+(in_use,) = buffers._in_use.values()
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    assert in_use._queues
+    (timer := threading.Thread(target=in_use._let_go)).start()
+    timer.join()
+    assert not in_use._queues
+    out = nk.matmul(x, x)
+graph.replay()
+assert (out == 32).all()
+"""
+
+
+def test_our_timer_does_not_spoil_a_capture():
+    """In PyTorch's default mode any thread can spoil one, so this takes a process without JAX."""
+    done = subprocess.run([sys.executable, "-c", _RELEASE_DURING_A_CAPTURE], text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_graph_that_makes_a_numba_array_can_be_launched_twice():
     x = ones(33, 33)
     of_numba = cuda.as_cuda_array(x, sync=False)
     nk.matmul(of_numba, of_numba)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing() as graph:
         out = nk.matmul(of_numba, of_numba, stream=torch.cuda.current_stream())
     for value in (1, 2):
         x.fill_(value)

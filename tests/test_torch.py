@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import needs_hopper
+from support import capturing, needs_hopper
 
 import numba_kernels as nk
 
@@ -239,7 +239,7 @@ def test_a_training_step_in_a_cuda_graph():
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+    with capturing(side) as graph:
         dropped, *results = step()
     x.detach().normal_()
     graph.replay()

@@ -4,6 +4,7 @@ import itertools
 from functools import partial
 
 import pytest
+from support import capturing
 
 import numba_kernels as nk
 
@@ -126,7 +127,7 @@ def test_a_cuda_graph_reads_the_offsets_in_each_replay():
     (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         step()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+    with capturing(side) as graph:
         found = step()
     for ends in [0, 1, 130, 650, 700], [0, 0, 700, 700, 700]:
         offsets.copy_(torch.tensor(ends))

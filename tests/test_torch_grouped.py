@@ -4,6 +4,7 @@ from functools import partial
 from itertools import pairwise
 
 import pytest
+from support import capturing
 
 torch = pytest.importorskip("torch")
 
@@ -49,9 +50,9 @@ def test_a_scaled_product_refuses_gradients(device):
 @pytest.mark.gpu
 def test_a_graph_reads_new_offsets():
     x, weights = (torch.randint(-2, 3, shape, device="cuda").half() for shape in ((300, 64), (2, 64, 64)))
-    offsets, graph = torch.tensor([0, 100, 300], device="cuda"), torch.cuda.CUDAGraph()
+    offsets = torch.tensor([0, 100, 300], device="cuda")
     nkt.grouped_matmul(x, weights, offsets)
-    with torch.cuda.graph(graph):
+    with capturing() as graph:
         out = nkt.grouped_matmul(x, weights, offsets)
     offsets[1] = 7
     graph.replay()
